@@ -1,0 +1,11 @@
+"""Bounds on input, far above real use, so that a mistake is refused at once instead of filling memory."""
+
+CONFIG_BYTES = 2**20
+GENOTYPE_BYTES = 64 * 2**20  # a genotype may sit in a long search log
+NESTING = 32
+YAML_VALUES = 100_000  # counted with aliases expanded
+NODES = 32
+CELLS = 1000
+CHANNELS = 8192
+IMAGE_SIDE = 4096  # of the network's input
+IMAGE_PIXELS = 150_000_000  # of one image file
