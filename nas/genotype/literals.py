@@ -1,0 +1,184 @@
+"""Python source as plain data, read from its syntax tree. Nothing is executed."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nas import limits
+from nas.errors import InputError
+from nas.genotype.cells import KEYS, KINDS, brief
+from nas.genotype.layouts import holds_genotype
+
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+# Calls that only wrap their first argument: NumPy's and PyTorch's scalars, and conversions.
+_WRAPPER = re.compile(r"(u?int|float)\d+|str_|tensor|array|list|tuple")
+
+
+class SourceError(InputError):
+    """A fault on a known line of the source."""
+
+    def __init__(self, message: str, line: int = 1) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What a top-level statement gives: plain data, or the `SourceError` that says why it cannot be read."""
+
+    value: Any
+    line: int
+    is_genotype: bool
+
+
+def parse(source: str) -> list[ast.stmt]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about escapes and such, in text we never run
+            return ast.parse(source).body
+    except SyntaxError as error:
+        message = f"{error.msg[:200].rstrip('.')}. Check the brackets, commas and quotes."
+        raise SourceError(message, error.lineno or 1) from None
+    except (ValueError, RecursionError, MemoryError):  # the parser's answers to null bytes and deep nesting
+        raise SourceError("This cannot be parsed as a genotype. Is it the right text?") from None
+
+
+def genotype_definitions(statements: list[ast.stmt]) -> dict[str, Definition]:
+    """The genotypes by name, as they stand after the last statement. A bare expression has the name ""."""
+    scope: dict[str, Definition] = {}
+    for statement in statements:
+        names, expression = _binding(statement)
+        if expression is not None:
+            definition = _define(expression, scope)
+            for name in names:
+                # A genotype that is replaced by other code stays listed, and is refused if it is chosen.
+                was_genotype = name in scope and scope[name].is_genotype
+                if name or definition.is_genotype:
+                    scope[name] = Definition(
+                        definition.value, definition.line, definition.is_genotype or was_genotype
+                    )
+        for name in set(_changed_names(statement)).intersection(scope).difference(names):
+            error = SourceError(
+                f"{name} is changed by code, which is never run. Print the genotype, and give that.",
+                statement.lineno,
+            )
+            scope[name] = Definition(error, statement.lineno, scope[name].is_genotype)
+    return {name: definition for name, definition in scope.items() if definition.is_genotype}
+
+
+def _binding(statement: ast.stmt) -> tuple[list[str], ast.expr | None]:
+    match statement:
+        case ast.Assign(targets=targets, value=value):
+            return [target.id for target in targets if isinstance(target, ast.Name)], value
+        case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
+            return [name], value
+        case ast.Expr(value=ast.Call() | ast.Dict() as value):
+            return [""], value
+    return [], None
+
+
+def _changed_names(statement: ast.stmt) -> Iterator[str]:
+    """The names that a statement may rebind or alter: in a branch or loop, by item, or by a list method."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return
+    for node in ast.walk(statement):
+        written = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+        if written or (isinstance(node, ast.Attribute) and hasattr(list, node.attr)):
+            while isinstance(node, ast.Attribute | ast.Subscript):
+                node = node.value
+            if isinstance(node, ast.Name):
+                yield node.id
+
+
+def _define(node: ast.expr, scope: Mapping[str, Definition]) -> Definition:
+    if isinstance(node, ast.Name) and node.id in scope:
+        return scope[node.id]
+    keys = [getattr(key, "value", None) for key in node.keys] if isinstance(node, ast.Dict) else []
+    is_genotype = _is_genotype_call(node) or holds_genotype(dict.fromkeys(keys))
+    try:
+        return Definition(evaluate(node, scope), node.lineno, is_genotype)
+    except SourceError as error:
+        return Definition(error, node.lineno, is_genotype)
+
+
+def _callee(call: ast.Call) -> str:
+    """The last part of the called name: `int64` for `np.int64(1)`."""
+    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+
+
+def _is_genotype_call(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and (
+        _callee(node) == "Genotype" or any(keyword.arg in KINDS for keyword in node.keywords)
+    )
+
+
+def evaluate(node: ast.expr, scope: Mapping[str, Definition], depth: int = 0) -> Any:
+    """The value of a literal. A genotype's constructor gives a dict of its fields."""
+    if depth > limits.NESTING:
+        raise SourceError(f"This is nested more than {limits.NESTING} levels deep.", node.lineno)
+
+    def inner(child: ast.expr) -> Any:
+        return evaluate(child, scope, depth + 1)
+
+    match node:
+        case ast.Constant(value=value):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return -number
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [inner(item) for item in items]
+        case ast.Dict(keys=keys, values=values) if all(isinstance(key, ast.Constant) for key in keys):
+            pairs = zip(filter(None, keys), values, strict=True)
+            return _unique([(inner(key), inner(value), key.lineno) for key, value in pairs])
+        case ast.Name(id=name):
+            return _look_up(name, scope, node.lineno)
+        case ast.Call(args=args, keywords=keywords) if _is_genotype_call(node) and len(args) <= len(KEYS):
+            fields = [(key, inner(arg), arg.lineno) for key, arg in zip(KEYS, args, strict=False)]
+            fields += [(word.arg or "**", inner(word.value), word.lineno) for word in keywords]
+            return _genotype_fields(fields)
+        case ast.Call(args=args, keywords=[]) if _callee(node) == "range":
+            bounds = [inner(arg) for arg in args]
+            if 1 <= len(bounds) <= 3 and all(type(bound) is int for bound in bounds) and bounds[2:] != [0]:
+                return range(*bounds)
+        case ast.Call(args=[wrapped]) if _WRAPPER.fullmatch(_callee(node)):
+            return inner(wrapped)
+    raise SourceError("This is code, which is never run. Write the values out in full.", node.lineno)
+
+
+def _look_up(name: str, scope: Mapping[str, Definition], line: int) -> Any:
+    if name in _JSON_WORDS:
+        return _JSON_WORDS[name]
+    if name not in scope:
+        raise SourceError(
+            f"{brief(name)} is not defined. If it is an op, it needs quotes: a shell keeps the single ones "
+            "when the whole genotype is in double ones.",
+            line,
+        )
+    value = scope[name].value
+    if isinstance(value, SourceError):
+        raise SourceError(str(value), value.line)
+    return value
+
+
+def _unique(entries: list[tuple[Any, Any, int]]) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
+    for key, value, line in entries:
+        if key in found:
+            raise SourceError(f"The key {brief(key)} appears twice. Remove one.", line)
+        found[key] = value
+    return found
+
+
+def _genotype_fields(entries: list[tuple[str, Any, int]]) -> dict[str, Any]:
+    fields = _unique(entries)
+    if fields.keys() >= set(KEYS):  # otherwise a further field is likely misspelt, and is reported as such
+        for key, value, line in entries:
+            if key not in KEYS and value is not None:
+                raise SourceError(
+                    f"The field {brief(key)} may describe a network that cannot be built here. "
+                    "Remove it to use the two cells alone.",
+                    line,
+                )
+    return fields
