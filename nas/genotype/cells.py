@@ -136,11 +136,13 @@ def _check_keys(data: Mapping[str, Any]) -> None:
     missing = [key for key in KEYS if key not in data]
     if not missing:
         return
-    for key in data:
-        if isinstance(key, str) and key not in KEYS:
-            for meant in get_close_matches(key[:100].lower(), [*missing, "genotype"], n=1, cutoff=0.75):
-                if meant != key:
-                    raise MisspeltKey(f"Unknown key {brief(key)}. {suggest(meant, [meant])}", key)
+    # Further keys are allowed, so one counts as misspelt only when it resembles a key that is missing.
+    further = [key for key in data if isinstance(key, str) and key not in (*KEYS, "genotype")]
+    by_spelling = {key[:100].lower(): key for key in further}
+    for meant in (*missing, "genotype"):
+        if near := get_close_matches(meant, by_spelling, n=1):
+            key = by_spelling[near[0]]
+            raise MisspeltKey(f"Unknown key {brief(key)}. {suggest(near[0], (*missing, 'genotype'))}", key)
     raise InputError(f"'{missing[0]}' is missing. A genotype has the keys {', '.join(KEYS)}.")
 
 

@@ -23,6 +23,10 @@ def from_data(data: Any) -> Genotype:
     if isinstance(data, Mapping):
         if any(map(_is_nni, data)):
             return _from_nni(data)
+        if "normal_n2_switch" in data:
+            raise InputError(
+                "NNI 1's exports are not read. Write each cell as (op, input) pairs, two per node."
+            )
         cells = {kind: _drop_weights(kind, _flatten(kind, data[kind])) for kind in KINDS if kind in data}
         data = {**data, **cells}
     return Genotype.from_dict(data)

@@ -59,13 +59,18 @@ def genotype_definitions(statements: list[ast.stmt]) -> dict[str, Definition]:
                     scope[name] = Definition(
                         definition.value, definition.line, definition.is_genotype or was_genotype
                     )
-        for name in set(_changed_names(statement)).intersection(scope).difference(names):
+        for name in (scope.keys() & set(_changed_names(statement))) - set(names):
             error = SourceError(
                 f"{name} is changed by code, which is never run. Print the genotype, and give that.",
                 statement.lineno,
             )
             scope[name] = Definition(error, statement.lineno, scope[name].is_genotype)
     return {name: definition for name, definition in scope.items() if definition.is_genotype}
+
+
+def has_collection(statements: list[ast.stmt]) -> bool:
+    """Whether one statement has several genotypes, as a list, a dict or a function may."""
+    return any(sum(map(_is_genotype_call, ast.walk(statement))) > 1 for statement in statements)
 
 
 def _binding(statement: ast.stmt) -> tuple[list[str], ast.expr | None]:
@@ -108,7 +113,7 @@ def _callee(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
-def _is_genotype_call(node: ast.expr) -> bool:
+def _is_genotype_call(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and (
         _callee(node) == "Genotype" or any(keyword.arg in KINDS for keyword in node.keywords)
     )

@@ -12,23 +12,26 @@ from nas import limits
 from nas.errors import InputError, suggest
 from nas.genotype.cells import Genotype, MisspeltKey, brief
 from nas.genotype.layouts import from_data, holds_genotype
-from nas.genotype.literals import Definition, SourceError, genotype_definitions, parse
+from nas.genotype.literals import Definition, SourceError, genotype_definitions, has_collection, parse
 from nas.genotype.logs import Printed, last_printed
 from nas.yaml_text import parse_yaml
 
 log = logging.getLogger("nas")
 
+_FENCE_OR_COMMENT = re.compile(r"^[ \t]*+(//.*|```\w*)$", re.MULTILINE)  # Markdown's, and JSON editors'
 _QUOTED_FIRST_KEY = re.compile(r"""\s*+\{\s*+["']""")
 _YAML_CELLS = re.compile(r"^[ \t]*+(normal|reduce)_concat *+:", re.MULTILINE)
 _YAML_KEY = re.compile(r"""(^|\{)[ \t]*+["']?(genotype|(normal|reduce)[\w/]*+)["']? *+:""", re.MULTILINE)
 _NOT_FOUND = (
     "No genotype found. Give JSON or YAML with the keys normal, normal_concat, reduce and reduce_concat, "
-    "or text that has a printed Genotype(normal=[...], ...)."
+    f"of up to {limits.CONFIG_BYTES // 2**20} MB, or text that has a printed Genotype(normal=[...], ...)."
 )
+_SEVERAL = "This has several genotypes, and none can be chosen by name. Give just the one that you want."
 
 
 def from_text(text: str, origin: str, name: str | None = None) -> Genotype:
     """Try the forms that must parse as a whole first, since they may quote a genotype that is not theirs."""
+    text = _FENCE_OR_COMMENT.sub("", text)
     printed = last_printed(text)
     if len(text) <= limits.CONFIG_BYTES:  # only a log is longer, and parsing one whole would be slow
         with _located(origin, text):
@@ -44,6 +47,8 @@ def from_text(text: str, origin: str, name: str | None = None) -> Genotype:
     with _located(origin, text):
         if not printed:
             raise InputError(_NOT_FOUND)
+        if _has_several_names(printed):
+            raise InputError(_SEVERAL)
         refuse_name(name)
         return _from_log(text, printed, origin)
 
@@ -100,17 +105,21 @@ def _parse_json(text: str) -> Any:
 
 def _parse_python(text: str, printed: list[Printed]) -> dict[str, Definition]:
     """The genotypes that `text` defines, or none when it is not meant as Python."""
-    # Read as a log, a broken file of several names would silently give the last of them.
-    several_names = len({call.name for call in printed if call.name}) > 1
     try:
-        definitions = genotype_definitions(parse(textwrap.dedent(text)))
+        statements = parse(textwrap.dedent(text))
     except SourceError:
-        if several_names or (_QUOTED_FIRST_KEY.match(text) and not printed):
+        if _has_several_names(printed) or (_QUOTED_FIRST_KEY.match(text) and not printed):
             raise
         return {}
-    if several_names and not definitions:
-        raise InputError("This has several genotypes inside strings. Give just the one that you want.")
+    definitions = genotype_definitions(statements)
+    if not definitions and has_collection(statements):
+        raise InputError(_SEVERAL)
     return definitions
+
+
+def _has_several_names(printed: list[Printed]) -> bool:
+    """Such a text is no log, and its last genotype is no better than the others."""
+    return len({call.name for call in printed if call.name}) > 1
 
 
 def _parse_yaml(text: str, origin: str, printed: list[Printed]) -> Any:

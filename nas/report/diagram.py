@@ -50,7 +50,7 @@ def cell_dot(genotype: Genotype, kind: str) -> str:
     edges = getattr(genotype, kind)
     graph = graphviz.Digraph(
         kind,
-        graph_attr={"rankdir": "LR", "pad": "0.15"},
+        graph_attr={"rankdir": "LR", "pad": "0.15", "nodesep": "0.4"},
         node_attr={"shape": "rect", "style": "filled", "penwidth": "2", "width": "0.5", "height": "0.5"},
     )
     for part in ("node", "edge"):
