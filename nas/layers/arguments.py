@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
+from typing import Literal
 
 from nas.errors import InputError, suggest
 
+PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 Pair = tuple[int, int]
 Size = int | Sequence[int]
 

@@ -2,13 +2,13 @@
 
 import math
 from contextlib import nullcontext
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nas.errors import InputError
-from nas.layers.arguments import Size, odd_square, one_of, pair, whole
+from nas.layers.arguments import PaddingMode, Size, odd_square, one_of, pair, whole
 from nas.layers.constants import ModuleWithConstants
 
 LAYOUTS = ("even", "radial")
@@ -62,7 +62,7 @@ class CircularConv2d(ModuleWithConstants, nn.Conv2d):
         dilation: int | tuple[int, int] = 1,
         groups: int = 1,
         bias: bool = True,
-        padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros",
+        padding_mode: PaddingMode = "zeros",
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,

@@ -1,18 +1,16 @@
 """Optimal separable convolution: a few grouped convolutions that connect every input to every output."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor, nn
 
 from nas.errors import InputError
-from nas.layers.arguments import Pair, Size, one_of, pair, whole
+from nas.layers.arguments import PaddingMode, Pair, Size, one_of, pair, whole
 from nas.layers.constants import ModuleWithConstants
 from nas.layers.optimal_plan import Shuffle, middle_layer, plan_convolution
-
-PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 class OptimalSeparableConv2d(ModuleWithConstants):
@@ -42,7 +40,7 @@ class OptimalSeparableConv2d(ModuleWithConstants):
         fan_ins: Sequence[int | None] | None = None,
         spatially_separable: bool = False,
         internal_norm: bool = False,
-        padding_mode: str = "zeros",
+        padding_mode: PaddingMode = "zeros",
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -58,27 +56,32 @@ class OptimalSeparableConv2d(ModuleWithConstants):
             fan_ins=fan_ins,
             spatially_separable=spatially_separable,
         )
-        one_of("padding_mode", padding_mode, PADDING_MODES)
+        one_of("padding_mode", padding_mode, get_args(PaddingMode))
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = pair("kernel_size", kernel_size)
         self.stride, self.dilation = pair("stride", stride), pair("dilation", dilation)
         self.padding = self._size_keeping_padding() if padding is None else pair("padding", padding, least=0)
         self.plan, self.selection, self._selection_shuffle = plan.layers, plan.selection, plan.shuffle
 
-        self.convs = nn.ModuleList(
-            nn.Conv2d(
+        self.convs = nn.ModuleList()
+        for index, layer in enumerate(self.plan):
+            strides, paddings, dilations = zip(
+                self._geometry(index, 0), self._geometry(index, 1), strict=True
+            )
+            conv = nn.Conv2d(
                 layer.in_channels,
                 layer.out_channels,
                 layer.kernel_size,
-                *zip(self._geometry(index, axis=0), self._geometry(index, axis=1), strict=True),
-                groups=layer.groups,
+                strides,
+                paddings,
+                dilations,
+                layer.groups,
                 bias=bias and index == depth - 1,
                 padding_mode=padding_mode,
                 device=device,
                 dtype=dtype,
             )
-            for index, layer in enumerate(self.plan)
-        )
+            self.convs.append(conv)
         normalised = self.plan[:-1] if internal_norm else ()
         self.norms = nn.ModuleList(
             nn.BatchNorm2d(layer.out_channels, device=device, dtype=dtype) for layer in normalised
@@ -90,7 +93,7 @@ class OptimalSeparableConv2d(ModuleWithConstants):
         height, width = (d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True))
         if height % 2 or width % 2:
             raise InputError(
-                f"No padding keeps the size with kernel_size {self.kernel_size}. Use an odd size, or give padding."
+                f"kernel_size {self.kernel_size} cannot keep the size. Make it odd, or give padding."
             )
         return height // 2, width // 2
 
@@ -122,7 +125,7 @@ class OptimalSeparableConv2d(ModuleWithConstants):
         The default is the gain of a new `nn.Conv2d`, which every further layer would otherwise apply again.
         """
         layer_gain = variance_gain ** (1 / len(self.plan))
-        for conv in self.convs:
+        for conv in cast(Iterable[nn.Conv2d], self.convs):
             bound = math.sqrt(3 * layer_gain / conv.weight[0].numel())
             nn.init.uniform_(conv.weight, -bound, bound)
             if conv.bias is not None:
@@ -160,6 +163,7 @@ def _take_channels(x: Tensor, index: Tensor, shuffle: Shuffle | None) -> Tensor:
         return x.unflatten(-3, shuffle).transpose(-4, -3).flatten(-5, -3)
     pixels = x.movedim(-3, -1)
     if shuffle is None:
+        # On the CPU, index_select along the last axis takes several times as long.
         pixels = pixels.gather(-1, index.expand(*pixels.shape[:-1], -1))
     else:
         pixels = pixels.unflatten(-1, shuffle).transpose(-2, -1).flatten(-3)

@@ -150,7 +150,7 @@ def _solve(widths: tuple[int, ...], kernels: tuple[Pair, ...], groups: Presets, 
     for index, kernel in enumerate(kernels):
         reached: dict[Pair, tuple[int, tuple[int, ...]]] = {}
         for (classes, members), (cost, chosen) in best.items():
-            # Classes never shrink, and the last layer has one group for each member.
+            # t never falls, and it ends as the last layer's groups, which may not outnumber the outputs.
             if members > widths[-1]:
                 continue
             for n in _fan_ins_to_try(classes, fan_ins[index], last=index == len(kernels) - 1):
@@ -162,7 +162,7 @@ def _solve(widths: tuple[int, ...], kernels: tuple[Pair, ...], groups: Presets, 
     if not best:
         raise InputError(
             f"No optimal separable convolution with widths {widths} connects every input to every output "
-            f"with groups={groups} and fan_ins={fan_ins}. Change a preset, or set it to None to have it solved."
+            f"with groups={groups} and fan_ins={fan_ins}. Change a preset, or make it None to have it solved."
         )
     return _build(widths, kernels, min(best.values())[1])
 
