@@ -20,11 +20,20 @@ class RunError(NasError, RuntimeError):
     """A run that had begun could not go on. Its last checkpoint is intact."""
 
 
+class ChildFailed(RunError):
+    """A process that we started has printed its own error."""
+
+    def __init__(self, message: str, exit_status: int) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
 class Paused(NasError):
     """A run saved its state and stopped, on a signal or at a set limit. The same command continues it."""
 
     def __init__(self, message: str, signal: int = 0) -> None:
         super().__init__(message)
+        self.signal = signal
         self.exit_status = 128 + signal if signal else 0
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from nas.errors import InputError
 from nas.genotype import Genotype, load_genotype
-from nas.report.diagram import cell_dot, draw_cell, op_family, render_cells
+from nas.reporting.diagram import cell_dot, draw_cell, op_family, render_cells
 
 MIXED = Genotype(
     [("sep_circle_conv_5x5", 0), ("opt_sep_conv_3x3", 0), ("sep_conv_3x3", 2), ("dil_circle_conv_5x5", 1)],

@@ -130,5 +130,5 @@ def test_an_empty_source_is_not_the_current_folder(tmp_path, monkeypatch):
 
 
 def test_reading_and_drawing_do_not_load_torch():
-    code = "import sys, nas.genotype, nas.report.diagram; sys.exit('torch' in sys.modules)"
+    code = "import sys, nas.genotype, nas.reporting.diagram; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,7 +2,7 @@ import pytest
 
 from nas.errors import InputError
 from nas.layers import LAYOUTS, sample_points
-from nas.report.kernel_points import draw_kernel_points, kernel_points_figure
+from nas.reporting.kernel_points import draw_kernel_points, kernel_points_figure
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

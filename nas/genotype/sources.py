@@ -16,6 +16,8 @@ from nas.genotype.text import from_text, refuse_name
 # What text has and a mistyped path or name does not.
 _PASTED = re.compile(r"[\n{]|[=:(]\s?[\[(]| --\w")
 
+GenotypeSource = Genotype | str | os.PathLike[str] | Mapping[str, Any]
+
 
 def shipped_genotypes() -> list[str]:
     """The names that `load_genotype` knows."""
@@ -23,7 +25,7 @@ def shipped_genotypes() -> list[str]:
 
 
 def load_genotype(
-    source: Genotype | str | os.PathLike[str] | Mapping[str, Any], name: str | None = None
+    source: GenotypeSource, name: str | None = None
 ) -> Genotype:
     """Read a file, a run folder, a shipped name, pasted text or a mapping. Nothing in it is executed.
 

@@ -1,0 +1,1 @@
+"""The supernet, the derived and hand-designed networks, and their cost."""

@@ -1,0 +1,1 @@
+"""Device, precision, ranks, graph capture, checkpoints and logging, written once for both stages."""

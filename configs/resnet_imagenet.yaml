@@ -1,0 +1,13 @@
+# ResNet on ImageNet. Set model.depth to 18 or 50, and model.kernel. Needs data.root.
+data:
+  name: imagenet
+model:
+  family: resnet_imagenet
+  depth: 18
+train:
+  epochs: 90
+  batch_size: 256
+  lr: 0.1
+  ramp_epochs: 5
+  weight_decay: 1e-4
+  grad_clip: null

@@ -1,0 +1,40 @@
+"""Which settings may change when a run is continued."""
+
+from collections.abc import Collection
+
+from nas.config.schema import Config
+
+# These say how or where a run goes, not what it computes.
+_FREE = (
+    "device",
+    "plugins",
+    "runtime.",
+    "data.root",
+    "search.engine",
+    "search.accumulation",
+    "search.recompute",
+    "train.engine",
+    "train.accumulation",
+    "train.compile",
+    "train.sync_bn",
+)
+
+
+def refused_changes(stored: Config, requested: Config, stages_begun: Collection[str]) -> list[str]:
+    """A line for each key that differs although a stage that has begun depends on it."""
+    fixed: tuple[str, ...] = ("seed", "data.") if stages_begun else ()
+    if "search" in stages_begun:
+        fixed += ("search.", "model.circular_layout")
+        if stored.search.max_macs or stored.search.max_parameters:
+            fixed += ("model.channels", "model.cells", "model.stem")
+    if "train" in stages_begun:
+        fixed += ("model.", "train.")
+    if "study" in stages_begun:
+        fixed += ("search.", "model.", "train.", "study.")
+    before = stored.flat()
+    return [
+        f"{key} was {before[key]} and is now {value}"
+        for key, value in requested.flat().items()
+        # The genotype is compared by its cells, wherever it is read from.
+        if key.startswith(fixed) and not key.startswith((*_FREE, "model.genotype")) and value != before[key]
+    ]

@@ -1,0 +1,45 @@
+"""The base of every config section, and the value types that sections share."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from nas import limits
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would take true as 1
+        raise ValueError("should be a number")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_pair(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value, value]
+
+
+OneOrMore = BeforeValidator(_as_list)
+Real = Annotated[float, BeforeValidator(_not_a_flag)]
+Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, lt=2**63)]
+Count = Annotated[Whole, Field(ge=1)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Fraction = Annotated[Real, Field(ge=0, lt=1)]
+Share = Annotated[Real, Field(gt=0, lt=1)]
+Width = Annotated[Whole, Field(ge=2, le=limits.CHANNELS)]
+Cells = Annotated[Whole, Field(ge=3, le=limits.CELLS)]
+Side = Annotated[Count, Field(le=limits.IMAGE_SIDE)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_as_pair)]

@@ -1,0 +1,308 @@
+"""Every config key. The docstrings are the source of `docs/config.md`."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from nas import limits
+from nas.config.fields import (
+    Cells,
+    Count,
+    Fraction,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Real,
+    Section,
+    Share,
+    Size,
+    Whole,
+    Width,
+)
+
+Stem = Literal["auto", "small", "medium", "large"]
+Engine = Literal["fused", "plain"]
+
+
+class DataConfig(Section):
+    name: Literal["fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "custom"] = "fashion_mnist"
+    """The data set. `custom` stands for `Dataset`s passed from Python."""
+    root: str | None = None
+    """Where the data is. CIFAR is looked for in, and downloaded to, `data` by default."""
+    image_size: Size | None = None
+    """The network's input: a side, or `[height, width]`. Null takes it from the data."""
+    limit: Annotated[Whole, Field(ge=2)] | None = None
+    """Keep at most this many images of each split, balanced by class."""
+    classes: Annotated[Whole, Field(ge=2, le=10**6)] | None = None
+    """The number of classes. Null takes it from the data."""
+    channels: Annotated[Count, Field(le=limits.CHANNELS)] | None = None
+    """Channels of an image: files are read as 1 (grey) or 3 (RGB). Null takes it from the data."""
+    mean: Annotated[tuple[Real, ...], OneOrMore] | None = None
+    """Subtracted from each channel, on a scale of 0 to 1. Null takes it from the data."""
+    std: Annotated[tuple[Positive, ...], OneOrMore] | None = None
+    """Then each channel is divided by this. Null takes it from the data."""
+    crop: Literal["auto", "pad", "resized"] = "auto"
+    """`pad`: resize, pad with black and crop at random. `resized`: ImageNet's random resized crop."""
+    padding: Annotated[Whole, Field(le=limits.IMAGE_SIDE)] | None = None
+    """Pixels added on each side by the `pad` crop. Null is an eighth of the shorter side."""
+    flip: bool = True
+    """Mirror half of the training images."""
+    test_fraction: Share = 0.2
+    """The share of each class held out for testing, when the data has no test split."""
+    validation_fraction: Fraction = 0.0
+    """The share of each class held out of both stages' training images, and scored after each epoch."""
+    split_seed: Whole = 0
+    """Decides which images `limit` keeps and which are held out, so that runs of any `seed` share them."""
+    memory_mb: NonNegative = 2048
+    """Image files that fit in this many megabytes, once resized, are held in memory. Others stream."""
+
+
+class RuntimeConfig(Section):
+    ranks: Count | Literal["all"] = 1
+    """Processes to start on this machine; `all` is one for each GPU. Ignored under torchrun."""
+    workers: Annotated[Whole, Field(le=1024)] | None = None
+    """Loader processes for each rank, when images stream. Null shares the cores out, up to 12 each."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 autocast on cards that have it, and float32 elsewhere."""
+    deterministic: bool = False
+    """Use only deterministic CUDA algorithms. The CPU is always deterministic."""
+    cuda_graphs: bool = False
+    """Replay each forward and backward pass as a CUDA graph."""
+    pause_after_epochs: Count | None = None
+    """Save and exit after this many epochs of one command. Schedules are unchanged."""
+    pause_after_minutes: Positive | None = None
+    """Save and exit after this many minutes of one command."""
+
+
+class StageConfig(Section):
+    """What the search and the retraining both have."""
+
+    engine: Engine = "fused"
+    """`fused` is fast; `plain` is the textbook form of the same function."""
+    epochs: Annotated[Count, Field(le=10**6)] = 50
+    """Passes over the data."""
+    batch_size: Annotated[Whole, Field(ge=2)] = 64
+    """Images in a step, over all ranks."""
+    accumulation: Count = 1
+    """Each rank takes its share of a batch in this many pieces, to save memory."""
+    lr: Positive = 0.025
+    """The weights' learning rate, before the schedule."""
+    min_lr: NonNegative = 0.0
+    """Where the `cosine` and `linear` schedules end."""
+    schedule: Literal["cosine", "linear", "step", "constant"] = "cosine"
+    """How the rate changes from epoch to epoch."""
+    milestones: Annotated[tuple[Share, ...], OneOrMore] = (0.5, 0.75)
+    """Fractions of the run at which the `step` schedule divides the rate by 10."""
+    ramp_epochs: Whole = 0
+    """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1."""
+    momentum: Fraction = 0.9
+    """SGD's momentum."""
+    weight_decay: NonNegative = 3e-4
+    """L2 decay on all weights."""
+    grad_clip: Positive | None = 5.0
+    """The greatest norm of the weights' gradient. Null does not clip."""
+
+    @model_validator(mode="after")
+    def _rate_falls(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) exceeds lr ({self.lr}). Lower min_lr")
+        return self
+
+
+class SearchConfig(StageConfig):
+    space: str | tuple[str, ...] = "full"
+    """`darts`, `circle`, `optimal`, `full`, or a list of op names."""
+    channels: Width = 16
+    """Width of the supernet's first cells."""
+    cells: Cells = 8
+    """Cells in the supernet."""
+    nodes: Annotated[Count, Field(le=limits.NODES)] = 4
+    """Intermediate nodes of a cell."""
+    stem: Stem = "auto"
+    """`small` keeps the image's size, `medium` halves it and `large` divides it by 8."""
+    channel_divisor: Count = 1
+    """Partial channels: one channel in this many goes through the mixed op."""
+    edge_normalization: bool = False
+    """Weight each edge by a softmax of β over its node's edges."""
+    target_channels: Width = 36
+    """The retrained width, whose fan-ins the supernet's optimal separable ops take."""
+    warmup_epochs: Whole = 0
+    """First epochs, in which α and β stay frozen."""
+    order: Annotated[Count, Field(le=2)] = 1
+    """1, or 2 for the unrolled architecture gradient."""
+    probe: Positive = 0.01
+    """Length of the second order's finite-difference probe."""
+    arch_lr: Positive = 3e-4
+    """Adam's rate for α and β."""
+    arch_weight_decay: NonNegative = 1e-3
+    """L2 decay on α and β."""
+    weight_fraction: Share = 0.5
+    """The share of each class that trains the weights."""
+    arch_fraction: Share = 0.5
+    """The share of each class that trains α and β."""
+    recompute: bool = False
+    """Recompute each cell's activations in the backward pass, to save memory."""
+    methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Search methods: a list of names, or a mapping from each name to its options."""
+    max_skips: Whole | None = None
+    """The most skip connections in the derived normal cell."""
+    max_macs: Count | None = None
+    """Budget for the retrained network's MACs, such as `600e6`."""
+    max_parameters: Count | None = None
+    """Budget for the retrained network's parameters."""
+    budget_weight: NonNegative = 1.0
+    """Weight of the penalty on the expected cost's relative excess over a budget."""
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _options_by_name(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else value or []
+        if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+            return {name: {} for name in names}
+        if isinstance(value, dict):
+            return {name: {} if options is None else options for name, options in value.items()}
+        return value
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.channels % self.channel_divisor:
+            raise ValueError(f"channel_divisor ({self.channel_divisor}) must divide channels ({self.channels})")
+        if self.warmup_epochs >= self.epochs:
+            raise ValueError(
+                f"warmup_epochs ({self.warmup_epochs}) leaves none of the {self.epochs} epochs to train the "
+                "architecture. Lower search.warmup_epochs or raise search.epochs"
+            )
+        if self.weight_fraction + self.arch_fraction > 1 + 1e-9:
+            raise ValueError("weight_fraction and arch_fraction add up to more than 1. Lower one of them")
+        return self
+
+
+class ModelConfig(Section):
+    family: Literal["cells", "resnet_cifar", "resnet_imagenet", "wide_resnet", "densenet"] = "cells"
+    """The network to train: a genotype's cells, or a hand-designed one."""
+    genotype: str | None = None
+    """The genotype that `nas train` and `nas cost` take when neither `--genotype` nor a search gives one."""
+    channels: Width = 36
+    """Width of the first cells."""
+    cells: Cells = 20
+    """Cells in the network."""
+    stem: Stem = "auto"
+    """As `search.stem`."""
+    circular_layout: Literal["even", "radial"] = "even"
+    """Where a circular kernel's points lie, in the search too."""
+    depth: Annotated[Count, Field(le=2000)] = 20
+    """Layers of a hand-designed network."""
+    width: Annotated[Positive, Field(le=128)] = 1.0
+    """Width multiplier of `resnet_cifar` and `wide_resnet`."""
+    growth: Width = 12
+    """Growth rate of `densenet`."""
+    kernel: Literal["square", "circular", "integrated", "optimal"] = "square"
+    """The kind of a hand-designed network's convolutions."""
+    kernel_size: Annotated[Count, Field(ge=3, le=15)] = 3
+    """Their size, which is odd."""
+    optimal_depth: Annotated[Count, Field(ge=2, le=4)] = 2
+    """Layers in each `optimal` convolution of a hand-designed network."""
+    internal_width: Literal["min", "max/4", "4*min"] = "min"
+    """The width between those layers."""
+    internal_norm: bool = False
+    """Put BN and ReLU between those layers."""
+    spatially_separable: bool = False
+    """Split their K×K kernel into K×1 and 1×K."""
+
+    @field_validator("kernel_size")
+    @classmethod
+    def _odd(cls, size: int) -> int:
+        if size % 2 == 0:
+            raise ValueError("should be odd")
+        return size
+
+    @model_validator(mode="after")
+    def _kernel_applies(self) -> Self:
+        if self.family == "cells" and (self.kernel, self.kernel_size) != ("square", 3):
+            raise ValueError(
+                "kernel and kernel_size are for hand-designed networks; a genotype names its own ops. "
+                "Set model.family, or remove them"
+            )
+        return self
+
+
+class TrainConfig(StageConfig):
+    cutout: Whole = 0
+    """Side of the square cut out of each training image."""
+    color_jitter: bool = False
+    """Vary brightness, contrast and saturation by up to 0.4, and hue by up to 0.2."""
+    auxiliary_weight: NonNegative = 0.0
+    """Weight of the auxiliary head's loss, in cell networks. 0 builds no head."""
+    drop_path: Fraction = 0.0
+    """The probability towards which drop-path rises, in cell networks."""
+    label_smoothing: Fraction = 0.0
+    """Applied to both losses."""
+    test_every: Whole | None = 1
+    """Score the test split every so many epochs, for the curves. 0 does so only after the last; null, never."""
+    init_from: str | None = None
+    """A trained run whose weights start this one, under a new classifier."""
+    sync_bn: bool = False
+    """Share BN statistics between ranks, on CUDA."""
+    compile: bool = False
+    """Run the network through `torch.compile`."""
+
+
+class StudyConfig(Section):
+    searches: Count = 4
+    """Searches, each with its own seed, and as many random cells."""
+    trial_epochs: Count | None = None
+    """Epochs of each cell's brief retraining. Null is a sixth of `train.epochs`, rounded up."""
+    validation_fraction: Share = 0.1
+    """The share of the training images on which the cells are compared."""
+    seeds: Count = 3
+    """Full retrainings of the winner, or of each genotype given."""
+
+
+class Config(Section):
+    version: Whole = 1
+    """The config format's version."""
+    seed: Whole = 0
+    """Decides the initial weights, the search's halves, the order of the data and its augmentation."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` is CUDA where there is a card."""
+    plugins: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Modules or `.py` files to import, which register your own ops and methods."""
+    data: DataConfig = DataConfig()
+    search: SearchConfig = SearchConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    study: StudyConfig = StudyConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError("this release reads version 1 only. Upgrade nas")
+        return version
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
+            raise ValueError("should be auto, cpu, cuda or cuda:N")
+        return device
+
+    def flat(self) -> dict[str, Any]:
+        """Every value under its dotted key."""
+        values: dict[str, Any] = {}
+        for name, value in self:
+            if isinstance(value, Section):
+                values |= {f"{name}.{key}": item for key, item in value}
+            else:
+                values[name] = value
+        return values
+
+    def updated(self, changes: dict[str, Any]) -> "Config":
+        """A copy with new values for these dotted keys."""
+        values = self.model_dump()
+        for key, value in changes.items():
+            section, _, name = key.rpartition(".")
+            (values[section] if section else values)[name] = value
+        return Config.model_validate(values)

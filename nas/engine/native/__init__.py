@@ -1,0 +1,1 @@
+"""The fused engine on the CPU: C++ kernels, and the tables that drive them."""

@@ -1,0 +1,54 @@
+"""The blocks that cells are made of. At stride 2 each turns a side n into ⌈n/2⌉."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class ReluConvNorm(nn.Module):
+    def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
+        super().__init__()
+        self.conv = conv
+        self.norm = norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(F.relu(x)))
+
+
+class DepthwiseSeparable(nn.Module):
+    def __init__(self, depthwise: nn.Module, channels: int) -> None:
+        super().__init__()
+        self.depthwise = depthwise
+        self.pointwise = nn.Conv2d(channels, channels, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pointwise(self.depthwise(x))
+
+
+class FactorizedReduce(nn.Module):
+    """Two 1×1 convolutions of stride 2, side by side; the second starts one pixel down and right."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.aligned = nn.Conv2d(in_channels, out_channels // 2, 1, stride=2, bias=False)
+        self.shifted = nn.Conv2d(in_channels, out_channels - out_channels // 2, 1, stride=2, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        moved, odd_height, odd_width = x[:, :, 1:, 1:], x.shape[2] % 2, x.shape[3] % 2
+        if odd_height or odd_width:
+            moved = F.pad(x, (0, odd_width, 0, odd_height))[:, :, 1:, 1:]
+        return torch.cat([self.aligned(x), self.shifted(moved)], dim=1)
+
+
+class Zero(nn.Module):
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, :, :: self.stride, :: self.stride] * 0
+
+
+def shuffle_channels(x: Tensor, groups: int) -> Tensor:
+    """View the channels as (groups, rest), transpose and flatten."""
+    return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2)

@@ -1,0 +1,1 @@
+"""Diagrams, plots and the HTML page, from a run folder's files alone."""

@@ -1,0 +1,132 @@
+"""The files of a run. Reading them needs no torch."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from nas.config import Config, dump_config, load_config
+from nas.errors import InputError
+from nas.files import write_atomically, write_json
+
+VERSION = 1
+STAGES = ("search", "train")
+_HEADER = "# The settings of this run, as nas resolved them.\n"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        folder = cls(Path(path).expanduser())
+        if not os.path.isfile(folder.config_file):
+            raise InputError(f"{path} is not a run folder: it has no config.yaml. Give the --out of a run.")
+        return folder
+
+    @classmethod
+    def named(cls, out: str | os.PathLike[str] | None, recipe: str) -> "RunFolder":
+        """The folder `out`, or without one, a new one under `runs`."""
+        if out is not None:
+            return cls(Path(out).expanduser())
+        stem = f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}"
+        paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
+        return cls(next(path for path in paths if not path.exists()))
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def genotype_file(self) -> Path:
+        return self.path / "genotype.json"
+
+    @property
+    def index_file(self) -> Path:
+        return self.path / "files.safetensors"
+
+    def checkpoint(self, stage: str) -> Path:
+        return self.path / "checkpoints" / f"{stage}.safetensors"
+
+    def epoch_file(self, epoch: int) -> Path:
+        """The genotype, α and β after a search epoch."""
+        return self.path / "epochs" / f"{epoch:03}.json"
+
+    def stages_begun(self) -> list[str]:
+        stages = [stage for stage in STAGES if self.checkpoint(stage).exists()]
+        trials_begun = any(self.path.glob("trials/*/checkpoints/*.safetensors"))
+        return [*stages, "study"] if trials_begun else stages
+
+    def config(self) -> Config:
+        return load_config(self.config_file)
+
+    def write_config(self, config: Config) -> None:
+        write_atomically(self.config_file, _HEADER + dump_config(config))
+
+    def read(self, name: str) -> dict[str, Any]:
+        """One of the folder's JSON files, or nothing if it is not there yet."""
+        path = self.path / name
+        content = _parse(path, path.read_bytes()) if path.exists() else {}
+        if content.get("version", VERSION) != VERSION:
+            raise InputError(f"{path} has format version {content['version']}. Upgrade nas to read it.")
+        return content
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        write_json(self.path / name, {"version": VERSION, **content})
+
+    def metrics(self, stage: str | None = None) -> list[dict[str, Any]]:
+        path = self.path / "metrics.jsonl"
+        lines = [_parse(path, line) for line in path.read_bytes().splitlines() if line] if path.exists() else []
+        return [line for line in lines if stage in (None, line.get("stage"))]
+
+    def write_metrics(self, stage: str, epochs: list[dict[str, Any]]) -> None:
+        """Rewritten from the checkpoint's record, so that no kill can drop or repeat a line."""
+        lines = [line for name in STAGES for line in (epochs if name == stage else self.metrics(name))]
+        write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other processes out. A folder in which no run was set up is not left behind."""
+        self._check_ours()
+        lock, is_new = self.path / ".lock", not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = lock.open("w")
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        with file:
+            try:
+                # Unlike flock, this is not inherited by loader workers, which outlive a killed run for a while.
+                os.lockf(file.fileno(), os.F_TLOCK, 0)
+            except (BlockingIOError, PermissionError):
+                raise InputError(f"Another process is running in {self.path}. Wait, or choose another --out.") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            try:
+                yield
+            finally:
+                if is_new and not self.config_file.exists():
+                    lock.unlink()
+                    self.index_file.unlink(missing_ok=True)
+                    with suppress(OSError):
+                        self.path.rmdir()
+
+    def _check_ours(self) -> None:
+        if os.path.isfile(self.config_file) and self.config_file.read_bytes().startswith(_HEADER.strip().encode()):
+            return
+        for name in ("config.yaml", "genotype.json", "metrics.jsonl", "result.json", "data.json", "report.html"):
+            if os.path.exists(self.path / name):
+                raise InputError(f"{self.path} is not a run folder, and its {name} would be lost. Choose another --out.")
+
+
+def _parse(path: Path, text: bytes) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(content := json.loads(text), dict):
+            return content
+    raise InputError(f"{path} is damaged: it is not the JSON that nas wrote. Restore it, or remove it.")

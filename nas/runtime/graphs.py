@@ -1,0 +1,86 @@
+"""Replaying a forward and backward pass as a CUDA graph.
+
+Only the pass is captured. Seeding, collectives and the optimisers' few operators on flat vectors stay
+outside, so rates, the end of warm-up and resuming need no care here. What changes inside a pass (drop-path's
+rate, a method's schedule, the integrated kernels' choices) lives in tensors that are updated in place, and
+a replay reads the generator's seed afresh.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger("nas")
+
+Pass = Callable[..., Tensor]
+
+_EAGER_CALLS = 2  # real steps, in which cuDNN chooses its algorithms and the engine makes its plans
+
+
+class Replayer:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.failed = False
+        self.pool: Any = None  # shared by all graphs, which is safe as each result is copied out at once
+        self.stream = torch.cuda.Stream(device)
+
+    def wrap(self, function: Pass) -> Pass:
+        calls: Counter[tuple] = Counter()
+        replays: dict[tuple, Pass] = {}
+
+        def run(*inputs: Tensor) -> Tensor:
+            shapes = tuple(tensor.shape for tensor in inputs)
+            calls[shapes] += 1
+            if self.failed:
+                return function(*inputs)
+            if calls[shapes] <= _EAGER_CALLS:
+                return self._warm_up(function, inputs)
+            if shapes not in replays:
+                replays[shapes] = self._capture_or_fall_back(function, inputs)
+            return replays[shapes](*inputs)
+
+        return run
+
+    def _warm_up(self, function: Pass, inputs: tuple[Tensor, ...]) -> Tensor:
+        """On the stream that will capture, so that its library workspaces exist by then."""
+        main = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(main)
+        with torch.cuda.stream(self.stream):
+            result = function(*inputs)
+        main.wait_stream(self.stream)
+        return result.clone()
+
+    def _capture_or_fall_back(self, function: Pass, inputs: tuple[Tensor, ...]) -> Pass:
+        generator = torch.cuda.default_generators[self.device.index]
+        random_state = generator.clone_state()
+        try:
+            return self._capture(function, inputs)
+        except RuntimeError as error:
+            # A capture that breaks off leaves the generator in its capturing state.
+            generator.graphsafe_set_state(random_state)
+            self.failed = True
+            log.warning(f"CUDA graph capture failed, so steps run eagerly: {str(error).splitlines()[0]}")
+            return function
+
+    def _capture(self, function: Pass, inputs: tuple[Tensor, ...]) -> Pass:
+        fixed_inputs = [tensor.clone() for tensor in inputs]
+        graph = torch.cuda.CUDAGraph()
+        # The outer block restores the stream when a capture fails. The loader's thread pins memory meanwhile.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream(self.device)),
+            torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
+        ):
+            fixed_result = function(*fixed_inputs)
+        self.pool = graph.pool()
+
+        def replay(*values: Tensor) -> Tensor:
+            for fixed, value in zip(fixed_inputs, values, strict=True):
+                fixed.copy_(value)
+            graph.replay()
+            return fixed_result.clone()
+
+        return replay

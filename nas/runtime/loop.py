@@ -1,0 +1,99 @@
+"""The loop over epochs and steps that both stages run in: checkpoints, stops, logging."""
+
+import logging
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from nas.config import StageConfig
+from nas.errors import Paused
+from nas.progress import clock, progress_bar
+from nas.runtime.checkpoints import Checkpointer, Position
+from nas.runtime.logbook import Logbook
+from nas.runtime.schedule import learning_rate
+from nas.runtime.session import Session
+
+log = logging.getLogger("nas")
+
+_STEPS_BETWEEN_CHECKS = 25  # for NaN; a check makes the host wait for the device
+
+
+class Stage(Protocol):
+    name: str
+    steps_per_epoch: int
+    scored: tuple[str, ...]  # a prefix for each row of a step's scores
+
+    @property
+    def settings(self) -> StageConfig: ...
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint holds."""
+
+    def steps(self, first_step: int) -> Generator[Tensor]:
+        """Takes the steps from `first_step` on, and yields each one's (summed loss, correct, images) rows."""
+
+    def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
+        """More metrics for the epoch. With a true `stopped` among them, it is the last."""
+
+
+def run_stage(stage: Stage, session: Session) -> list[dict[str, Any]]:
+    """Runs the stage from its checkpoint, if it has one, to its end. Returns every epoch's metrics."""
+    sums = torch.zeros(len(stage.scored), 3, dtype=torch.float64, device=session.device)
+    checkpoints = Checkpointer(session, stage.name, stage.steps_per_epoch, lambda: stage.state() | {"sums": sums})
+    at = checkpoints.resume()
+    epochs, total = stage.settings.epochs, stage.settings.epochs * stage.steps_per_epoch
+    if at.step and not at.finished:
+        log.info(f"Continuing the {stage.name} stage at step {at.step:,} of {total:,}")
+    with (
+        session.stopper.listening(),
+        closing(Logbook(session, stage.name, len(at.history))) as logbook,
+        closing(stage.steps(at.step)) as steps,
+        progress_bar(stage.name, total, at.step) as advance,
+    ):
+        try:
+            while not at.finished:
+                epoch, resumed = len(at.history), time.perf_counter()
+                try:
+                    while at.step < (epoch + 1) * stage.steps_per_epoch:
+                        session.stopper.check()
+                        sums += next(steps)
+                        at.step += 1
+                        advance(1)
+                        if at.step % _STEPS_BETWEEN_CHECKS == 0:
+                            checkpoints.check_finite(at, [sums])
+                    checkpoints.check_finite(at, [sums])
+                finally:
+                    at.seconds += time.perf_counter() - resumed
+                metrics = _metrics(stage, at, sums) | stage.end_epoch(epoch, at.history, logbook)
+                at = Position(at.step, 0.0, [*at.history, metrics], epoch + 1 == epochs or metrics.get("stopped", False))
+                sums.zero_()
+                checkpoints.save(at)
+                logbook.scalars(metrics)
+                log.info(_summary(metrics, epochs))
+                session.stopper.epochs += 1
+        except Paused as pause:
+            checkpoints.save(at)
+            place = f"at step {at.step:,} of {total:,} of the {stage.name} stage"
+            raise Paused(f"{pause} {place}. To go on, run the same command with --out {session.folder.path}.", pause.signal) from None
+    return at.history
+
+
+def _metrics(stage: Stage, at: Position, sums: Tensor) -> dict[str, Any]:
+    epoch = len(at.history)
+    metrics = {"version": 1, "stage": stage.name, "epoch": epoch, "steps": stage.steps_per_epoch}
+    metrics |= {"train_seconds": round(at.seconds, 4), "lr": learning_rate(stage.settings, epoch)}
+    for prefix, (loss, correct, images) in zip(stage.scored, sums.tolist(), strict=True):
+        if images:
+            metrics |= {f"{prefix}loss": loss / images, f"{prefix or 'train_'}top1": 100 * correct / images}
+    return metrics
+
+
+def _summary(metrics: dict[str, Any], epochs: int) -> str:
+    done = metrics["epoch"] + 1
+    scores = [f"{key.removesuffix('_top1')} {value:.2f}%" for key, value in metrics.items() if key.endswith("_top1")]
+    parts = [f"loss {metrics['loss']:.4f}", *scores, f"{metrics['train_seconds']:.1f} s"]
+    return f"{metrics['stage']} {done}/{epochs}: {', '.join(parts)}, {clock(metrics['train_seconds'] * (epochs - done))} left"

@@ -1,0 +1,130 @@
+"""Opening a run: its device, ranks, folder and data, with everything refused that should be."""
+
+import logging
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import nas
+from nas.config import Config, StageConfig, refused_changes
+from nas.data.batches import Sharing
+from nas.data.catalog import NAMED_SETS, with_stored_choices
+from nas.data.opening import Data, open_data
+from nas.errors import InputError, RunError
+from nas.run_folder import RunFolder
+from nas.runtime.gradients import Compute
+from nas.runtime.graphs import Replayer
+from nas.runtime.hardware import choose_device, loader_workers, tuned_for, uses_bfloat16
+from nas.runtime.ranks import Ranks, join_ranks
+from nas.runtime.stopping import Stopper
+
+log = logging.getLogger("nas")
+
+
+@dataclass(frozen=True)
+class Session:
+    config: Config  # with nothing left open
+    folder: RunFolder
+    data: Data
+    device: torch.device
+    ranks: Ranks
+    stopper: Stopper
+
+    def compute(self, replayable: bool = True) -> Compute:
+        replay = self.config.runtime.cuda_graphs and self.device.type == "cuda" and replayable
+        if self.config.runtime.cuda_graphs and not replay:
+            log.info("Steps run eagerly: CUDA graphs need a CUDA device, and cannot hold synchronised BN.")
+        bfloat16 = uses_bfloat16(self.config.runtime.precision, self.device)
+        return Compute(self.device, self.ranks, bfloat16, Replayer(self.device) if replay else None)
+
+    def sharing(self, settings: StageConfig) -> Sharing:
+        return Sharing(self.ranks.rank, self.ranks.size, settings.accumulation)
+
+
+@contextmanager
+def open_session(
+    config: Config, folder: RunFolder, check: Callable[[Config, RunFolder], None], datasets: Sequence[Any] | None = None
+) -> Iterator[Session]:
+    """`check` may refuse the resolved config, before anything in the folder changes."""
+    device = choose_device(config.device)
+    uses_bfloat16(config.runtime.precision, device)
+    ranks = join_ranks(device)
+    stopper = Stopper(config.runtime, ranks)
+    workers = loader_workers(config.runtime.workers)
+    data: Data | None = None
+    with ExitStack() as stack:
+        stack.enter_context(tuned_for(config, device))
+        stack.enter_context(_memory_advice())
+
+        def set_up() -> tuple[Config, RunFolder]:
+            nonlocal data
+            stack.enter_context(folder.claimed())
+            begun = folder.stages_begun()
+            requested = _continued(config, folder, begun) if begun else config
+            resolved, data = open_data(requested, device, workers, folder.index_file, bool(begun), datasets)
+            check(resolved, folder)
+            _record(folder, resolved, data, ranks)
+            return resolved, folder
+
+        # The leader downloads or lists the data once; the others then read what it left.
+        config, folder = ranks.from_leader(set_up)
+        data = data or open_data(config, device, workers, folder.index_file, True, datasets)[1]
+        yield Session(config, folder, data, device, ranks, stopper)
+
+
+def _continued(config: Config, folder: RunFolder, begun: list[str]) -> Config:
+    stored = folder.config()
+    config = with_stored_choices(config, stored)
+    for key in ("mean", "std"):  # one value given for all channels is stored once for each
+        given, kept = getattr(config.data, key), getattr(stored.data, key)
+        config = config.updated({f"data.{key}": kept}) if len(given) == 1 and set(given) == set(kept) else config
+    if changes := refused_changes(stored, config, begun):
+        raise InputError(
+            f"{folder.path} holds a run with other settings: {'; '.join(changes)}. "
+            "Restore them to continue it, or choose another --out."
+        )
+    return config
+
+
+def _record(folder: RunFolder, config: Config, data: Data, ranks: Ranks) -> None:
+    settings, sizes = config.data, {name: len(split) for name, split in data.splits.items()}
+    root = settings.root and os.path.abspath(os.path.expanduser(settings.root))
+    root = root or (os.path.abspath("data") if settings.name.startswith("cifar") else None)
+    folder.write_config(config.updated({"data.root": root}))
+    folder.write("data.json", {"classes": data.classes, "images": sizes, "notes": data.notes})
+    hardware = torch.cuda.get_device_name(data.device) if data.device.type == "cuda" else platform.machine() + " CPU"
+    versions = {"nas": nas.__version__, "torch": torch.__version__, "python": platform.python_version()}
+    folder.write("environment.json", {**versions, "device": hardware, "ranks": ranks.size})
+
+    log.info(f"Run folder {folder.path}, on {data.device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
+    counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
+    assert settings.image_size and settings.mean and settings.std
+    shape = "×".join(map(str, settings.image_size))
+    log.info(f"Data: {counts} images in {len(data.classes)} classes, {shape} with {settings.channels} channel(s)")
+    if settings.name not in NAMED_SETS:
+        log.info(
+            f"Using mean {list(settings.mean)}, std {list(settings.std)}, the {settings.crop} crop, and the "
+            f"{config.search.stem} stem to search and the {config.model.stem} stem to retrain"
+        )
+    for note in data.notes:
+        log.info(note)
+
+
+@contextmanager
+def _memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+        if not exhausted:
+            raise
+        raise RunError(
+            "Out of memory. To keep the same batch, raise search.accumulation or train.accumulation, or set "
+            "search.recompute=true. Or lower search.batch_size, train.batch_size, the channels or cells, "
+            "data.image_size or data.memory_mb."
+        ) from error

@@ -1,0 +1,52 @@
+"""When a run should save itself and exit."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from nas.config.schema import RuntimeConfig
+from nas.errors import Paused
+from nas.runtime.ranks import Ranks
+
+PARENT = "NAS_PARENT_PID"  # set for processes that we start, which stop when their parent is gone
+
+_OUT_OF_TIME, _OUT_OF_EPOCHS = 1000, 1001  # beyond any signal's number
+
+
+class Stopper:
+    def __init__(self, settings: RuntimeConfig, ranks: Ranks) -> None:
+        self.settings, self.ranks = settings, ranks
+        self.started = time.monotonic()
+        self.epochs = 0
+        self.signal = 0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    before = signal.signal(number, lambda number, _: setattr(self, "signal", number))
+                    undo.callback(signal.signal, number, before)
+            yield
+
+    def check(self) -> None:
+        """Raises `Paused` on every rank, if any has a reason. All ranks must call it together."""
+        reason = self.ranks.greatest(self._reason())
+        if reason >= _OUT_OF_TIME:
+            unit = "minutes" if reason == _OUT_OF_TIME else "epochs"
+            raise Paused(f"Paused by runtime.pause_after_{unit}")
+        if reason:
+            raise Paused(f"Stopped by {signal.Signals(reason).name}", reason)
+
+    def _reason(self) -> int:
+        minutes, epochs = self.settings.pause_after_minutes, self.settings.pause_after_epochs
+        if self.signal:
+            return self.signal
+        if os.environ.get(PARENT, str(os.getppid())) != str(os.getppid()):
+            return signal.SIGTERM
+        if minutes and time.monotonic() - self.started >= 60 * minutes:
+            return _OUT_OF_TIME
+        return _OUT_OF_EPOCHS if epochs and self.epochs >= epochs else 0

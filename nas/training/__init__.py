@@ -1,0 +1,1 @@
+"""Training a fixed network, and scoring it."""

@@ -1,0 +1,63 @@
+"""Trained networks, from their run folders."""
+
+import logging
+import os
+import shlex
+
+import torch
+from torch import Tensor, nn
+
+from nas.config import Config
+from nas.errors import InputError
+from nas.genotype import Genotype, load_genotype
+from nas.layers import fold_convolutions
+from nas.models.building import build_network
+from nas.run_folder import RunFolder
+from nas.runtime.checkpoints import is_finished, restore
+from nas.runtime.weights import WEIGHTS
+from nas.space import check_ops
+from nas.tensor_files import read_tensors
+
+log = logging.getLogger("nas")
+
+
+def load_model(run: str | os.PathLike[str]) -> nn.Module:
+    """A run's trained network on the CPU, in eval mode: normalised images in, logits out.
+
+    Circular kernels are folded into plain convolutions, and there is no auxiliary head.
+    """
+    folder = RunFolder.existing(run)
+    config, genotype = trained_setup(folder)
+    if not is_finished(folder.checkpoint("train")):
+        log.warning(f"The training in {folder.path} has not finished; these are its latest weights.")
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        network = build_network(config, genotype)
+        restore(network.state_dict(), _stored_weights(folder), folder.checkpoint("train"))
+        return fold_convolutions(network.eval()).eval()
+
+
+def trained_setup(folder: RunFolder) -> tuple[Config, Genotype | None]:
+    """The config and genotype of a run that has trained weights."""
+    if not folder.checkpoint("train").exists():
+        path = shlex.quote(str(folder.path))
+        if trial := folder.read("study.json").get("best_run"):
+            raise InputError(f"{folder.path} is a study. Give one of its trained runs, such as {folder.path / trial}.")
+        reason = "holds a search, whose supernet is not a trained model" if folder.stages_begun() else "has no weights"
+        raise InputError(f"{folder.path} {reason}. Retrain its cell first: nas train {path}/config.yaml --out {path}")
+    config = folder.config()
+    if config.model.family != "cells":
+        return config, None
+    genotype = load_genotype(folder.genotype_file)
+    check_ops(sorted(genotype.ops), str(folder.genotype_file), config.model.channels)
+    return config, genotype
+
+
+def start_from(network: nn.Module, folder: RunFolder) -> None:
+    """Take another run's weights, but keep the new classifier and auxiliary head."""
+    heads = ("auxiliary.", "classifier.", "fc.")  # fc is torchvision's name
+    body = {name: tensor for name, tensor in network.state_dict().items() if not name.startswith(heads)}
+    restore(body, _stored_weights(folder), folder.checkpoint("train"))
+
+
+def _stored_weights(folder: RunFolder) -> dict[str, Tensor]:
+    return read_tensors(folder.checkpoint("train"), WEIGHTS)[0]

@@ -1,0 +1,77 @@
+"""A training step of any fixed network."""
+
+import logging
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nas.config import Config
+from nas.data.batches import Batch
+from nas.data.transfer import to_device
+from nas.engine import build_engine
+from nas.genotype import Genotype
+from nas.layers import IntegratedConv2d
+from nas.models.building import build_network
+from nas.models.derived import DerivedNetwork
+from nas.runtime.gradients import Compute, Gradient, Loss
+from nas.runtime.hardware import seed_generators
+from nas.runtime.schedule import learning_rate
+from nas.runtime.weights import FlatWeights
+from nas.seeds import derive_seed, uniform_draws
+
+log = logging.getLogger("nas")
+
+
+class Trainer:
+    def __init__(self, config: Config, genotype: Genotype | None, compute: Compute) -> None:
+        self.settings = settings = config.train
+        self.seed, self.device = derive_seed(config.seed, "train"), compute.device
+        seed_generators(derive_seed(self.seed, "weights"), self.device)
+        network = build_network(config, genotype, auxiliary=settings.auxiliary_weight > 0)
+        if settings.sync_bn and compute.ranks.size > 1:
+            if self.device.type == "cuda":
+                network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+            else:
+                log.warning("train.sync_bn needs CUDA; each rank keeps its own BN statistics.")
+        self.network = network.to(self.device)
+        self.weights = FlatWeights(self.network)
+
+        # What changes between steps is held in tensors, so that a captured or compiled pass follows it.
+        self.drop_path = torch.zeros((), device=self.device) if settings.drop_path else None
+        integrated = [layer for layer in network.modules() if isinstance(layer, IntegratedConv2d)]
+        self.choices = torch.zeros(len(integrated), device=self.device)
+        for index, layer in enumerate(integrated):
+            layer.choice = self.choices[index]
+
+        # The compiler does its own fusing. The fused engine chooses the memory format of cells itself.
+        self.engine = build_engine("plain" if settings.compile else settings.engine)
+        by_engine = isinstance(network, DerivedNetwork) and not settings.compile and self.device.type == "cpu"
+        self.channels_last = settings.engine == "fused" and not by_engine
+        loss: Loss = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
+        self.gradient = Gradient(loss, self.weights.parameters, compute)
+
+    def step(self, batch: Batch, step: int, epoch: int) -> Tensor:
+        if self.drop_path is not None:
+            self.drop_path.fill_(self.settings.drop_path * epoch / self.settings.epochs)
+        if len(self.choices):
+            draws = uniform_draws(derive_seed(self.seed, "kernels", step), np.arange(len(self.choices)), 1)
+            self.choices.copy_(to_device(torch.from_numpy(draws[:, 0] < 0.5), self.device))
+        gradient, scores = self.gradient(batch)
+        self.weights.step(gradient, learning_rate(self.settings, epoch), self.settings)
+        return scores[None]
+
+    def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        if self.channels_last:
+            images = images.to(memory_format=torch.channels_last)
+        if isinstance(self.network, DerivedNetwork):
+            logits, auxiliary_logits = self.network.training_logits(images, self.engine, self.drop_path)
+        else:
+            logits, auxiliary_logits = self.network(images), None
+        smoothing = self.settings.label_smoothing
+        loss = F.cross_entropy(logits, labels, label_smoothing=smoothing)
+        if auxiliary_logits is not None:
+            auxiliary_loss = F.cross_entropy(auxiliary_logits, labels, label_smoothing=smoothing)
+            loss = loss + self.settings.auxiliary_weight * auxiliary_loss
+        return loss, logits

@@ -1,0 +1,159 @@
+"""`nas run`, `nas search` and `nas train`."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from nas.config import Config, ConfigSource, Overrides
+from nas.errors import InputError, Paused
+from nas.genotype import Genotype, GenotypeSource, load_genotype
+from nas.genotype.cells import KINDS
+from nas.models.building import network_cost
+from nas.reporting.diagram import draw_cell, render_cells
+from nas.reporting.page import write_report
+from nas.run_folder import RunFolder
+from nas.runtime.checkpoints import is_finished, read_position
+from nas.runtime.logbook import Logbook
+from nas.runtime.loop import run_stage
+from nas.runtime.session import Session, open_session
+from nas.searching.stage import SearchStage
+from nas.training.stage import TrainStage
+from nas.workflows import preparing
+from nas.workflows.children import local_ranks, run_on_ranks
+
+log = logging.getLogger("nas")
+
+Out = str | os.PathLike[str] | None
+
+_STAGES = {"run": ("search", "train"), "search": ("search",), "train": ("train",)}
+
+
+def run(
+    config: ConfigSource, overrides: Overrides = (), *, out: Out = None, datasets: Sequence[Any] | None = None
+) -> dict[str, Any]:
+    """Search, then retrain the cell found. Returns `result.json`, with the folder's path as `run`.
+
+    `datasets` replaces the config's data with your own (train, test, validation) `Dataset`s, of which only
+    the first is needed. The same call again continues the run in `out`; a pause or a signal raises `Paused`.
+    """
+    return _execute("run", config, overrides, out, datasets)
+
+
+def search(
+    config: ConfigSource, overrides: Overrides = (), *, out: Out = None, datasets: Sequence[Any] | None = None
+) -> dict[str, Any]:
+    """Search and derive a genotype. See `run`."""
+    return _execute("search", config, overrides, out, datasets)
+
+
+def train(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    genotype: GenotypeSource | None = None,
+    out: Out = None,
+    datasets: Sequence[Any] | None = None,
+) -> dict[str, Any]:
+    """Train a network from scratch, and test it. See `run`."""
+    return _execute("train", config, overrides, out, datasets, genotype)
+
+
+def _execute(
+    command: str,
+    source: ConfigSource,
+    overrides: Overrides,
+    out: Out,
+    datasets: Sequence[Any] | None,
+    given: GenotypeSource | None = None,
+) -> dict[str, Any]:
+    stages = _STAGES[command]
+    config = preparing.prepare_config(source, overrides)
+    folder = RunFolder.named(out, preparing.recipe_name(source))
+    if datasets is not None:
+        if not isinstance(datasets, tuple | list) or not 1 <= len(datasets) <= 3:
+            raise InputError("datasets must be a tuple: (train,), (train, test) or (train, test, validation).")
+        config = config.updated({"data.name": "custom", "data.root": None})
+    genotype = None
+    if "search" in stages:
+        preparing.check_searchable(config)
+        if "train" in stages and config.train.init_from:
+            raise InputError("train.init_from needs its own run's genotype, not a searched one. Use `nas train`.")
+    else:
+        config = preparing.with_source_model(config, folder, given)
+        genotype = preparing.choose_genotype(config, given, folder=folder)
+
+    def check(resolved: Config, folder: RunFolder) -> None:
+        preparing.check_folder(folder, "search" in stages, genotype)
+        if "search" in stages:
+            preparing.check_limits(resolved)
+        else:
+            network_cost(resolved, genotype)  # building it refuses an impossible depth or width
+
+    if (ranks := local_ranks(config)) > 1:
+        if datasets is not None:
+            raise InputError("runtime.ranks cannot pass Datasets to new processes. Start your script with torchrun.")
+        signal = run_on_ranks(command, config, genotype, folder, ranks)
+        if signal or not is_finished(folder.checkpoint(stages[-1])):
+            raise Paused("All ranks have stopped.", signal)
+        return folder.read("result.json") | {"run": str(folder.path)}
+
+    with open_session(config, folder, check, datasets) as session:
+        if "search" in stages:
+            genotype = _search(session)
+        if "train" in stages:
+            _train(session, genotype)
+        return session.ranks.from_leader(lambda: _conclude(session, genotype))
+
+
+def _search(session: Session) -> Genotype:
+    if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("search"))):
+        run_stage(SearchStage(session), session)
+    genotype = session.ranks.from_leader(lambda: load_genotype(session.folder.genotype_file))
+    if session.ranks.leads:
+        cost, model = network_cost(session.config, genotype), session.config.model
+        log.info(
+            f"Retrained at {model.cells} cells of {model.channels} channels, this cell has "
+            f"{cost.parameters:,} parameters and {cost.macs:,} MACs."
+        )
+        _draw(session, genotype)
+    return genotype
+
+
+def _train(session: Session, genotype: Genotype | None) -> None:
+    if genotype and session.ranks.leads and not session.folder.stages_begun():
+        genotype.save(session.folder.genotype_file)
+        _draw(session, genotype)
+    if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("train"))):
+        run_stage(TrainStage(session, genotype), session)
+
+
+def _draw(session: Session, genotype: Genotype) -> None:
+    render_cells(genotype, session.folder.path / "cells")
+    logbook = Logbook(session, "cells", first_epoch=0)
+    for kind in KINDS:
+        logbook.picture(f"cells/{kind}", draw_cell(genotype, kind, "png"), epoch=0)
+    logbook.close()
+
+
+def _conclude(session: Session, genotype: Genotype | None) -> dict[str, Any]:
+    """Everything here follows from the checkpoints, so a run killed after its last one loses nothing."""
+    folder = session.folder
+    result: dict[str, Any] = {}
+    timing: dict[str, float] = {}
+    skipped: set[str] = set()
+    for stage in folder.stages_begun():
+        at, unreadable = read_position(folder.checkpoint(stage))
+        skipped.update(unreadable)
+        folder.write_metrics(stage, at.history)
+        timing[f"{stage}_seconds"] = round(sum(epoch["train_seconds"] for epoch in at.history), 2)
+        if stage == "train" and at.finished and at.history:
+            last = at.history[-1]
+            result |= {key.removeprefix("test_"): last[key] for key in ("test_top1", "test_top5", "val_top1") if key in last}
+    result |= asdict(network_cost(session.config, genotype)) | timing | {"skipped_images": len(skipped)}
+    if skipped:
+        log.warning(f"{len(skipped)} unreadable image(s) were skipped; result.json names them.")
+    folder.write("result.json", result | ({"skipped": sorted(skipped)} if skipped else {}))
+    write_report([folder])
+    return folder.read("result.json") | {"run": str(folder.path)}
