@@ -21,6 +21,7 @@ train:
   epochs: 12
   batch_size: 64
   lr: 0.1
+  ramp_epochs: 3
   weight_decay: 5e-4
   label_smoothing: 0.1
 study:

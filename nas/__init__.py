@@ -1,3 +1,68 @@
 """Differentiable architecture search with circular and optimal separable convolutions."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+# Imported at first use, so that `nas --help` and reading a genotype do not load torch.
+_EXPORTS = {
+    "config": ("Config", "load_config"),
+    "errors": ("InputError", "NasError", "Paused", "RunError"),
+    "genotype": ("Genotype", "load_genotype"),
+    "layers": (
+        *("CircularConv2d", "IntegratedConv2d", "OptimalSeparableConv2d", "OptimalSeparableLinear"),
+        *("convert_convolutions", "fold_convolutions"),
+    ),
+    "searching.method": ("Method", "SearchEpoch", "register_method"),
+    "space": ("OpContext", "register_op"),
+    "training.stored": ("load_model",),
+    "workflows.benchmarking": ("bench",),
+    "workflows.costing": ("cost",),
+    "workflows.deriving": ("derive",),
+    "workflows.drawing": ("render", "report"),
+    "workflows.evaluating": ("evaluate", "predict"),
+    "workflows.exporting": ("export",),
+    "workflows.importing": ("import_checkpoint",),
+    "workflows.robustness": ("robustness",),
+    "workflows.running": ("run", "search", "train"),
+    "workflows.studying": ("study",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from nas.config import Config, load_config
+    from nas.errors import InputError, NasError, Paused, RunError
+    from nas.genotype import Genotype, load_genotype
+    from nas.layers import (
+        CircularConv2d,
+        IntegratedConv2d,
+        OptimalSeparableConv2d,
+        OptimalSeparableLinear,
+        convert_convolutions,
+        fold_convolutions,
+    )
+    from nas.searching.method import Method, SearchEpoch, register_method
+    from nas.space import OpContext, register_op
+    from nas.training.stored import load_model
+    from nas.workflows.benchmarking import bench
+    from nas.workflows.costing import cost
+    from nas.workflows.deriving import derive
+    from nas.workflows.drawing import render, report
+    from nas.workflows.evaluating import evaluate, predict
+    from nas.workflows.exporting import export
+    from nas.workflows.importing import import_checkpoint
+    from nas.workflows.robustness import robustness
+    from nas.workflows.running import run, search, train
+    from nas.workflows.studying import study
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nas' has no attribute '{name}'")
+        return getattr(import_module(f"nas.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -3,10 +3,14 @@
 import codecs
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from nas.errors import InputError
+
+PathLike = str | os.PathLike[str]
 
 
 def shipped(folder: str) -> Path:
@@ -45,6 +49,15 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         if partial.is_file():
             partial.unlink()
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+@contextmanager
+def writing_output() -> Iterator[None]:
+    """Around writes to a place that the user named: a failure there is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {error.filename}: {error.strerror}. Choose another --out.") from None
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from nas.config import Config, dump_config, load_config
 from nas.errors import InputError
-from nas.files import write_atomically, write_json
+from nas.files import PathLike, write_atomically, write_json
 
 VERSION = 1
 STAGES = ("search", "train")
@@ -24,14 +24,14 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
+    def existing(cls, path: PathLike) -> "RunFolder":
         folder = cls(Path(path).expanduser())
         if not os.path.isfile(folder.config_file):
             raise InputError(f"{path} is not a run folder: it has no config.yaml. Give the --out of a run.")
         return folder
 
     @classmethod
-    def named(cls, out: str | os.PathLike[str] | None, recipe: str) -> "RunFolder":
+    def named(cls, out: PathLike | None, recipe: str) -> "RunFolder":
         """The folder `out`, or without one, a new one under `runs`."""
         if out is not None:
             return cls(Path(out).expanduser())
@@ -58,6 +58,14 @@ class RunFolder:
         """The genotype, α and β after a search epoch."""
         return self.path / "epochs" / f"{epoch:03}.json"
 
+    def classes(self) -> list[str]:
+        """Their names, in the order of the network's outputs."""
+        return self.read("data.json").get("classes") or list(map(str, range(self.config().data.classes or 0)))
+
+    def epochs(self) -> list[dict[str, Any]]:
+        """The epoch files of the search so far."""
+        return [self.read(self.epoch_file(line["epoch"]).relative_to(self.path)) for line in self.metrics("search")]
+
     def stages_begun(self) -> list[str]:
         stages = [stage for stage in STAGES if self.checkpoint(stage).exists()]
         trials_begun = any(self.path.glob("trials/*/checkpoints/*.safetensors"))
@@ -69,7 +77,7 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         write_atomically(self.config_file, _HEADER + dump_config(config))
 
-    def read(self, name: str) -> dict[str, Any]:
+    def read(self, name: str | Path) -> dict[str, Any]:
         """One of the folder's JSON files, or nothing if it is not there yet."""
         path = self.path / name
         content = _parse(path, path.read_bytes()) if path.exists() else {}
@@ -120,9 +128,18 @@ class RunFolder:
     def _check_ours(self) -> None:
         if os.path.isfile(self.config_file) and self.config_file.read_bytes().startswith(_HEADER.strip().encode()):
             return
-        for name in ("config.yaml", "genotype.json", "metrics.jsonl", "result.json", "data.json", "report.html"):
+        for name in (
+            "config.yaml",
+            "genotype.json",
+            "metrics.jsonl",
+            "result.json",
+            "data.json",
+            "report.html",
+        ):
             if os.path.exists(self.path / name):
-                raise InputError(f"{self.path} is not a run folder, and its {name} would be lost. Choose another --out.")
+                raise InputError(
+                    f"{self.path} is not a run folder, and its {name} would be lost. Choose another --out."
+                )
 
 
 def _parse(path: Path, text: bytes) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -16,3 +17,38 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA card")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the `nas` command in this process."""
+    from nas.cli import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert (exit.value.code or 0) == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def log_reaches_caplog():
+    """The command line takes the logger over; each test starts without that."""
+    log = logging.getLogger("nas")
+    log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """A whole small run on the embedded data, which has learnt something. Tests must not change it."""
+    import nas
+
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    settings = ["data.limit=300", "search.epochs=3", "search.arch_lr=0.05", "search.nodes=2", "search.channels=4"]
+    settings += ["model.channels=8", "train.epochs=6", "train.batch_size=16", "train.lr=0.05", "device=cpu"]
+    nas.run("quickstart", settings, out=folder)
+    return folder

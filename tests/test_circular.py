@@ -56,9 +56,7 @@ def test_convolution_equals_sampling_the_input_on_circles(size, layout, stride, 
         for left in range(dilation):
             lattice = x[:, :, top::dilation, left::dilation]
             height, width = lattice.shape[2:]
-            ys, xs = torch.meshgrid(
-                torch.arange(height).double(), torch.arange(width).double(), indexing="ij"
-            )
+            ys, xs = torch.meshgrid(torch.arange(height).double(), torch.arange(width).double(), indexing="ij")
             for tap, (dy, dx) in enumerate(circle_points(size, layout)):
                 grid = torch.stack([(xs + dx) / (width - 1), (ys + dy) / (height - 1)], -1) * 2 - 1
                 sampled = F.grid_sample(lattice, grid.expand(2, -1, -1, -1), align_corners=True)

@@ -20,9 +20,7 @@ NNI = json.loads((FORMS / "read/nni3_hub.json").read_text())
 
 
 def samples(folder):
-    return sorted(
-        path for path in (FORMS / folder).iterdir() if path.is_file() and ".expected" not in path.name
-    )
+    return sorted(path for path in (FORMS / folder).iterdir() if path.is_file() and ".expected" not in path.name)
 
 
 def expected(sample):

@@ -61,9 +61,7 @@ def test_the_optimum_clamps_fan_ins_that_fall_too_low():
     st.booleans(),
 )
 def test_every_output_depends_on_every_input(c_in, c_out, size, depth, policy, separable):
-    layer = OptimalSeparableConv2d(
-        c_in, c_out, size, depth=depth, internal_width=policy, spatially_separable=separable
-    )
+    layer = OptimalSeparableConv2d(c_in, c_out, size, depth=depth, internal_width=policy, spatially_separable=separable)
     for conv in layer.convs:
         nn.init.ones_(conv.weight)
     # Image i is one lit pixel in channel i. With positive weights, no paths cancel.

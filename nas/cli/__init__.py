@@ -1,0 +1,34 @@
+"""The `nas` command: parse, call, print."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from nas.cli import inspecting, running, using
+from nas.cli.app import app
+from nas.errors import NasError, Paused
+
+__all__ = ["inspecting", "main", "running", "using"]
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since a progress bar stands in for it.
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    rank = os.environ.get("RANK", "0")
+    log = logging.getLogger("nas")
+    log.handlers, log.propagate = [_StandardError()], False
+    log.setLevel(logging.INFO if rank == "0" else logging.ERROR)
+    try:
+        app(arguments, prog_name="nas")
+    except Paused as pause:
+        log.info(pause)
+        sys.exit(pause.exit_status)
+    except (NasError, OSError) as error:
+        print(f"Error{'' if rank == '0' else f' on rank {rank}'}: {error}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 1))

@@ -99,14 +99,23 @@ class _Layers:
         self.add_with_parent(values, str(path), document.lines, path.parent, (*children, path.resolve()))
 
     def add_with_parent(
-        self, values: dict[str, Any], origin: str, lines: dict[KeyPath, int], folder: Path, chain: tuple[Path, ...]
+        self,
+        values: dict[str, Any],
+        origin: str,
+        lines: dict[KeyPath, int],
+        folder: Path,
+        chain: tuple[Path, ...],
     ) -> None:
         if (parent := values.pop("extends", None)) is not None:
             self.add_file(_locate(str(parent), folder, chain[-1] if chain else None), chain)
         self.add(values, origin, lines)
 
     def add(
-        self, values: Mapping[str, Any], origin: str, lines: dict[KeyPath, int] | None = None, at: KeyPath = ()
+        self,
+        values: Mapping[str, Any],
+        origin: str,
+        lines: dict[KeyPath, int] | None = None,
+        at: KeyPath = (),
     ) -> None:
         for key, value in values.items():
             written = (*at, str(key))

@@ -70,7 +70,9 @@ class Stream:
     def batches(self, first_step: int, last_step: int) -> Generator[Batch]:
         plans, ahead = tee(self._plans(first_step, last_step))
         jobs = (Job(np.concatenate([batch[part] for _, part, _ in pieces]), seed) for _, seed, batch, pieces in ahead)
-        for (step, seed, batch, pieces), (job, images, labels) in zip(plans, self.data.load(self.split, jobs), strict=True):
+        for (step, seed, batch, pieces), (job, images, labels) in zip(
+            plans, self.data.load(self.split, jobs), strict=True
+        ):
             if len(images) < len(job.positions):
                 raise RunError("The training images can no longer be read. Check data.root, then run this again.")
             images = self.augmentation(images, uniform_draws(seed, job.positions, DRAWS))

@@ -7,7 +7,14 @@ from nas.errors import InputError
 
 
 def _facts(side: int, classes: int, mean: tuple[float, ...], std: tuple[float, ...], crop: str = "pad") -> dict:
-    return {"image_size": (side, side), "classes": classes, "channels": len(mean), "mean": mean, "std": std, "crop": crop}
+    return {
+        "image_size": (side, side),
+        "classes": classes,
+        "channels": len(mean),
+        "mean": mean,
+        "std": std,
+        "crop": crop,
+    }
 
 
 NAMED_SETS = {

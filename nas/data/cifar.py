@@ -26,6 +26,8 @@ class Release:
     label_prefix: str = ""
 
 
+CIFAR10_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+
 RELEASES = {
     "cifar10": Release(
         "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz",

@@ -21,7 +21,7 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares o
 
 _CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 * _CROP_ATTEMPTS + 2
-_CENTRE_SHARE = 224 / 256
+CENTRE_SHARE = 224 / 256
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 
 
@@ -79,7 +79,7 @@ class Decoder:
             return 0, 0, 1, 1
         if draws is not None:
             return _random_box(width / height, draws.tolist())
-        return _centred_box(width / height, self.size[1] / self.size[0], _CENTRE_SHARE)
+        return _centred_box(width / height, self.size[1] / self.size[0], CENTRE_SHARE)
 
 
 def luminance(images: Tensor) -> Tensor:

@@ -14,7 +14,20 @@ from nas.errors import InputError
 
 log = logging.getLogger("nas")
 
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
+EXTENSIONS = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+    ".avif",
+)
 _SPLIT_NAMES = {
     "train": ("train", "training"),
     "test": ("test", "testing"),
@@ -81,7 +94,11 @@ def list_classes(root: Path, folder: Path, known: list[str] | None = None) -> tu
         paths.append(b"".join(files))
         lengths += map(len, files)
     classes, repeats = np.array(counts, dtype=np.int64).reshape(-1, 2).T
-    arrays = np.frombuffer(bytearray().join(paths), np.uint8), np.cumsum(lengths, dtype=np.int64), classes.repeat(repeats)
+    arrays = (
+        np.frombuffer(bytearray().join(paths), np.uint8),
+        np.cumsum(lengths, dtype=np.int64),
+        classes.repeat(repeats),
+    )
     return FileSource(root, *map(torch.from_numpy, arrays)), list(labels)
 
 

@@ -41,13 +41,17 @@ class Data:
     notes: list[str] = field(default_factory=list)
     skipped: set[str] = field(default_factory=set)  # the unreadable images met so far
 
-    def load(self, split: Split, jobs: Iterable[Job], workers: int | None = None) -> Generator[tuple[Job, Tensor, Tensor]]:
+    def load(
+        self, split: Split, jobs: Iterable[Job], workers: int | None = None
+    ) -> Generator[tuple[Job, Tensor, Tensor]]:
         workers = self.workers if workers is None else workers
         return load(split, jobs, Decoder.of(self.config), self.device, workers, self._skip)
 
     def augmentation(self, color_jitter: bool = False, cutout: int = 0) -> Augmentation:
         padding = self.config.padding if self.config.crop == "pad" else 0
-        return Augmentation(Normalisation(self.config, self.device), padding or 0, self.config.flip, color_jitter, cutout)
+        return Augmentation(
+            Normalisation(self.config, self.device), padding or 0, self.config.flip, color_jitter, cutout
+        )
 
     def hold_in_memory(self, names: Sequence[str]) -> None:
         """Decode these splits once and keep them on the device, unless they must stream."""
@@ -57,7 +61,10 @@ class Data:
             return
         for name in self.splits.keys() & names:
             split, source = self.splits[name], self.splits[name].source
-            if isinstance(source, ArraySource) and source.images.shape[1:] == (decoder.channels, *decoder.size):
+            if isinstance(source, ArraySource) and source.images.shape[1:] == (
+                decoder.channels,
+                *decoder.size,
+            ):
                 images, labels = source.images[split.indices].to(self.device), split.labels
             else:
                 images, labels = self._decode(name)
@@ -81,7 +88,9 @@ class Data:
         if not isinstance(source, DatasetSource):
             return False
         try:
-            pairs = ([source.picture(index % len(source.labels), seed) for seed in (0, index + 1)] for index in range(16))
+            pairs = (
+                [source.picture(index % len(source.labels), seed) for seed in (0, index + 1)] for index in range(16)
+            )
             return any(not torch.equal(decode(first), decode(second)) for first, second in pairs)
         except Unreadable:
             return False

@@ -145,7 +145,18 @@ def dataset_sources(train: Any, test: Any = None, validation: Any = None) -> Sou
 
 
 def embedded_sources() -> Sources:
-    classes = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
+    classes = [
+        "T-shirt/top",
+        "Trouser",
+        "Pullover",
+        "Dress",
+        "Coat",
+        "Sandal",
+        "Shirt",
+        "Sneaker",
+        "Bag",
+        "Ankle boot",
+    ]
     with np.load(Path(__file__).parent / "fashion_mnist" / "images.npz") as arrays:
         train, test = (
             ArraySource(torch.from_numpy(arrays[f"{split}_images"]), arrays[f"{split}_labels"].astype(np.int64))

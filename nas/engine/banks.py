@@ -6,14 +6,14 @@ their last pointwise layer and BN, whose scale is the mixing weight.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nas.engine.sources import Fan, Weights, fans, mixing_table
-from nas.engine.stages import Chain, Kind, Stage
+from nas.engine.stages import Chain, Kind, Stage, spatial_filters
 from nas.models.supernet import CellMixing, SearchCell
 
 
@@ -134,17 +134,13 @@ def _join(tensors: list[Tensor], dim: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
-def _stacked(getters: Sequence[Callable[[], Tensor] | None]) -> Tensor:
-    return _join([getter() for getter in getters if getter])
-
-
 def _add_weighted(total: Tensor | None, edge_weights: Tensor, values: Tensor) -> Tensor:
     column = edge_weights.to(values.dtype).unsqueeze(1)
     return column * values if total is None else torch.addcmul(total, column, values)
 
 
 def _pointwise(x: Tensor, stages: Sequence[Stage]) -> Tensor:
-    return F.conv2d(x, _stacked([stage.pointwise for stage in stages]), groups=len(stages))
+    return F.conv2d(x, _join([stage.pointwise() for stage in stages if stage.pointwise]), groups=len(stages))
 
 
 def _filter(x: Tensor, stages: Sequence[Stage]) -> Tensor:
@@ -153,7 +149,7 @@ def _filter(x: Tensor, stages: Sequence[Stage]) -> Tensor:
         return x
     if stage.kernel == 2 and (x.shape[2] % 2 or x.shape[3] % 2):
         x = F.pad(x, (0, x.shape[3] % 2, 0, x.shape[2] % 2))
-    weight = _stacked([stage.spatial for stage in stages])
+    weight = _join(spatial_filters(stages))
     padding = (stage.kernel - 1) // 2 * stage.dilation
     return F.conv2d(x, weight, None, stage.stride, padding, stage.dilation, groups=len(weight))
 

@@ -4,7 +4,8 @@ The fused engine runs these descriptions on the plain modules' own weights, so c
 the engine. A module that is not recognised, such as a user's op, is simply called.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
@@ -35,6 +36,7 @@ class Stage:
     fan_in: int = 1
     spatial: Callable[[], Tensor] | None = None  # (filters, fan_in, K, K)
     pointwise: Callable[[], Tensor] | None = None  # (out_channels, filters, 1, 1)
+    circular: CircularConv2d | None = None  # its B is yet to be multiplied into `spatial`
     norm: nn.BatchNorm2d | None = None
 
     @property
@@ -43,6 +45,23 @@ class Stage:
 
 
 Chain = tuple[Stage, ...]
+
+
+def spatial_filters(stages: Sequence[Stage]) -> list[Tensor]:
+    """The K×K filters of the stages that have some. Circular ones of one shape take B in a single product."""
+    stages = [stage for stage in stages if stage.spatial]
+    filters = [stage.spatial() for stage in stages if stage.spatial]
+    groups: dict[tuple, tuple[Tensor, list[int]]] = {}
+    for index, stage in enumerate(stages):
+        if layer := stage.circular:
+            groups.setdefault((layer.layout, stage.kernel, stage.fan_in), (layer.interpolation, []))[1].append(index)
+    for matrix, indices in groups.values():
+        joined = torch.cat([filters[index] for index in indices])
+        with nullcontext() if joined.is_meta else torch.autocast(joined.device.type, enabled=False):
+            product = (joined.view(-1, len(matrix)) @ matrix).view_as(joined)
+        for index, piece in zip(indices, product.split([stages[index].filters for index in indices]), strict=True):
+            filters[index] = piece
+    return filters
 
 
 def describe(module: nn.Module, channels: int) -> Chain | None:
@@ -102,7 +121,7 @@ def _is_pointwise(conv: nn.Conv2d) -> bool:
 
 
 def _weight(conv: nn.Conv2d) -> Callable[[], Tensor]:
-    return conv.effective_weight if isinstance(conv, CircularConv2d) else partial(getattr, conv, "weight")
+    return partial(getattr, conv, "weight")
 
 
 def _separable(
@@ -119,7 +138,8 @@ def _separable(
     fan_in, per_group = conv.in_channels // conv.groups, conv.out_channels // conv.groups
     source = inputs or range(conv.in_channels)
     gather = tuple(source[m // per_group * fan_in + i] for m in range(conv.out_channels) for i in range(fan_in))
-    return Stage(Kind.CONVOLUTION, channels, channels, size, stride, dilation, gather, fan_in, _weight(conv), pointwise)
+    weights = _weight(conv), pointwise, conv if isinstance(conv, CircularConv2d) else None
+    return Stage(Kind.CONVOLUTION, channels, channels, size, stride, dilation, gather, fan_in, *weights)
 
 
 def _dense_last_layer(conv: OptimalSeparableConv2d, last: nn.Conv2d) -> Callable[[], Tensor]:

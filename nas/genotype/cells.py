@@ -162,9 +162,7 @@ def _checked_edge(where: str, edge: Any, node: int) -> Edge:
         raise InputError(f"{where} must be an (op, input) pair like ['sep_conv_3x3', 0], not {brief(edge)}.")
     op, source = str(edge[0]).strip(), whole_number(edge[1])
     if not 0 < len(op) <= OP_NAME_LENGTH or not op.isprintable():
-        raise InputError(
-            f"{where}: an op's name is 1 to {OP_NAME_LENGTH} printable characters, not {brief(op)}."
-        )
+        raise InputError(f"{where}: an op's name is 1 to {OP_NAME_LENGTH} printable characters, not {brief(op)}.")
     if op == "none":
         raise InputError(f"{where} is 'none', which only a search can use. Give the edge a real op.")
     if type(source) is not int or not 0 <= source < node:
@@ -184,8 +182,7 @@ def _checked_concat(kind: str, concat: Any, nodes: int) -> tuple[int, ...]:
     for node in map(whole_number, concat):
         if type(node) is not int or node not in allowed:
             raise InputError(
-                f"'{kind}_concat' has {brief(node)}, which is not one of the cell's own nodes. "
-                f"Choose from {allowed}."
+                f"'{kind}_concat' has {brief(node)}, which is not one of the cell's own nodes. Choose from {allowed}."
             )
         if node in chosen:
             raise InputError(f"'{kind}_concat' has node {node} twice. Remove one.")

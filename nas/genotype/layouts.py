@@ -24,9 +24,7 @@ def from_data(data: Any) -> Genotype:
         if any(map(_is_nni, data)):
             return _from_nni(data)
         if "normal_n2_switch" in data:
-            raise InputError(
-                "NNI 1's exports are not read. Write each cell as (op, input) pairs, two per node."
-            )
+            raise InputError("NNI 1's exports are not read. Write each cell as (op, input) pairs, two per node.")
         cells = {kind: _drop_weights(kind, _flatten(kind, data[kind])) for kind in KINDS if kind in data}
         data = {**data, **cells}
     return Genotype.from_dict(data)
@@ -42,9 +40,7 @@ def _flatten(kind: str, cell: Any) -> Any:
         return cell
     for node, edges in enumerate(cell, start=2):
         if len(edges) != 2:  # flattened, the extra edges would silently move to other nodes
-            raise InputError(
-                f"Each node takes exactly two edges, but node {node} of '{kind}' has {len(edges)}."
-            )
+            raise InputError(f"Each node takes exactly two edges, but node {node} of '{kind}' has {len(edges)}.")
     return [edge for edges in cell for edge in edges]
 
 
@@ -84,9 +80,7 @@ def _from_nni(data: Mapping[str, Any]) -> Genotype:
         fields[f"{kind}_concat"] = concat = range(2, 2 + len(nodes))
         fields[kind] = [_pop_nni_edge(unread, kind, f"{node}_{slot}") for node in concat for slot in (0, 1)]
     if unread:
-        raise InputError(
-            f"The NNI export has {brief(min(unread))}, which fits no cell of two edges per node."
-        )
+        raise InputError(f"The NNI export has {brief(min(unread))}, which fits no cell of two edges per node.")
     return Genotype.from_dict(fields)
 
 

@@ -56,9 +56,7 @@ def genotype_definitions(statements: list[ast.stmt]) -> dict[str, Definition]:
                 # A genotype that is replaced by other code stays listed, and is refused if it is chosen.
                 was_genotype = name in scope and scope[name].is_genotype
                 if name or definition.is_genotype:
-                    scope[name] = Definition(
-                        definition.value, definition.line, definition.is_genotype or was_genotype
-                    )
+                    scope[name] = Definition(definition.value, definition.line, definition.is_genotype or was_genotype)
         for name in (scope.keys() & set(_changed_names(statement))) - set(names):
             error = SourceError(
                 f"{name} is changed by code, which is never run. Print the genotype, and give that.",

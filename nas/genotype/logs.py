@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from nas import limits
 
 # The opening bracket of `Genotype(`, or of any class whose first field is one of a genotype's.
-_OPENING = re.compile(
-    r"\((?:(?<=Genotype\()|(?=[\s\\]*+(?:normal|reduce)(?:_concat)?\s*=\s*(?:[\[(]|range|list)))"
-)
+_OPENING = re.compile(r"\((?:(?<=Genotype\()|(?=[\s\\]*+(?:normal|reduce)(?:_concat)?\s*=\s*(?:[\[(]|range|list)))")
 _COMMENT = re.compile(r"[ \t]*#")
 _ASSIGNMENT = re.compile(r"""(\w++) ?= ?["']?[\w.]++\(""")
 _STRING_OR_BRACKET = re.compile(r"""'[^'\n]*+'|"[^"\n]*+"|[()\[\]]""")

@@ -24,9 +24,7 @@ def shipped_genotypes() -> list[str]:
     return sorted(path.stem for path in shipped("genotypes").glob("*.json"))
 
 
-def load_genotype(
-    source: GenotypeSource, name: str | None = None
-) -> Genotype:
+def load_genotype(source: GenotypeSource, name: str | None = None) -> Genotype:
     """Read a file, a run folder, a shipped name, pasted text or a mapping. Nothing in it is executed.
 
     `name` picks one genotype from Python source that defines several.

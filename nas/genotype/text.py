@@ -95,9 +95,7 @@ def _parse_json(text: str) -> Any:
     level = [data]
     for _ in range(limits.NESTING + 1):
         groups = [item.values() if isinstance(item, dict) else item for item in level]
-        level = [
-            item for group in groups if not isinstance(group, str | int | float | None) for item in group
-        ]
+        level = [item for group in groups if not isinstance(group, str | int | float | None) for item in group]
     if level:
         raise too_deep
     return data

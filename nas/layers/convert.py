@@ -118,8 +118,7 @@ def _padding_for(name: str, old: nn.Conv2d, size: int) -> tuple[int, ...]:
 
 def _folded(old: CircularConv2d, copies: Copies) -> nn.Conv2d:
     shape: dict[str, Any] = {
-        name: getattr(old, name)
-        for name in ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+        name: getattr(old, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
     }
     # On the meta device nothing is drawn, so folding leaves the random state alone.
     new = nn.Conv2d(old.in_channels, old.out_channels, **shape, device="meta")

@@ -65,9 +65,7 @@ class OptimalSeparableConv2d(ModuleWithConstants):
 
         self.convs = nn.ModuleList()
         for index, layer in enumerate(self.plan):
-            strides, paddings, dilations = zip(
-                self._geometry(index, 0), self._geometry(index, 1), strict=True
-            )
+            strides, paddings, dilations = zip(self._geometry(index, 0), self._geometry(index, 1), strict=True)
             conv = nn.Conv2d(
                 layer.in_channels,
                 layer.out_channels,
@@ -92,9 +90,7 @@ class OptimalSeparableConv2d(ModuleWithConstants):
     def _size_keeping_padding(self) -> Pair:
         height, width = (d * (k - 1) for d, k in zip(self.dilation, self.kernel_size, strict=True))
         if height % 2 or width % 2:
-            raise InputError(
-                f"kernel_size {self.kernel_size} cannot keep the size. Make it odd, or give padding."
-            )
+            raise InputError(f"kernel_size {self.kernel_size} cannot keep the size. Make it odd, or give padding.")
         return height // 2, width // 2
 
     def _geometry(self, index: int, axis: int) -> tuple[int, int, int]:
@@ -135,9 +131,7 @@ class OptimalSeparableConv2d(ModuleWithConstants):
     def forward(self, input: Tensor) -> Tensor:
         # A gather would silently drop surplus channels.
         if input.dim() < 3 or input.shape[-3] != self.in_channels:
-            raise InputError(
-                f"Expected {self.in_channels} input channels, but got shape {tuple(input.shape)}."
-            )
+            raise InputError(f"Expected {self.in_channels} input channels, but got shape {tuple(input.shape)}.")
         x = input
         for position, (layer, conv) in enumerate(zip(self.plan, self.convs, strict=True)):
             if layer.gather is not None:
@@ -150,9 +144,7 @@ class OptimalSeparableConv2d(ModuleWithConstants):
         return x
 
     def extra_repr(self) -> str:
-        return (
-            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"
-        )
+        return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"
 
 
 def _take_channels(x: Tensor, index: Tensor, shuffle: Shuffle | None) -> Tensor:

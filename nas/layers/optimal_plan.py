@@ -188,12 +188,7 @@ def _build(widths: tuple[int, ...], kernels: tuple[Pair, ...], fan_ins: tuple[in
     classes, members = widths[0], 1
     for n, kernel, width in zip(fan_ins, kernels, widths[1:], strict=True):
         merged, g, m = _merge(classes, members, n, width)
-        sources = [
-            (q * n + i) % classes * members + r
-            for q in range(merged)
-            for r in range(members)
-            for i in range(n)
-        ]
+        sources = [(q * n + i) % classes * members + r for q in range(merged) for r in range(members) for i in range(n)]
         gather, shuffle = _cheapest_form(sources, classes * members, (merged, n, members))
         layers.append(LayerPlan(n, g, g * n, g * m, kernel, gather, shuffle))
         classes, members = merged, members * m

@@ -51,9 +51,7 @@ class DenseNet(nn.Module):
             if stage > 0:
                 # Rounding up keeps the last row and column of an odd image.
                 pool = nn.AvgPool2d(2, ceil_mode=True)
-                self.blocks.append(
-                    nn.Sequential(*_activation(channels), conv(channels, channels // 2, 1), pool)
-                )
+                self.blocks.append(nn.Sequential(*_activation(channels), conv(channels, channels // 2, 1), pool))
                 channels //= 2
             for _ in range(repeats):
                 self.blocks.append(DenseLayer(channels, growth, conv, kernel_size))

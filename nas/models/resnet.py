@@ -30,9 +30,7 @@ def stage_widths(multiplier: float) -> list[int]:
 class BasicBlock(nn.Module):
     """Two convolutions, and a shortcut that only subsamples and pads with zeros."""
 
-    def __init__(
-        self, in_channels: int, out_channels: int, stride: int, conv: ConvFactory, kernel_size: int
-    ) -> None:
+    def __init__(self, in_channels: int, out_channels: int, stride: int, conv: ConvFactory, kernel_size: int) -> None:
         super().__init__()
         self.stride, self.extra_channels = stride, out_channels - in_channels
         self.residual = nn.Sequential(
@@ -98,8 +96,6 @@ def imagenet_resnet(
 
     model = get_model(f"resnet{depth}", weights=None, num_classes=whole("classes", classes))
     model.conv1 = nn.Conv2d(whole("in_channels", in_channels), 64, 7, stride=2, padding=3, bias=False)
-    model = convert_convolutions(
-        model, **asdict(conv), kernel_size=kernel_size, where=lambda name, _: name != "conv1"
-    )
+    model = convert_convolutions(model, **asdict(conv), kernel_size=kernel_size, where=lambda name, _: name != "conv1")
     initialise_convolutions(model, "fan_out")
     return model

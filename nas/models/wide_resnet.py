@@ -12,9 +12,7 @@ STEM_CHANNELS = 16
 class WideBlock(nn.Module):
     """A pre-activation block. Where the shape changes, the shortcut is a 1×1 of the activated input."""
 
-    def __init__(
-        self, in_channels: int, out_channels: int, stride: int, conv: ConvFactory, kernel_size: int
-    ) -> None:
+    def __init__(self, in_channels: int, out_channels: int, stride: int, conv: ConvFactory, kernel_size: int) -> None:
         super().__init__()
         self.activate = nn.Sequential(nn.BatchNorm2d(in_channels), nn.ReLU(inplace=True))
         self.residual = nn.Sequential(

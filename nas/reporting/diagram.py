@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -89,6 +90,7 @@ def render_cells(genotype: Genotype, out: Path, format: str = "svg") -> list[Pat
     return list(pictures)
 
 
+@lru_cache(maxsize=64)  # a run draws its cell for the folder and again for the report
 def _run_graphviz(source: bytes, format: str) -> bytes:
     """Draw with the Graphviz inside pygraphviz.
 

@@ -20,9 +20,7 @@ def draw_kernel_points(path: Path, layout: str = "even", sizes: Sequence[int] = 
     """Write the picture to `path`, in the format that its suffix names."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise InputError(
-            f"Cannot tell a picture format from {path}. End it with one of {', '.join(SUFFIXES)}."
-        )
+        raise InputError(f"Cannot tell a picture format from {path}. End it with one of {', '.join(SUFFIXES)}.")
     picture = io.BytesIO()
     kernel_points_figure(layout, sizes).savefig(picture, format=suffix[1:], dpi=130)
     write_atomically(path, picture.getvalue())

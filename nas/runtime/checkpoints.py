@@ -27,6 +27,12 @@ def read_position(path: Path) -> tuple[Position, list[str]]:
     return Position(**facts["position"]), facts["skipped"]
 
 
+def write_checkpoint(
+    path: Path, state: dict[str, Tensor], at: Position, steps_per_epoch: int = 0, skipped: Iterable[str] = ()
+) -> None:
+    write_tensors(path, state, {"position": asdict(at), "steps_per_epoch": steps_per_epoch, "skipped": sorted(skipped)})
+
+
 def is_finished(path: Path) -> bool:
     return path.exists() and read_position(path)[0].finished
 
@@ -44,7 +50,9 @@ def restore(live: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: Path
 
 
 class Checkpointer:
-    def __init__(self, session: Session, stage: str, steps_per_epoch: int, state: Callable[[], dict[str, Tensor]]) -> None:
+    def __init__(
+        self, session: Session, stage: str, steps_per_epoch: int, state: Callable[[], dict[str, Tensor]]
+    ) -> None:
         self.session, self.stage, self.steps_per_epoch, self.state = session, stage, steps_per_epoch, state
         self.path = session.folder.checkpoint(stage)
         self.saved_step = 0
@@ -73,9 +81,8 @@ class Checkpointer:
         self.check_finite(at, state.values())
         skipped.update(*self.session.ranks.gather(skipped))
         if self.session.ranks.leads:
-            facts = {"position": asdict(at), "steps_per_epoch": self.steps_per_epoch, "skipped": sorted(skipped)}
             try:
-                write_tensors(self.path, state, facts)
+                write_checkpoint(self.path, state, at, self.steps_per_epoch, skipped)
             except OSError as error:
                 raise RunError(
                     f"Cannot write {self.path}: {error.strerror}. {self._survivor()} "
@@ -85,7 +92,11 @@ class Checkpointer:
         self.saved_step = at.step
 
     def check_finite(self, at: Position, tensors: Iterable[Tensor]) -> None:
-        if not torch.cat([tensor.detach().flatten() for tensor in tensors if tensor.is_floating_point()]).isfinite().all():
+        if (
+            not torch.cat([tensor.detach().flatten() for tensor in tensors if tensor.is_floating_point()])
+            .isfinite()
+            .all()
+        ):
             epoch, step = divmod(at.step - 1, self.steps_per_epoch)
             raise RunError(
                 f"The loss or the weights became NaN or infinite by step {step + 1} of {self.stage} epoch "

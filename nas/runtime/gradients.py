@@ -1,5 +1,6 @@
 """A loss's gradient over a whole batch, whatever the ranks, accumulation and precision."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -7,10 +8,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from nas.config import Config
 from nas.data.batches import Batch
 from nas.runtime.graphs import Replayer
-from nas.runtime.hardware import full_float32, seed_generators
+from nas.runtime.hardware import full_float32, seed_generators, uses_bfloat16
 from nas.runtime.ranks import Ranks
+
+log = logging.getLogger("nas")
 
 Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # images and labels to the mean loss and the logits
 
@@ -24,6 +28,14 @@ class Compute:
     bfloat16: bool = False
     replayer: Replayer | None = None
 
+    @classmethod
+    def of(cls, config: Config, device: torch.device, ranks: Ranks | None = None, replayable: bool = True) -> "Compute":
+        replay = config.runtime.cuda_graphs and device.type == "cuda" and replayable
+        if config.runtime.cuda_graphs and not replay:
+            log.info("Steps run eagerly: CUDA graphs need a CUDA device, and cannot hold synchronised BN.")
+        bfloat16 = uses_bfloat16(config.runtime.precision, device)
+        return cls(device, ranks or Ranks(), bfloat16, Replayer(device) if replay else None)
+
 
 class Gradient:
     """Takes the gradient for `wanted` alone, as one vector.
@@ -33,7 +45,12 @@ class Gradient:
     """
 
     def __init__(
-        self, loss: Loss, wanted: Sequence[Tensor], compute: Compute, frozen: Sequence[Tensor] = (), exact: bool = False
+        self,
+        loss: Loss,
+        wanted: Sequence[Tensor],
+        compute: Compute,
+        frozen: Sequence[Tensor] = (),
+        exact: bool = False,
     ) -> None:
         self.loss, self.wanted, self.compute, self.frozen, self.exact = loss, wanted, compute, frozen, exact
         self.run = compute.replayer.wrap(self._pass) if compute.replayer else self._pass

@@ -1,6 +1,5 @@
 """The device, its precision, and the process-wide settings that a run needs."""
 
-import ctypes
 import os
 import platform
 from collections.abc import Iterator
@@ -45,6 +44,17 @@ def loader_workers(requested: int | None) -> int:
     return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS)
 
 
+def synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} thread(s)"
+
+
 def seed_generators(seed: int, device: torch.device) -> None:
     """Far cheaper than `torch.manual_seed`, which visits every backend."""
     torch.default_generator.manual_seed(seed)
@@ -55,7 +65,6 @@ def seed_generators(seed: int, device: torch.device) -> None:
 @contextmanager
 def tuned_for(config: Config, device: torch.device) -> Iterator[None]:
     """Sets PyTorch up for a run, and leaves its settings and the caller's random state as they were."""
-    keep_freed_memory()
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([device.index] if device.type == "cuda" else []))
         if device.type == "cuda":
@@ -77,11 +86,3 @@ def full_float32(device: torch.device) -> Iterator[None]:
                 undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"
         yield
-
-
-def keep_freed_memory() -> None:
-    """glibc returns a step's activations to the system, and the next step pays to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 2**31 - 1)

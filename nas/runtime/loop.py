@@ -69,7 +69,9 @@ def run_stage(stage: Stage, session: Session) -> list[dict[str, Any]]:
                 finally:
                     at.seconds += time.perf_counter() - resumed
                 metrics = _metrics(stage, at, sums) | stage.end_epoch(epoch, at.history, logbook)
-                at = Position(at.step, 0.0, [*at.history, metrics], epoch + 1 == epochs or metrics.get("stopped", False))
+                at = Position(
+                    at.step, 0.0, [*at.history, metrics], epoch + 1 == epochs or metrics.get("stopped", False)
+                )
                 sums.zero_()
                 checkpoints.save(at)
                 logbook.scalars(metrics)
@@ -78,7 +80,8 @@ def run_stage(stage: Stage, session: Session) -> list[dict[str, Any]]:
         except Paused as pause:
             checkpoints.save(at)
             place = f"at step {at.step:,} of {total:,} of the {stage.name} stage"
-            raise Paused(f"{pause} {place}. To go on, run the same command with --out {session.folder.path}.", pause.signal) from None
+            advice = f"To go on, run the same command with --out {session.folder.path}."
+            raise Paused(f"{pause} {place}. {advice}", pause.signal) from None
     return at.history
 
 
@@ -96,4 +99,5 @@ def _summary(metrics: dict[str, Any], epochs: int) -> str:
     done = metrics["epoch"] + 1
     scores = [f"{key.removesuffix('_top1')} {value:.2f}%" for key, value in metrics.items() if key.endswith("_top1")]
     parts = [f"loss {metrics['loss']:.4f}", *scores, f"{metrics['train_seconds']:.1f} s"]
-    return f"{metrics['stage']} {done}/{epochs}: {', '.join(parts)}, {clock(metrics['train_seconds'] * (epochs - done))} left"
+    left = clock(metrics["train_seconds"] * (epochs - done))
+    return f"{metrics['stage']} {done}/{epochs}: {', '.join(parts)}, {left} left"

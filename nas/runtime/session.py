@@ -17,9 +17,7 @@ from nas.data.catalog import NAMED_SETS, with_stored_choices
 from nas.data.opening import Data, open_data
 from nas.errors import InputError, RunError
 from nas.run_folder import RunFolder
-from nas.runtime.gradients import Compute
-from nas.runtime.graphs import Replayer
-from nas.runtime.hardware import choose_device, loader_workers, tuned_for, uses_bfloat16
+from nas.runtime.hardware import choose_device, describe_device, loader_workers, tuned_for, uses_bfloat16
 from nas.runtime.ranks import Ranks, join_ranks
 from nas.runtime.stopping import Stopper
 
@@ -35,20 +33,16 @@ class Session:
     ranks: Ranks
     stopper: Stopper
 
-    def compute(self, replayable: bool = True) -> Compute:
-        replay = self.config.runtime.cuda_graphs and self.device.type == "cuda" and replayable
-        if self.config.runtime.cuda_graphs and not replay:
-            log.info("Steps run eagerly: CUDA graphs need a CUDA device, and cannot hold synchronised BN.")
-        bfloat16 = uses_bfloat16(self.config.runtime.precision, self.device)
-        return Compute(self.device, self.ranks, bfloat16, Replayer(self.device) if replay else None)
-
     def sharing(self, settings: StageConfig) -> Sharing:
         return Sharing(self.ranks.rank, self.ranks.size, settings.accumulation)
 
 
 @contextmanager
 def open_session(
-    config: Config, folder: RunFolder, check: Callable[[Config, RunFolder], None], datasets: Sequence[Any] | None = None
+    config: Config,
+    folder: RunFolder,
+    check: Callable[[Config, RunFolder], None],
+    datasets: Sequence[Any] | None = None,
 ) -> Iterator[Session]:
     """`check` may refuse the resolved config, before anything in the folder changes."""
     device = choose_device(config.device)
@@ -97,9 +91,8 @@ def _record(folder: RunFolder, config: Config, data: Data, ranks: Ranks) -> None
     root = root or (os.path.abspath("data") if settings.name.startswith("cifar") else None)
     folder.write_config(config.updated({"data.root": root}))
     folder.write("data.json", {"classes": data.classes, "images": sizes, "notes": data.notes})
-    hardware = torch.cuda.get_device_name(data.device) if data.device.type == "cuda" else platform.machine() + " CPU"
     versions = {"nas": nas.__version__, "torch": torch.__version__, "python": platform.python_version()}
-    folder.write("environment.json", {**versions, "device": hardware, "ranks": ranks.size})
+    folder.write("environment.json", {**versions, "device": describe_device(data.device), "ranks": ranks.size})
 
     log.info(f"Run folder {folder.path}, on {data.device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
     counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())

@@ -45,7 +45,9 @@ class FlatWeights:
 
     def _views(self, vector: Tensor) -> dict[str, Tensor]:
         pieces = vector.split([weight.numel() for weight in self.parameters])
-        return {name: piece.view(weight.shape) for (name, weight), piece in zip(self.named.items(), pieces, strict=True)}
+        return {
+            name: piece.view(weight.shape) for (name, weight), piece in zip(self.named.items(), pieces, strict=True)
+        }
 
 
 def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -27,7 +27,9 @@ def twin_warnings(ops: Sequence[str], settings: SearchConfig) -> Iterator[str]:
         match = re.fullmatch(r"opt_((?:sep|dil)_conv_(\d)x\2)", op)
         if not match or match[1] not in ops:
             continue
-        if all(supernet_fan_in(width * scale, int(match[2]), settings.target_channels * scale) == 1 for scale in (1, 2, 4)):
+        if all(
+            supernet_fan_in(width * scale, int(match[2]), settings.target_channels * scale) == 1 for scale in (1, 2, 4)
+        ):
             yield (
                 f"{op} and {match[1]} are the same op in every cell at search.target_channels="
                 f"{settings.target_channels}, so the search cannot tell them apart. Raise that, or drop one."

@@ -42,7 +42,9 @@ class ExpectedCost:
 
     def __init__(self, budget: Budget, like: Tensor) -> None:
         self.nodes = budget.nodes
-        self.limits, self.base, self.edges = (torch.tensor(a).to(like) for a in (budget.limits, budget.base, budget.edges))
+        self.limits, self.base, self.edges = (
+            torch.tensor(a).to(like) for a in (budget.limits, budget.base, budget.edges)
+        )
         self.excluded = torch.tensor([-torch.inf if op == NONE else 0 for op in budget.ops]).to(like)
 
     def __call__(self, alpha: Tensor, beta: Tensor | None) -> Tensor:

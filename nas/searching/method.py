@@ -76,8 +76,8 @@ def register_method(name: str) -> Callable[[M], M]:
     return register
 
 
-def method_names() -> list[str]:
-    return list(_METHODS)
+def registered_methods() -> dict[str, type[Method]]:
+    return dict(_METHODS)
 
 
 def build_methods(settings: SearchConfig) -> list[Method]:

@@ -73,11 +73,16 @@ def perturbation_scores(
     def decide_inputs(kind: int, node: int) -> None:
         inputs = [edge for edge, (target, _) in enumerate(edges) if target == node + 1]  # node 0 has just two
         while len(inputs) > 2:
-            least_missed = min(inputs, key=lambda edge: searcher.damage_without(searcher.edge_mask, (kind, edge), batches))
+            least_missed = min(
+                inputs, key=lambda edge: searcher.damage_without(searcher.edge_mask, (kind, edge), batches)
+            )
             searcher.edge_mask[kind, least_missed] = 0
             inputs.remove(least_missed)
 
-    decisions: list[tuple[Callable[[int, int], None], int]] = [(decide_op, len(edges)), (decide_inputs, nodes - 1)]
+    decisions: list[tuple[Callable[[int, int], None], int]] = [
+        (decide_op, len(edges)),
+        (decide_inputs, nodes - 1),
+    ]
     with progress_bar("perturbation", rounds) as advance:
         for decide, count in decisions:
             orders = [permutation(derive_seed(searcher.seed, kind, count), count) for kind in range(2)]

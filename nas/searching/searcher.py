@@ -50,7 +50,11 @@ class Searcher:
         self.expected_cost = self.budget and ExpectedCost(self.budget, like=self.progress)
 
         self.engine = build_engine(settings.engine, settings.recompute)
-        loss, weights, architecture = partial(self.loss, self.engine), self.weights.parameters, self.architecture.parameters
+        loss, weights, architecture = (
+            partial(self.loss, self.engine),
+            self.weights.parameters,
+            self.architecture.parameters,
+        )
         self.weight_gradient = Gradient(loss, weights, compute, frozen=architecture)
         self.first_order_gradient = Gradient(loss, architecture, compute, frozen=weights)
         self.joint_gradient = Gradient(loss, [*weights, *architecture], compute)
@@ -94,7 +98,9 @@ class Searcher:
         """The gradient of the held-out loss after one virtual step of the weights."""
         settings, weights = self.settings, self.weights
         descent = self.weight_gradient(training)[0]
-        with self._moved(-rate * (settings.momentum * weights.momentum + descent + settings.weight_decay * weights.values)):
+        with self._moved(
+            -rate * (settings.momentum * weights.momentum + descent + settings.weight_decay * weights.values)
+        ):
             joint, scores = self.joint_gradient(held_out)
         direction, direct = joint.split([len(weights.values), len(self.architecture.values)])
         epsilon = settings.probe / direction.norm().clamp(min=1e-30)

@@ -18,13 +18,14 @@ from nas.files import write_atomically
 from nas.genotype import Genotype
 from nas.genotype.cells import KINDS
 from nas.models.supernet import cell_edges
+from nas.runtime.gradients import Compute
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
+from nas.searching.advice import collapse_warning, twin_warnings
 from nas.searching.eigenvalue import largest_eigenvalue
 from nas.searching.method import SearchEpoch
 from nas.searching.searcher import Searcher
-from nas.searching.advice import collapse_warning, twin_warnings
 from nas.seeds import derive_seed, uniform_draws
 from nas.space import SKIP
 
@@ -51,7 +52,7 @@ class SearchStage:
         session.data.hold_in_memory(["train"])
         self.training, self.held_out = search_streams(session.config, session.data, session.sharing(self.settings))
         self.steps_per_epoch = max(self.training.steps_per_pass, self.held_out.steps_per_pass)
-        self.searcher = Searcher(session.config, session.compute())
+        self.searcher = Searcher(session.config, Compute.of(session.config, session.device, session.ranks))
         self.collapse_reported = False
         for warning in twin_warnings(self.searcher.ops, self.settings):
             log.warning(warning)
@@ -69,7 +70,9 @@ class SearchStage:
             for step, batch in enumerate(training, first_step):
                 epoch = step // self.steps_per_epoch
                 self.searcher.progress.fill_(epoch / settings.epochs)
-                yield self.searcher.step(batch, next(held_out) if step >= warmup else None, learning_rate(settings, epoch))
+                yield self.searcher.step(
+                    batch, next(held_out) if step >= warmup else None, learning_rate(settings, epoch)
+                )
 
     def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
         self.searcher.progress.fill_(epoch / self.settings.epochs)  # a run may resume just here
@@ -81,7 +84,9 @@ class SearchStage:
         }
         view = SearchEpoch(epoch, searched_epochs, history, alpha.clone(), partial(self._eigenvalue, epoch))
         for method in self.searcher.methods:
-            metrics |= {key: value if isinstance(value, int) else float(value) for key, value in method.review(view).items()}
+            metrics |= {
+                key: value if isinstance(value, int) else float(value) for key, value in method.review(view).items()
+            }
         if "chosen_epoch" in metrics:
             metrics["stopped"] = True
             log.info(f"The search stops here, and keeps the genotype of epoch {metrics['chosen_epoch']} (from 0).")

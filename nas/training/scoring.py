@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +21,11 @@ class Scores:
     top5: list[float]
     loss: list[float]
 
-    def summary(self) -> dict[str, float]:
-        """Accuracies in percent. With five classes or fewer, top-5 would say nothing."""
-        count = sum(self.images)
-        top5 = {"top5": 100 * sum(self.top5) / count} if len(self.images) > 5 else {}
-        return {"top1": 100 * sum(self.top1) / count, **top5, "loss": sum(self.loss) / count, "images": int(count)}
+    def summary(self, label: int | None = None) -> dict[str, Any]:
+        """Of one class or of all, in percent. With five classes or fewer, top-5 would say nothing."""
+        count, top1, top5, loss = (sum(sums) if label is None else sums[label] for sums in vars(self).values())
+        accuracies = {"top1": 100 * top1 / count} | ({"top5": 100 * top5 / count} if len(self.images) > 5 else {})
+        return accuracies | {"loss": loss / count, "images": int(count)}
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from torch import Tensor
 from nas.data.batches import Stream, evaluation_batches
 from nas.genotype import Genotype
 from nas.run_folder import RunFolder
+from nas.runtime.gradients import Compute
 from nas.runtime.logbook import Logbook
 from nas.runtime.session import Session
 from nas.training.scoring import score
@@ -24,7 +25,8 @@ class TrainStage:
         self.session, self.settings = session, session.config.train
         data, settings = session.data, self.settings
         data.hold_in_memory(list(data.splits))
-        self.trainer = Trainer(session.config, genotype, session.compute(replayable=not settings.sync_bn))
+        compute = Compute.of(session.config, session.device, session.ranks, replayable=not settings.sync_bn)
+        self.trainer = Trainer(session.config, genotype, compute)
         if settings.init_from and not session.folder.checkpoint(self.name).exists():
             start_from(self.trainer.network, RunFolder.existing(settings.init_from))
         augmentation = data.augmentation(settings.color_jitter, settings.cutout)

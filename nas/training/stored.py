@@ -1,7 +1,6 @@
 """Trained networks, from their run folders."""
 
 import logging
-import os
 import shlex
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from nas.config import Config
 from nas.errors import InputError
+from nas.files import PathLike
 from nas.genotype import Genotype, load_genotype
 from nas.layers import fold_convolutions
 from nas.models.building import build_network
@@ -21,7 +21,7 @@ from nas.tensor_files import read_tensors
 log = logging.getLogger("nas")
 
 
-def load_model(run: str | os.PathLike[str]) -> nn.Module:
+def load_model(run: PathLike) -> nn.Module:
     """A run's trained network on the CPU, in eval mode: normalised images in, logits out.
 
     Circular kernels are folded into plain convolutions, and there is no auxiliary head.
@@ -40,8 +40,8 @@ def trained_setup(folder: RunFolder) -> tuple[Config, Genotype | None]:
     """The config and genotype of a run that has trained weights."""
     if not folder.checkpoint("train").exists():
         path = shlex.quote(str(folder.path))
-        if trial := folder.read("study.json").get("best_run"):
-            raise InputError(f"{folder.path} is a study. Give one of its trained runs, such as {folder.path / trial}.")
+        if folder.read("study.json"):
+            raise InputError(f"{folder.path} is a study. Give one of the trained runs in {folder.path / 'trials'}.")
         reason = "holds a search, whose supernet is not a trained model" if folder.stages_begun() else "has no weights"
         raise InputError(f"{folder.path} {reason}. Retrain its cell first: nas train {path}/config.yaml --out {path}")
     config = folder.config()

@@ -44,7 +44,9 @@ class Children:
             arguments += ["--genotype", genotype.to_json()]
         paths = [str(Path(nas.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // self.share_of_cores, 1))}
-        environment = threads | os.environ | {PARENT: str(os.getpid()), "PYTHONPATH": os.pathsep.join(paths)} | variables
+        environment = (
+            threads | os.environ | {PARENT: str(os.getpid()), "PYTHONPATH": os.pathsep.join(paths)} | variables
+        )
         self.processes.append(subprocess.Popen(arguments, env=environment, stdout=subprocess.DEVNULL))
         return self.processes[-1]
 
@@ -92,7 +94,11 @@ def local_ranks(config: Config) -> int:
 def run_on_ranks(command: str, config: Config, genotype: Genotype | None, folder: RunFolder, ranks: int) -> int:
     """Returns the stop signal that the ranks obeyed, or 0."""
     with children(ranks) as group:
-        shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), RENDEZVOUS: f"file://{group.scratch}/meet"}
+        shared = {
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            RENDEZVOUS: f"file://{group.scratch}/meet",
+        }
         for rank in map(str, range(ranks)):
             group.start(command, config, genotype, folder, RANK=rank, LOCAL_RANK=rank, **shared)
         group.wait_until(lambda: group.all_ended() or any(process.poll() for process in group.processes))

@@ -45,9 +45,7 @@ def check_limits(config: Config) -> None:
     derive_genotype(scores, ops, nodes, config.search.max_skips, Budget.of(config, ops))
 
 
-def choose_genotype(
-    config: Config, given: GenotypeSource | None, name: str | None = None, folder: RunFolder | None = None
-) -> Genotype | None:
+def choose_genotype(config: Config, given: GenotypeSource | None, folder: RunFolder | None = None) -> Genotype | None:
     """The one given, or else the run's own, that of the weights to start from, or the config's."""
     if config.model.family != "cells":
         if given is not None:
@@ -60,7 +58,7 @@ def choose_genotype(
             "There is no genotype to build. Pass --genotype with a file, a search's run folder or a name from "
             "`nas list`; or use `nas run`, which searches first."
         )
-    genotype = load_genotype(source, name)
+    genotype = load_genotype(source)
     check_ops(sorted(genotype.ops), "the genotype", config.model.channels)
     return genotype
 

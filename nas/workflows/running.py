@@ -1,13 +1,13 @@
 """`nas run`, `nas search` and `nas train`."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from nas.config import Config, ConfigSource, Overrides
 from nas.errors import InputError, Paused
+from nas.files import PathLike
 from nas.genotype import Genotype, GenotypeSource, load_genotype
 from nas.genotype.cells import KINDS
 from nas.models.building import network_cost
@@ -25,13 +25,15 @@ from nas.workflows.children import local_ranks, run_on_ranks
 
 log = logging.getLogger("nas")
 
-Out = str | os.PathLike[str] | None
-
 _STAGES = {"run": ("search", "train"), "search": ("search",), "train": ("train",)}
 
 
 def run(
-    config: ConfigSource, overrides: Overrides = (), *, out: Out = None, datasets: Sequence[Any] | None = None
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: PathLike | None = None,
+    datasets: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
     """Search, then retrain the cell found. Returns `result.json`, with the folder's path as `run`.
 
@@ -42,7 +44,11 @@ def run(
 
 
 def search(
-    config: ConfigSource, overrides: Overrides = (), *, out: Out = None, datasets: Sequence[Any] | None = None
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: PathLike | None = None,
+    datasets: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
     """Search and derive a genotype. See `run`."""
     return _execute("search", config, overrides, out, datasets)
@@ -53,7 +59,7 @@ def train(
     overrides: Overrides = (),
     *,
     genotype: GenotypeSource | None = None,
-    out: Out = None,
+    out: PathLike | None = None,
     datasets: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
     """Train a network from scratch, and test it. See `run`."""
@@ -64,7 +70,7 @@ def _execute(
     command: str,
     source: ConfigSource,
     overrides: Overrides,
-    out: Out,
+    out: PathLike | None,
     datasets: Sequence[Any] | None,
     given: GenotypeSource | None = None,
 ) -> dict[str, Any]:
@@ -82,7 +88,7 @@ def _execute(
             raise InputError("train.init_from needs its own run's genotype, not a searched one. Use `nas train`.")
     else:
         config = preparing.with_source_model(config, folder, given)
-        genotype = preparing.choose_genotype(config, given, folder=folder)
+        genotype = preparing.choose_genotype(config, given, folder)
 
     def check(resolved: Config, folder: RunFolder) -> None:
         preparing.check_folder(folder, "search" in stages, genotype)
@@ -150,10 +156,12 @@ def _conclude(session: Session, genotype: Genotype | None) -> dict[str, Any]:
         timing[f"{stage}_seconds"] = round(sum(epoch["train_seconds"] for epoch in at.history), 2)
         if stage == "train" and at.finished and at.history:
             last = at.history[-1]
-            result |= {key.removeprefix("test_"): last[key] for key in ("test_top1", "test_top5", "val_top1") if key in last}
+            result |= {
+                key.removeprefix("test_"): last[key] for key in ("test_top1", "test_top5", "val_top1") if key in last
+            }
     result |= asdict(network_cost(session.config, genotype)) | timing | {"skipped_images": len(skipped)}
     if skipped:
         log.warning(f"{len(skipped)} unreadable image(s) were skipped; result.json names them.")
     folder.write("result.json", result | ({"skipped": sorted(skipped)} if skipped else {}))
-    write_report([folder])
+    write_report(folder, folder.path / "report.html")
     return folder.read("result.json") | {"run": str(folder.path)}

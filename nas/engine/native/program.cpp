@@ -117,7 +117,7 @@ template <class T> class Pass {
         worker.backward(sums, input(image), result(image, 0));
       }
     });
-    const Index taps = stage.mid_channels * stage.fan_in * window.taps.size();
+    const Index taps = stage.mid_channels * stage.fan_in * window.area;
     for (const auto& worker : workers) {
       for (Index i = 0; stage.spatial_gradient && i < taps; ++i) stage.spatial_gradient[i] += worker->spatial_sum(i);
       for (size_t i = 0; i < worker->pointwise_sums.size(); ++i) stage.pointwise_gradient[i] += worker->pointwise_sums[i];

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nas.engine.native.library import kernels
-from nas.engine.stages import Chain, Kind
+from nas.engine.stages import Chain, Kind, spatial_filters
 
 _SHAPE = ("kind", "in_channels", "filters", "out_channels", "fan_in", "kernel", "stride", "dilation")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -69,20 +69,23 @@ class Program:
         weights: dict[int, Callable[[], Tensor]] = {}
         self.statistics: dict[int, Callable[[], Tensor]] = {}
         for row, stage in enumerate(self.stages):
-            getters = {"spatial": stage.spatial, "pointwise": stage.pointwise}
+            getters = {"pointwise": stage.pointwise}
             if stage.norm is not None and stage.norm.affine:
                 getters["scale"] = partial(getattr, stage.norm, "weight")
                 getters["shift"] = partial(getattr, stage.norm, "bias")
             weights |= {_place(row, name): getter for name, getter in getters.items() if getter}
             if stage.norm is not None and stage.norm.track_running_stats:
                 self.statistics |= {_place(row, name): partial(getattr, stage.norm, name) for name in _STATISTICS}
-        self.weight_places, self.weights = np.array(list(weights), dtype=np.int64), list(weights.values())
+        spatial_places = [_place(row, "spatial") for row, stage in enumerate(self.stages) if stage.spatial]
+        self.weight_places = np.array([*spatial_places, *weights], dtype=np.int64)
+        self.other_weights = list(weights.values())
 
     def __call__(
         self, source: Tensor, targets: Sequence[Tensor], mix: Tensor | None = None, keep: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         """Add each branch's result to its targets, in place. All tensors are contiguous, and of one type."""
-        weights = [getter().contiguous() for getter in self.weights]
+        weights = [*spatial_filters(self.stages), *(getter() for getter in self.other_weights)]
+        weights = [weight.contiguous() for weight in weights]
         return _Run.apply(self, source, mix, keep, len(targets), *targets, *weights)
 
     def plan(self, shape: torch.Size) -> _Plan:
@@ -99,7 +102,14 @@ class Program:
                 sink_count = len(branch.sinks) if position == len(branch.chain) - 1 else 0
                 source_channel = -1 if position else branch.source_channel
                 values = [getattr(stage, name) for name in _SHAPE]
-                values += [height, width, source_channel, first_sink, sink_count, self.gathers[row].ctypes.data]
+                values += [
+                    height,
+                    width,
+                    source_channel,
+                    first_sink,
+                    sink_count,
+                    self.gathers[row].ctypes.data,
+                ]
                 table[_place(row, "kind") : _place(row, "result")] = values
                 height, width = -(-height // stage.stride), -(-width // stage.stride)
                 size = images * stage.out_channels * height * width
@@ -123,7 +133,14 @@ class Program:
         table[self.weight_places] = [weight.data_ptr() for weight in weights]
         return table
 
-    def launch(self, entry: str, table: np.ndarray, source: Tensor, targets: Sequence[Tensor], **tensors: Tensor | None) -> None:
+    def launch(
+        self,
+        entry: str,
+        table: np.ndarray,
+        source: Tensor,
+        targets: Sequence[Tensor],
+        **tensors: Tensor | None,
+    ) -> None:
         places = np.array([(target.data_ptr(), target.stride(0)) for target in targets], dtype=np.int64)
         call = _Call(
             *(len(source), source.stride(0), torch.get_num_threads(), len(self.stages)),
@@ -136,7 +153,13 @@ class Program:
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, program: Program, source: Tensor, mix: Tensor | None, keep: Tensor | None, count: int, *tensors: Tensor
+        ctx: Any,
+        program: Program,
+        source: Tensor,
+        mix: Tensor | None,
+        keep: Tensor | None,
+        count: int,
+        *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         targets, weights = tensors[:count], tensors[count:]
         saved = source.new_empty(program.plan(source.shape).saved_size)

@@ -51,14 +51,14 @@ template <class T> class Worker {
         middle_gradient(backward * stage.mid_channels * pitch),
         padded_gradient(backward * (2 * window.plane + window.padded_size())),
         input_gradient(backward * (in_pixels + L)), phases(backward * 4 * (pixels + L)),
-        tap_sums(stage.spatial_gradient ? stage.mid_channels * stage.fan_in * window.taps.size() * L : 0),
-        ones(window.taps.size(), 1), shares(stage.kind == AVERAGE_POOL ? pitch : 0),
+        tap_sums(stage.spatial_gradient ? stage.mid_channels * stage.fan_in * window.area * L : 0),
+        ones(window.area, 1), shares(stage.kind == AVERAGE_POOL ? pitch : 0),
         pointwise_sums(stage.pointwise_gradient ? stage.out_channels * stage.mid_channels : 0) {
     if (stage.kind == MAX_POOL) std::fill_n(padded.data, window.padded_size(), LOWEST);
     if (stage.kind == AVERAGE_POOL) {
       std::fill_n(active.data, in_pixels, 1);
       window.pad_input(padded.data, active.data);
-      window.correlate(shares.data, padded.data, 1, window.taps, ones.data());
+      window.correlate(shares.data, padded.data, 1, window.runs, ones.data());
       for (Index i = 0; i < pixels; ++i) shares.data[i] = 1 / shares.data[i];
     }
   }
@@ -72,7 +72,7 @@ template <class T> class Worker {
         window.maximum(pooled, padded.data);
         std::copy_n(pooled, pixels, result + c * pixels);
       } else {
-        window.correlate(pooled, padded.data, 1, window.taps, ones.data());
+        window.correlate(pooled, padded.data, 1, window.runs, ones.data());
         assign(result + c * pixels, pixels, [a = pooled, b = shares.data](auto at) { return at(a) * at(b); });
       }
     }
@@ -142,7 +142,7 @@ template <class T> class Worker {
     }
   }
 
-  const T* filter(Index m, Index i = 0) const { return stage.spatial + (m * stage.fan_in + i) * window.taps.size(); }
+  const T* filter(Index m, Index i = 0) const { return stage.spatial + (m * stage.fan_in + i) * window.area; }
 
   void convolve(T* result, const T* input) {
     for (Index m = 0; m < stage.mid_channels; ++m) {
@@ -151,7 +151,7 @@ template <class T> class Worker {
         continue;
       }
       fetch(input, m, true);
-      window.correlate(middle.data + m * pitch, padded.data, stage.fan_in, window.taps, filter(m));
+      window.correlate(middle.data + m * pitch, padded.data, stage.fan_in, window.runs, filter(m));
     }
     const bool direct = length == pixels;
     multiply(direct ? result : outputs.data, direct ? pixels : pitch, stage.out_channels, stage.pointwise,
@@ -175,12 +175,12 @@ template <class T> class Worker {
         continue;
       }
       fetch(input, m, stage.spatial_gradient || stage.pointwise_gradient);
-      if (stage.pointwise_gradient) window.correlate(value, padded.data, stage.fan_in, window.taps, filter(m));
+      if (stage.pointwise_gradient) window.correlate(value, padded.data, stage.fan_in, window.runs, filter(m));
       window.pad_output(padded_gradient.data, gradient);
       for (Index i = 0; i < stage.fan_in; ++i) {
         const Index entry = m * stage.fan_in + i;
         if (stage.spatial_gradient)
-          window.add_weight_gradient(tap_sums.data + entry * window.taps.size() * L,
+          window.add_weight_gradient(tap_sums.data + entry * window.area * L,
                                      padded.data + i * window.padded_size(), padded_gradient.data);
         window.correlate_transposed(input_gradient.data, padded_gradient.data, filter(m, i), phases.data);
         add_through_relu(sums + stage.gather[entry] * in_pixels, input_gradient.data,

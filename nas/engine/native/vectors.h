@@ -3,7 +3,15 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <vector>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define INLINE __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 32")
 
 using Index = std::int64_t;
 
@@ -26,6 +34,27 @@ template <class T> inline T total(Vector<T> v) {
   else return (v[0] + v[2]) + (v[1] + v[3]);
 }
 
+// GCC would otherwise load a value again for each product that uses it.
+template <class V> inline V in_register(V value) {
+#ifdef __AVX2__
+  asm("" : "+x"(value));
+#endif
+  return value;
+}
+
+// out[k] += the total of vectors[k], for the first `count` of four.
+template <class T> inline void add_totals(T* out, const Vector<T> (&vectors)[4], Index count) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<T, float>)
+    if (count >= 4) {
+      const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(vectors[0], vectors[1]), _mm256_hadd_ps(vectors[2], vectors[3]));
+      return _mm_storeu_ps(out, _mm_loadu_ps(out) + (_mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1)));
+    }
+#endif
+  UNROLL for (int k = 0; k < 4; ++k)
+    if (k < count) out[k] += total<T>(vectors[k]);
+}
+
 // Zeroed scratch memory that starts on a cache line.
 template <class T> class Buffer {
   std::vector<T> storage;
@@ -42,6 +71,7 @@ template <class T> class Buffer {
 // tail, one number. Each formula is thus written once.
 template <class T, class Formula> inline void assign(T* out, Index n, Formula formula) {
   Index i = 0;
+#pragma GCC unroll 4
   for (; i + LANES<T> <= n; i += LANES<T>) store(out + i, formula([=](const T* p) { return load(p + i); }));
   for (; i < n; ++i) out[i] = formula([=](const T* p) { return p[i]; });
 }
@@ -86,23 +116,22 @@ void multiply(T* out, Index out_pitch, Index rows, const T* matrix, Index row_st
 // out[r·columns + k] += a[r] · b[k], the dot products of rows of `length`, a multiple of one vector.
 template <class T>
 void add_dot_products(T* out, const T* a, Index rows, const T* b, Index columns, Index pitch, Index length) {
-  for (Index column = 0; column < columns; column += 2)
-    for (Index first = 0; first < rows; first += 4) {
-      const T *b0 = b + column * pitch, *b1 = b + std::min(column + 1, columns - 1) * pitch, *row[4];
-      for (int r = 0; r < 4; ++r) row[r] = a + std::min(first + r, rows - 1) * pitch;
-      Vector<T> left[4] = {}, right[4] = {};
+  for (Index first = 0; first < columns; first += 4) {
+    const T* column[4];
+    for (int k = 0; k < 4; ++k) column[k] = b + std::min(first + k, columns - 1) * pitch;
+    for (Index row = 0; row < rows; row += 2) {
+      const T *a0 = a + row * pitch, *a1 = a + std::min(row + 1, rows - 1) * pitch;
+      Vector<T> upper[4] = {}, lower[4] = {};
       for (Index i = 0; i < length; i += LANES<T>) {
-        const Vector<T> u = load(b0 + i), v = load(b1 + i);
-        for (int r = 0; r < 4; ++r) {
-          const Vector<T> value = load(row[r] + i);
-          left[r] += value * u;
-          right[r] += value * v;
+        const Vector<T> u = load(a0 + i), v = load(a1 + i);
+        UNROLL for (int k = 0; k < 4; ++k) {
+          const Vector<T> value = in_register(load(column[k] + i));
+          upper[k] += value * u;
+          lower[k] += value * v;
         }
       }
-      for (int r = 0; r < 4; ++r) {
-        if (first + r >= rows) break;
-        out[(first + r) * columns + column] += total<T>(left[r]);
-        if (column + 1 < columns) out[(first + r) * columns + column + 1] += total<T>(right[r]);
-      }
+      add_totals<T>(out + row * columns + first, upper, columns - first);
+      if (row + 1 < rows) add_totals<T>(out + (row + 1) * columns + first, lower, columns - first);
     }
+  }
 }

@@ -7,38 +7,41 @@
 
 template <class T> struct Window {
   static constexpr Index L = LANES<T>;
-  static constexpr int SPOT_BLOCK = 8, TAP_BLOCK = 9;  // as many sums as stay in registers
+  static constexpr int ROWS = 8, LONGEST_RUN = 7;  // sums and weights that fit in the registers together
 
-  struct Tap { Index number, offset; };
-  struct Spot { Index padded, packed; };  // where one vector of an output row starts
+  // Taps below one another, `gap` rows apart. Neighbouring output rows share what a run loads.
+  struct Run { Index offset, length, gap, first_weight, weight_step; };
 
-  const Index height, width, stride, out_height, out_width, pixels;
+  const Index height, width, stride, out_height, out_width, pixels, area;
   Index pitch, origin, plane;  // of a padded plane: row length, place of pixel (0, 0), and size
-  std::vector<Tap> taps;
-  std::vector<std::vector<Tap>> transposed;  // for each phase, the taps that read it, reversed
-  std::vector<Spot> spots;
-  Index spot_count;
+  std::vector<Index> taps;     // their offsets, in row-major order
+  std::vector<Run> runs;
+  std::vector<std::vector<Run>> transposed;  // for each phase, the runs that read it, reversed
   Vector<T> inside = {};  // positive in the lanes of a row's last vector that lie inside the row
 
   Window(Index height, Index width, Index size, Index stride, Index dilation)
       : height(height), width(width), stride(stride), out_height((height + stride - 1) / stride),
-        out_width((width + stride - 1) / stride), pixels(out_height * out_width), transposed(stride * stride) {
+        out_width((width + stride - 1) / stride), pixels(out_height * out_width), area(size * size),
+        transposed(stride * stride) {
     const Index padding = (size - 1) / 2 * dilation, halo = (padding + stride - 1) / stride;
     pitch = round_up(out_width + halo, L);  // one row's right padding is the next row's left
     origin = halo * pitch + round_up(halo, L);
-    plane = 2 * origin + out_height * pitch;
-    for (Index number = 0; number < size * size; ++number) {
-      const Index y = number / size * dilation - padding + halo * stride;
-      const Index x = number % size * dilation - padding + halo * stride;
-      const Index phase = y % stride * stride + x % stride;
-      const Index shift = (y / stride - halo) * pitch + x / stride - halo;
-      taps.push_back({number, phase * plane + shift});
-      transposed[phase].push_back({number, -shift});
-    }
-    for (Index y = 0; y < out_height; ++y)
-      for (Index x = 0; x < out_width; x += L) spots.push_back({origin + y * pitch + x, y * out_width + x});
-    spot_count = spots.size();
-    spots.resize(round_up(spot_count, SPOT_BLOCK), spots.back());
+    plane = 2 * origin + round_up(out_height, ROWS) * pitch;
+    auto place = [&](Index tap) { return tap * dilation - padding + halo * stride; };
+    auto phase = [&](Index y, Index x) { return place(y) % stride * stride + place(x) % stride; };
+    auto shift = [&](Index y, Index x) { return (place(y) / stride - halo) * pitch + place(x) / stride - halo; };
+    for (Index tap = 0; tap < area; ++tap)
+      taps.push_back(phase(tap / size, tap % size) * plane + shift(tap / size, tap % size));
+
+    const Index skip = dilation % stride ? stride : 1;  // to the next tap down that has the same phase
+    const Index gap = skip * dilation / stride, longest = gap <= 2 ? LONGEST_RUN : 1;
+    for (Index x = 0; x < size; ++x)
+      for (Index top = 0; top < skip; ++top)
+        for (Index y = top; y < size; y += skip * longest) {
+          const Index length = std::min((size - y + skip - 1) / skip, longest), last = y + (length - 1) * skip;
+          runs.push_back({taps[y * size + x], length, gap, y * size + x, skip * size});
+          transposed[phase(y, x)].push_back({-shift(last, x), length, gap, last * size + x, -skip * size});
+        }
     for (Index lane = 0; lane <= (out_width - 1) % L; ++lane) inside[lane] = 1;
   }
 
@@ -85,18 +88,29 @@ template <class T> struct Window {
 
   // Sums weighted taps of `inputs` padded channels. A row's last vector spills into the next row, which is
   // written later; `out` needs a vector of slack.
-  void correlate(T* out, const T* padded, Index inputs, const std::vector<Tap>& used, const T* weights) const {
-    for (const Spot *spot = spots.data(), *end = spot + spots.size(); spot < end; spot += SPOT_BLOCK) {
-      Vector<T> sums[SPOT_BLOCK] = {};
-      for (Index input = 0; input < inputs; ++input) {
-        const T* from[SPOT_BLOCK];
-        for (int k = 0; k < SPOT_BLOCK; ++k) from[k] = padded + input * padded_size() + spot[k].padded;
-        const T* kernel = weights + input * taps.size();
-        for (const Tap& tap : used)
-          for (int k = 0; k < SPOT_BLOCK; ++k) sums[k] += kernel[tap.number] * load(from[k] + tap.offset);
+  NOINLINE void correlate(T* out, const T* padded, Index inputs, const std::vector<Run>& used, const T* weights) const {
+    const Index step = pitch, row_length = out_width, rows = out_height;
+    for (Index y = 0; y < rows; y += ROWS)
+      for (Index x = (row_length - 1) / L * L; x >= 0; x -= L) {
+        Vector<T> sums[ROWS] = {};
+        for (Index input = 0; input < inputs; ++input)
+          for (const Run& run : used) {
+            const T* from = padded + input * padded_size() + origin + y * step + x + run.offset;
+            const T* kernel = weights + input * area + run.first_weight;
+            with_shape(run, [&](auto shape) INLINE {
+              constexpr int length = decltype(shape)::length, gap = decltype(shape)::gap;
+              Vector<T> weight[length];
+              UNROLL for (int k = 0; k < length; ++k) weight[k] = kernel[k * run.weight_step] - Vector<T>{};
+              UNROLL for (int row = 0; row < ROWS + (length - 1) * gap; ++row, from += step) {
+                const Vector<T> value = in_register(load(from));
+                UNROLL for (int k = 0; k < length; ++k)
+                  if (row >= k * gap && row - k * gap < ROWS) sums[row - k * gap] += weight[k] * value;
+              }
+            });
+          }
+        UNROLL for (int row = 0; row < ROWS; ++row)
+          if (y + row < rows) store(out + (y + row) * row_length + x, sums[row]);
       }
-      for (int k = 0; k < SPOT_BLOCK; ++k) store(out + spot[k].packed, sums[k]);
-    }
   }
 
   // The gradient of one input channel, from the padded gradient of an output. `phases` is scratch.
@@ -108,44 +122,65 @@ template <class T> struct Window {
   }
 
   // Adds each tap's gradient to its vector in `sums`. The lanes are added up once, after the last image.
-  void add_weight_gradient(T* sums, const T* padded, const T* padded_gradient) const {
-    const Index count = taps.size();
-    for (Index first = 0; first < count; first += TAP_BLOCK) {
-      const T* from[TAP_BLOCK];
-      for (int k = 0; k < TAP_BLOCK; ++k) from[k] = padded + taps[std::min(first + k, count - 1)].offset;
-      Vector<T> block[TAP_BLOCK] = {};
-      for (const Spot *spot = spots.data(), *end = spot + spot_count; spot < end; ++spot) {
-        const Vector<T> gradient = load(padded_gradient + spot->padded);
-        for (int k = 0; k < TAP_BLOCK; ++k) block[k] += gradient * load(from[k] + spot->padded);
+  NOINLINE void add_weight_gradient(T* sums, const T* padded, const T* padded_gradient) const {
+    const Index step = pitch;
+    for (Index y = 0; y < out_height; y += ROWS)
+      for (Index x = 0; x < out_width; x += L) {
+        const Index corner = origin + y * step + x;
+        Vector<T> gradient[ROWS];  // zero outside the image
+        UNROLL for (int row = 0; row < ROWS; ++row) gradient[row] = load(padded_gradient + corner + row * step);
+        for (const Run run : runs)
+          with_shape(run, [&](auto shape) INLINE {
+            constexpr int length = decltype(shape)::length, gap = decltype(shape)::gap;
+            const T* from = padded + corner + run.offset;
+            T* to = sums + run.first_weight * L;
+            Vector<T> sum[length] = {};
+            UNROLL for (int row = 0; row < ROWS + (length - 1) * gap; ++row, from += step) {
+              const Vector<T> value = in_register(load(from));
+              UNROLL for (int k = 0; k < length; ++k)
+                if (row >= k * gap && row - k * gap < ROWS) sum[k] += gradient[row - k * gap] * value;
+            }
+            UNROLL for (int k = 0; k < length; ++k, to += run.weight_step * L) store(to, load(to) + sum[k]);
+          });
       }
-      for (int k = 0; k < TAP_BLOCK; ++k)
-        if (first + k < count) store(sums + (first + k) * L, load(sums + (first + k) * L) + block[k]);
-    }
   }
 
   void maximum(T* out, const T* padded) const {
-    for (const Spot& spot : spots) {
-      Vector<T> best = load(padded + spot.padded + taps[0].offset);
-      auto invalid = best != best;
-      for (const Tap& tap : taps) {
-        const Vector<T> value = load(padded + spot.padded + tap.offset);
-        best = value > best ? value : best;
-        invalid |= value != value;
+    for (Index y = 0; y < out_height; ++y)
+      for (Index x = 0; x < out_width; x += L) {
+        const T* from = padded + origin + y * pitch + x;
+        Vector<T> best = load(from + taps[0]);
+        auto invalid = best != best;
+        for (const Index tap : taps) {
+          const Vector<T> value = load(from + tap);
+          best = value > best ? value : best;
+          invalid |= value != value;
+        }
+        store(out + y * out_width + x, invalid ? Vector<T>{} + T(__builtin_nan("")) : best);
       }
-      store(out + spot.packed, invalid ? Vector<T>{} + T(__builtin_nan("")) : best);
-    }
   }
 
   // Gives each output's gradient to the first tap that holds the maximum, as PyTorch does. `pending` starts
   // as that gradient and is used up.
   void route_to_maximum(T* padded_sums, const T* padded, const T* best, T* pending) const {
-    for (const Tap tap : taps)
-      for (const Spot *spot = spots.data(), *end = spot + spot_count; spot < end; ++spot) {
-        const Index here = spot->padded, there = here + tap.offset;
+    const Index end = origin + out_height * pitch;
+    for (const Index tap : taps)
+      for (Index here = origin; here < end; here += L) {
         const Vector<T> gradient = load(pending + here);
-        const auto hit = load(padded + there) == load(best + here);
-        store(padded_sums + there, load(padded_sums + there) + (hit ? gradient : Vector<T>{}));
+        const auto hit = load(padded + here + tap) == load(best + here);
+        store(padded_sums + here + tap, load(padded_sums + here + tap) + (hit ? gradient : Vector<T>{}));
         store(pending + here, hit ? Vector<T>{} : gradient);
       }
+  }
+
+ private:
+  template <int LENGTH, int GAP> struct Shape { static constexpr int length = LENGTH, gap = GAP; };
+
+  // Calls `body` with the run's shape as a type, so that its loops unroll into registers.
+  template <int LENGTH = LONGEST_RUN, class Body> INLINE static inline void with_shape(const Run& run, Body body) {
+    if constexpr (LENGTH == 1) body(Shape<1, 1>{});
+    else if (run.length < LENGTH) with_shape<LENGTH - 1>(run, body);
+    else if (run.gap == 1) body(Shape<LENGTH, 1>{});
+    else body(Shape<LENGTH, 2>{});
   }
 };

@@ -1,0 +1,1 @@
+"""Timing the product against the textbook baseline."""

@@ -1,0 +1,55 @@
+"""The application, and the arguments and printing that commands share."""
+
+import json
+import os
+from typing import Annotated, Any
+
+import typer
+
+import nas
+from nas.plugins import load_plugins
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe from `nas list`.")]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Such as train.epochs=10.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+RunsArgument = Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders.")]
+_GENOTYPE_HELP = "A file, a run folder, a name from `nas list`, or the pasted text."
+GenotypeArgument = Annotated[str, typer.Argument(metavar="G", help=_GENOTYPE_HELP)]
+GenotypeOption = Annotated[str | None, typer.Option("--genotype", metavar="G", help=_GENOTYPE_HELP)]
+NameOption = Annotated[str | None, typer.Option(help="Which genotype, of a Python file that has several.")]
+OutOption = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="The run folder; a run in it continues. By default, a new one in runs/."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def print_json(value: Any) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(value, indent=2))
+
+
+def named_genotype(genotype: str | None, name: str | None) -> Any:
+    if name is not None and genotype is None:
+        raise nas.InputError("--name chooses among the genotypes of a file. Give that file with --genotype.")
+    return genotype if genotype is None or name is None else nas.load_genotype(genotype, name)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(nas.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE", help="Import a module or .py file that registers ops or methods."),
+    ] = None,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Differentiable architecture search. To begin: nas run quickstart"""
+    load_plugins(plugin or ())

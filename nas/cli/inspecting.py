@@ -1,0 +1,97 @@
+"""Commands that show and draw."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import nas
+from nas.cli.app import (
+    ConfigArgument,
+    GenotypeArgument,
+    GenotypeOption,
+    JsonOption,
+    NameOption,
+    RunsArgument,
+    Settings,
+    app,
+    named_genotype,
+    print_json,
+)
+from nas.errors import InputError, suggest
+
+_PANEL = "Inspect"
+
+
+@app.command(rich_help_panel=_PANEL)
+def genotype(
+    source: GenotypeArgument,
+    name: NameOption = None,
+    python: Annotated[bool, typer.Option("--python", help="Print the form that the original scripts take.")] = False,
+) -> None:
+    """Read a genotype in any known form, and print it as JSON."""
+    cells = nas.load_genotype(source, name)
+    print(cells.to_python() if python else cells.to_json().rstrip())
+
+
+@app.command(rich_help_panel=_PANEL)
+def render(
+    source: GenotypeArgument,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where normal.* and reduce.* go.")] = Path("cells"),
+    format: Annotated[str, typer.Option(help="svg, png, pdf or dot.")] = "svg",
+    name: NameOption = None,
+) -> None:
+    """Draw a genotype's two cells."""
+    print(*nas.render(nas.load_genotype(source, name), out, format), sep="\n")
+
+
+@app.command(rich_help_panel=_PANEL)
+def report(
+    runs: RunsArgument,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="By default RUN/report.html, or comparison.html for several."),
+    ] = None,
+) -> None:
+    """Write the HTML page of a run or a study; or compare several, with a CSV beside the page."""
+    print(*nas.report(*runs, out=out), sep="\n")
+
+
+@app.command(rich_help_panel=_PANEL)
+def cost(
+    config: ConfigArgument,
+    settings: Settings = None,
+    genotype: GenotypeOption = None,
+    name: NameOption = None,
+    latency: Annotated[bool, typer.Option("--latency", help="Also time one image through the network.")] = False,
+    json: JsonOption = False,
+) -> None:
+    """Count the parameters and MACs of the network that would be trained."""
+    result = nas.cost(config, settings or (), genotype=named_genotype(genotype, name), latency=latency)
+    print_json(result) if json else print(*(f"{key}: {value}" for key, value in result.items()), sep="\n")
+
+
+@app.command(rich_help_panel=_PANEL)
+def kernels(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("kernel-points.png"),
+    layout: Annotated[str, typer.Option(help="even or radial.")] = "even",
+) -> None:
+    """Draw the sample points of circular kernels of size 3, 5 and 7."""
+    from nas.reporting.kernel_points import draw_kernel_points
+
+    print(draw_kernel_points(out.expanduser(), layout))
+
+
+@app.command("list", rich_help_panel=_PANEL)
+def list_names(
+    kind: Annotated[str | None, typer.Argument(help="recipes, genotypes, spaces, ops or methods.")] = None,
+) -> None:
+    """List the recipes, genotypes, spaces, ops and methods."""
+    from nas.workflows.listing import LISTS
+
+    if kind is not None and kind not in LISTS:
+        raise InputError(f"There is no list of '{kind}'. {suggest(kind, LISTS)}")
+    for title in [kind] if kind else LISTS:
+        entries = LISTS[title]()
+        width = max(map(len, entries))
+        print(f"{title}:", *(f"  {name:{width}}  {note}".rstrip() for name, note in entries.items()), sep="\n")

@@ -1,0 +1,104 @@
+"""Commands that search and train."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import nas
+from nas.cli.app import (
+    ConfigArgument,
+    GenotypeOption,
+    JsonOption,
+    NameOption,
+    OutOption,
+    RunArgument,
+    Settings,
+    app,
+    named_genotype,
+    print_json,
+)
+from nas.reporting.tables import bench_table, study_table
+
+_PANEL = "Search and train"
+
+
+@app.command(rich_help_panel=_PANEL)
+def run(config: ConfigArgument, settings: Settings = None, out: OutOption = None) -> None:
+    """Search for a cell, retrain it, test it and write the report."""
+    nas.load_config(config, settings or ())  # refuses a bad one before torch has loaded
+    print_json(nas.run(config, settings or (), out=out))
+
+
+@app.command(rich_help_panel=_PANEL)
+def search(config: ConfigArgument, settings: Settings = None, out: OutOption = None) -> None:
+    """Search for a cell, and save its genotype."""
+    nas.load_config(config, settings or ())
+    print_json(nas.search(config, settings or (), out=out))
+
+
+@app.command(rich_help_panel=_PANEL)
+def train(
+    config: ConfigArgument,
+    settings: Settings = None,
+    genotype: GenotypeOption = None,
+    name: NameOption = None,
+    out: OutOption = None,
+) -> None:
+    """Train a network from scratch, and test it."""
+    nas.load_config(config, settings or ())
+    print_json(nas.train(config, settings or (), genotype=named_genotype(genotype, name), out=out))
+
+
+@app.command(rich_help_panel=_PANEL)
+def study(
+    config: ConfigArgument,
+    settings: Settings = None,
+    genotype: Annotated[
+        list[str] | None,
+        typer.Option(metavar="G", help="Compare these instead of searching. Repeat it for each."),
+    ] = None,
+    out: OutOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Search with several seeds, against random cells, and retrain the winner."""
+    result = nas.study(config, settings or (), genotypes=genotype or (), out=out)
+    print_json(result) if json else print(study_table(result).text(), *result["verdicts"], sep="\n")
+
+
+@app.command(rich_help_panel=_PANEL)
+def derive(
+    run: RunArgument,
+    settings: Settings = None,
+    epoch: Annotated[int | None, typer.Option(help="Use α as it was after this epoch, counted from 0.")] = None,
+    perturb: Annotated[bool, typer.Option("--perturb", help="Derive from the supernet, by DARTS-PT.")] = False,
+    tuning_epochs: Annotated[int, typer.Option(help="With --perturb: epochs between decisions.")] = 5,
+    max_skips: Annotated[int | None, typer.Option(help="The most skip connections in the normal cell.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the genotype.")] = None,
+) -> None:
+    """Derive another genotype from a search, and print it."""
+    genotype = nas.derive(
+        run,
+        settings or (),
+        epoch=epoch,
+        perturb=perturb,
+        tuning_epochs=tuning_epochs,
+        max_skips=max_skips,
+        out=out,
+    )
+    print(genotype.to_json(), end="")
+
+
+@app.command(rich_help_panel=_PANEL)
+def bench(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="CASE... KEY=VALUE...", help="Cases to run (all by default), and settings for them."),
+    ] = None,
+    steps: Annotated[int, typer.Option(help="Timed steps of each side.")] = 5,
+    json: JsonOption = False,
+) -> None:
+    """Time steps against the textbook baseline."""
+    cases, settings = ([word for word in words or () if ("=" in word) == wanted] for wanted in (False, True))
+    result = nas.bench(cases, settings, steps=steps)
+    print_json(result) if json else print(result["hardware"], bench_table(result).text(), sep="\n")

@@ -1,0 +1,118 @@
+"""Results as tables, for the terminal, a page or a spreadsheet."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    def text(self) -> str:
+        """Markdown, which also reads well in a terminal."""
+        cells = [[_printable(_shown(value)) for value in row] for row in (self.header, *self.rows)]
+        widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * width for width in widths])
+        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+
+    def html(self) -> str:
+        def line(tag: str, row: Sequence[Any]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(_shown(value))}</{tag}>" for value in row) + "</tr>"
+
+        return f"<table>{line('th', self.header)}{''.join(line('td', row) for row in self.rows)}</table>"
+
+    def csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text).writerows([map(_never_a_formula, row) for row in (self.header, *self.rows)])
+        return text.getvalue()
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text).replace("|", "\\|")
+
+
+def _never_a_formula(value: Any) -> Any:
+    risky = isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r"))
+    return f"'{value}" if risky else value
+
+
+def spread(mean: float, deviation: float | None, digits: int = 2) -> str:
+    return f"{mean:.{digits}f}" + ("" if deviation is None else f" ± {deviation:.{digits}f}")
+
+
+def study_table(study: Result) -> Table:
+    header = ("cells", "runs", "epochs", "scored on", "top-1 (%)", "mean parameters", "mean MACs")
+    rows = [
+        (
+            g["name"],
+            len(g["trials"]),
+            g["epochs"],
+            g["split"],
+            spread(g["mean"], g["std"]),
+            g["parameters"],
+            g["macs"],
+        )
+        for g in study["groups"]
+    ]
+    return Table(header, rows)
+
+
+def evaluation_table(result: Result) -> Table:
+    keys = ["images", "top1", *(["top5"] if "top5" in result else [])]
+    rows = [(name, *(scores[key] for key in keys)) for name, scores in (*result["classes"].items(), ("(all)", result))]
+    return Table(["class", *keys], rows)
+
+
+def prediction_table(predictions: list[Result]) -> Table:
+    rows = [
+        (prediction["image"] if place == 0 else "", guess["class"], f"{guess['probability']:.4f}")
+        for prediction in predictions
+        for place, guess in enumerate(prediction["classes"])
+    ]
+    return Table(("image", "class", "probability"), rows)
+
+
+def robustness_table(result: Result) -> Table:
+    rows = [
+        (
+            group["name"],
+            kind,
+            *(spread(*pair, digits=1) for pair in zip(errors["mean"], errors["std"], strict=True)),
+        )
+        for group in result["groups"]
+        for kind, errors in group["errors"].items()
+    ]
+    return Table(("test error (%)", "", *(f"{angle}°" for angle in result["angles"])), rows)
+
+
+def bench_table(result: Result) -> Table:
+    def both(case: Result, show: Any) -> str:
+        return f"{show(case['product'])} / {show(case['baseline'])}"
+
+    rows = [
+        (
+            case["name"],
+            case["batch_size"],
+            *("{seconds:.3f} ({fastest:.3f}–{slowest:.3f})".format(**case[side]) for side in ("product", "baseline")),
+            f"{case['speedup']:.1f}×",
+            both(case, lambda side: f"{side['peak_mb']:,}") + f" = {case['memory_ratio']:.2f}",
+            both(case, lambda side: f"{side['operators']:,}"),
+            both(case, lambda side: f"{side['recipe_hours']:,.1f}"),
+        )
+        for case in result["cases"]
+    ]
+    header = ("case", "batch", "s/step", "baseline s/step", "speed", "peak MB", "operators", "recipe hours")
+    return Table(header, rows)

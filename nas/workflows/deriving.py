@@ -1,0 +1,98 @@
+"""`nas derive`."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nas.config import Config, Overrides
+from nas.data.batches import Sharing
+from nas.errors import InputError
+from nas.files import PathLike, writing_output
+from nas.genotype import Genotype
+from nas.genotype.cells import KINDS
+from nas.models.building import network_cost
+from nas.run_folder import RunFolder
+from nas.runtime.checkpoints import is_finished, restore
+from nas.runtime.gradients import Compute
+from nas.runtime.hardware import tuned_for
+from nas.searching.budget import Budget
+from nas.searching.derivation import derive_genotype, op_scores
+from nas.searching.method import build_methods
+from nas.searching.perturbation import PerturbedSearcher, perturbation_scores
+from nas.searching.searcher import candidate_ops
+from nas.searching.stage import search_streams
+from nas.tensor_files import read_tensors
+from nas.workflows.preparing import check_limits
+from nas.workflows.reopening import stored_config, stored_data
+
+log = logging.getLogger("nas")
+
+_LIMITS = ("search.max_", "model.channels", "model.cells", "model.stem")
+
+
+def derive(
+    run: PathLike,
+    overrides: Overrides = (),
+    *,
+    epoch: int | None = None,
+    perturb: bool = False,
+    tuning_epochs: int = 5,
+    max_skips: int | None = None,
+    out: PathLike | None = None,
+) -> Genotype:
+    """A genotype from a search's α after `epoch` (by default the one that it chose), or by perturbation.
+
+    Overrides may set a budget, and the size of the network that it is for. The run is left as it is.
+    """
+    folder = RunFolder.existing(run)
+    config, device = stored_config(folder, overrides, free=_LIMITS)
+    epochs = len(folder.metrics("search"))
+    if not epochs:
+        raise InputError(f"{folder.path} holds no epoch of a search. Give the --out of `nas search` or `nas run`.")
+    if epoch is not None and (perturb or not 0 <= epoch < epochs):
+        raise InputError(f"--epoch must be from 0 to {epochs - 1}, and cannot go with --perturb, which uses the last.")
+    if tuning_epochs < 0 or (max_skips or 0) < 0:
+        raise InputError("--tuning-epochs and --max-skips cannot be negative.")
+    path = None if out is None else Path(out).expanduser()
+    if path and path.is_dir():
+        path /= "genotype.json"
+    if path and path.resolve() == folder.genotype_file.resolve():
+        raise InputError(f"{path} is the run's own genotype. Choose another --out.")
+    config = config if max_skips is None else config.updated({"search.max_skips": max_skips})
+    check_limits(config)
+
+    settings, ops = config.search, candidate_ops(config.search)
+    scores = _perturb(folder, config, device, tuning_epochs) if perturb else _from_alpha(folder, config, epoch)
+    genotype = derive_genotype(scores, ops, settings.nodes, settings.max_skips, Budget.of(config, ops))
+    cost = network_cost(config, genotype)
+    log.info(f"Retrained, this cell has {cost.parameters:,} parameters and {cost.macs:,} MACs.")
+    if path:
+        with writing_output():
+            genotype.save(path, rule="perturbation" if perturb else "magnitude")
+    return genotype
+
+
+def _from_alpha(folder: RunFolder, config: Config, epoch: int | None) -> np.ndarray:
+    last = folder.metrics("search")[-1]
+    record = folder.epochs()[int(last.get("chosen_epoch", last["epoch"])) if epoch is None else epoch]
+    alpha, beta = (
+        torch.tensor([record[name][kind] for kind in KINDS]) if name in record else None for name in ("alpha", "beta")
+    )
+    assert alpha is not None
+    return op_scores(alpha, beta, config.search.nodes, build_methods(config.search))
+
+
+def _perturb(folder: RunFolder, config: Config, device: torch.device, tuning_epochs: int) -> np.ndarray:
+    checkpoint = folder.checkpoint("search")
+    if not is_finished(checkpoint):
+        raise InputError(f"--perturb needs the supernet of a finished search, which {folder.path} lacks.")
+    with tuned_for(config, device):
+        data = stored_data(folder, config, device)
+        data.hold_in_memory(["train"])
+        searcher = PerturbedSearcher(config, Compute.of(config, device))
+        restore(searcher.state(), read_tensors(checkpoint)[0], checkpoint)
+        searcher.progress.fill_(folder.metrics("search")[-1]["epoch"] / config.search.epochs)
+        streams = search_streams(config, data, Sharing(accumulation=config.search.accumulation))
+        return perturbation_scores(searcher, *streams, tuning_epochs)

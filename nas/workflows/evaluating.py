@@ -1,0 +1,119 @@
+"""`nas evaluate` and `nas predict`."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nas.config import Overrides
+from nas.data.augmentation import Normalisation
+from nas.data.batches import evaluation_batches
+from nas.data.decoding import Decoder, Unreadable
+from nas.data.folders import image_files, list_classes, split_folders, subfolders
+from nas.data.opening import Data
+from nas.data.splits import Split
+from nas.errors import InputError
+from nas.files import PathLike
+from nas.progress import progress_bar
+from nas.run_folder import RunFolder
+from nas.runtime.hardware import loader_workers
+from nas.training.scoring import Scores, score
+from nas.training.stored import load_model
+from nas.workflows.reopening import stored_config, stored_data
+
+_BATCH_SIZE = 64
+
+
+class TrainedRun:
+    """A run's network on its device, with what is needed to feed it."""
+
+    def __init__(self, run: PathLike, overrides: Overrides = ()) -> None:
+        self.folder = RunFolder.existing(run)
+        self.config, self.device = stored_config(self.folder, overrides)
+        self.network = load_model(run).to(self.device)
+        self.normalise = Normalisation(self.config.data, self.device)
+        self.classes = self.folder.classes()
+
+    def test_data(self, root: PathLike | None = None) -> Data:
+        """The run's own test split, or the class folders in `root`."""
+        if root is None:
+            return stored_data(self.folder, self.config, self.device)
+        root = Path(root).expanduser()
+        splits = split_folders(root)
+        folder = next(
+            (splits[name] for name in ("test", "validation") if name in splits and subfolders(splits[name])),
+            root,
+        )
+        known: list[str] | None = self.classes
+        names = [child.name for child in subfolders(folder)]
+        if self.folder.read("data.json").get("unnamed") and len(names) == len(self.classes):
+            known = None  # the original scripts number the class folders in sorted order
+        source, classes = list_classes(root, folder, known)
+        if not len(source.labels):
+            raise InputError(f"{folder} has no class folders with images. Arrange them as DIR/CLASS/image.jpg.")
+        return Data(
+            self.config.data,
+            classes,
+            {"test": Split.whole(source)},
+            self.device,
+            loader_workers(self.config.runtime.workers),
+        )
+
+    def batches(self, data: Data) -> Iterator[tuple[Tensor, Tensor]]:
+        return evaluation_batches(data, data.splits["test"], _BATCH_SIZE)
+
+    def score(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Scores:
+        return score(self.network, batches, self.normalise, len(self.classes))
+
+
+def evaluate(run: PathLike, overrides: Overrides = (), *, data: PathLike | None = None) -> dict[str, Any]:
+    """Top-1 and top-5 in percent, overall and under `classes`, on the run's test split or the folder `data`."""
+    trained = TrainedRun(run, overrides)
+    images = trained.test_data(data)
+    with progress_bar("evaluating", len(images.splits["test"])) as advance:
+
+        def counted() -> Iterator[tuple[Tensor, Tensor]]:
+            for batch in trained.batches(images):
+                yield batch
+                advance(len(batch[1]))
+
+        scores = trained.score(counted())
+    classes = {name: scores.summary(label) for label, name in enumerate(images.classes) if scores.images[label]}
+    return scores.summary() | {"skipped_images": len(images.skipped), "classes": classes}
+
+
+@torch.no_grad()
+def predict(
+    run: PathLike, images: PathLike | Iterable[PathLike], *, top: int = 3, device: str = "auto"
+) -> list[dict[str, Any]]:
+    """For each image file, or each in a folder: its `top` likeliest classes, with their probabilities."""
+    if top < 1:
+        raise InputError(f"--top is {top}, but must be at least 1.")
+    trained = TrainedRun(run, {"device": device})
+    given = [Path(image).expanduser() for image in ([images] if isinstance(images, str | os.PathLike) else images)]
+    files = [
+        file for path in given for file in ([path / name for name in image_files(path)] if path.is_dir() else [path])
+    ]
+    if not files:
+        raise InputError(f"There are no image files in {', '.join(map(str, given))}.")
+    decoder, predictions = Decoder.of(trained.config.data), []
+    for start in range(0, len(files), _BATCH_SIZE):
+        chunk = files[start : start + _BATCH_SIZE]
+        batch = torch.stack([_decode(decoder, file) for file in chunk]).to(trained.device)
+        best = trained.network(trained.normalise(batch)).softmax(dim=1).topk(min(top, len(trained.classes)))
+        for file, labels, chances in zip(chunk, best.indices.tolist(), best.values.tolist(), strict=True):
+            guesses = [
+                {"class": trained.classes[label], "probability": p} for label, p in zip(labels, chances, strict=True)
+            ]
+            predictions.append({"image": str(file), "classes": guesses})
+    return predictions
+
+
+def _decode(decoder: Decoder, file: Path) -> Tensor:
+    try:
+        return decoder(file)
+    except Unreadable as error:
+        raise InputError(f"Cannot read {file}: {error}.") from None

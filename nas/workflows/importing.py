@@ -1,0 +1,90 @@
+"""`nas import`."""
+
+import logging
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nas.config import Config, Overrides
+from nas.data.catalog import NAMED_SETS, with_facts
+from nas.data.cifar import CIFAR10_CLASSES
+from nas.data.opening import open_data
+from nas.errors import InputError
+from nas.files import PathLike
+from nas.genotype import GenotypeSource
+from nas.models.building import layout_of, network_cost
+from nas.models.derived import DerivedNetwork
+from nas.models.original_checkpoints import fill_network, read_layout, read_weights
+from nas.models.skeleton import Layout
+from nas.reporting.diagram import render_cells
+from nas.reporting.page import write_report
+from nas.run_folder import RunFolder
+from nas.runtime.checkpoints import Position, write_checkpoint
+from nas.runtime.weights import WEIGHTS
+from nas.workflows.preparing import choose_genotype, prepare_config
+
+log = logging.getLogger("nas")
+
+
+def import_checkpoint(
+    checkpoint: PathLike, overrides: Overrides = (), *, genotype: GenotypeSource, out: PathLike | None = None
+) -> dict[str, Any]:
+    """Make a run folder from weights that the original scripts saved. No code in the file is run.
+
+    The data set is guessed from the stem and the classes; overrides such as `data.name` and `data.root`
+    correct the guess, and with `data.root` the classes get their names.
+    """
+    path = Path(checkpoint).expanduser()
+    weights = read_weights(path)
+    layout = read_layout(weights, path)
+    config, classes = _config(layout, overrides, path)
+    cells = choose_genotype(config, genotype)
+    assert cells is not None
+    network = DerivedNetwork(layout, cells)
+    fill_network(network, weights, path)
+
+    folder = RunFolder.named(out, path.stem)
+    with folder.claimed():
+        if folder.stages_begun():
+            raise InputError(f"{folder.path} already holds a run. Choose another --out.")
+        folder.write_config(config)
+        folder.write("data.json", {"classes": classes or list(map(str, range(layout.classes))), "unnamed": not classes})
+        cells.save(folder.genotype_file)
+        state = {WEIGHTS + name: tensor for name, tensor in network.state_dict().items()}
+        write_checkpoint(folder.checkpoint("train"), state, Position(finished=True))
+        folder.write("result.json", asdict(network_cost(config, cells)) | {"imported_from": path.name})
+        render_cells(cells, folder.path / "cells")
+        write_report(folder, folder.path / "report.html")
+    log.info(
+        f"Imported {layout.cells} cells of {layout.channels} channels, with the {layout.stem} stem and "
+        f"{layout.classes} classes. Its data is taken to be '{config.data.name}', of size {config.data.image_size}, "
+        f"with mean {config.data.mean} and std {config.data.std}."
+    )
+    return folder.read("result.json") | {"run": str(folder.path)}
+
+
+def _config(layout: Layout, overrides: Overrides, path: Path) -> tuple[Config, list[str]]:
+    nearest = "imagenet" if layout.stem == "large" else "cifar100" if layout.classes == 100 else "cifar10"
+    facts = NAMED_SETS[nearest]
+    is_named = (facts["classes"], facts["channels"]) == (layout.classes, layout.image_channels)
+    model = {key: getattr(layout, key) for key in ("channels", "cells", "stem", "circular_layout")}
+    data = {
+        "name": nearest if is_named else "folder",
+        "classes": layout.classes,
+        "channels": layout.image_channels,
+    }
+    try:
+        config = prepare_config({"data": data, "model": model}, overrides)
+    except InputError as error:
+        raise InputError(f"Cannot import {path}. {error}") from None
+    config = with_facts(config, NAMED_SETS.get(config.data.name, facts))
+    if layout_of(config, config.model) != layout or config.model.family != "cells":
+        raise InputError(f"The network's settings are read from {path}, which has {layout}. Remove yours.")
+    if config.data.root:
+        config = config.updated({"data.root": os.path.abspath(os.path.expanduser(config.data.root))})
+    if config.data.root or config.data.name == "fashion_mnist":
+        return config, open_data(config, torch.device("cpu"))[1].classes
+    return config, list(CIFAR10_CLASSES) if config.data.name == "cifar10" else []

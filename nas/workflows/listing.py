@@ -1,0 +1,35 @@
+"""`nas list`: each list maps names to a short note."""
+
+from nas.config import recipe_names
+from nas.files import shipped
+from nas.genotype import shipped_genotypes
+
+
+def _recipes() -> dict[str, str]:
+    texts = {name: (shipped("configs") / f"{name}.yaml").read_text(encoding="utf-8") for name in recipe_names()}
+    return {name: text.partition("\n")[0].removeprefix("# ") for name, text in texts.items()}
+
+
+def _genotypes() -> dict[str, str]:
+    return dict.fromkeys(shipped_genotypes(), "")
+
+
+def _spaces() -> dict[str, str]:
+    from nas.space import SPACES
+
+    return {name: ", ".join(ops) for name, ops in SPACES.items()}
+
+
+def _ops() -> dict[str, str]:
+    from nas.space import op_names
+
+    return dict.fromkeys(op_names(), "")
+
+
+def _methods() -> dict[str, str]:
+    from nas.searching.method import registered_methods
+
+    return {name: (method.__doc__ or "").strip().partition("\n")[0] for name, method in registered_methods().items()}
+
+
+LISTS = {"recipes": _recipes, "genotypes": _genotypes, "spaces": _spaces, "ops": _ops, "methods": _methods}

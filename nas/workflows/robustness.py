@@ -1,0 +1,113 @@
+"""`nas robustness`."""
+
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nas.config import Overrides, refused_changes
+from nas.data.augmentation import to_unit_range
+from nas.data.distortion import rotate, shear
+from nas.data.opening import Data
+from nas.errors import InputError
+from nas.files import PathLike, write_atomically, write_json, writing_output
+from nas.progress import progress_bar
+from nas.reporting.page import distinct_names
+from nas.reporting.robustness_plot import robustness_plot
+from nas.seeds import derive_seed, uniform_draws
+from nas.significance import mean_and_deviation
+from nas.training.stored import trained_setup
+from nas.workflows.evaluating import TrainedRun
+
+log = logging.getLogger("nas")
+
+ANGLES = tuple(range(0, 100, 10))
+_DISTORTIONS = {"rotation": rotate, "shear": shear}
+
+
+def robustness(
+    *runs: PathLike, overrides: Overrides = (), out: PathLike | None = None, repeats: int = 3
+) -> dict[str, Any]:
+    """Test error with each image rotated, or sheared, by an angle uniform in [-a, a].
+
+    Every run sees the same angles. Runs that differ only in their seed form one group, whose spread is over
+    its runs; a lone run's is over the repeats. Writes `robustness.json` and `robustness.png` into `out`.
+    """
+    if not runs or repeats < 1:
+        raise InputError("Give at least one trained run, and at least one repeat.")
+    trained = [TrainedRun(run, overrides) for run in runs]
+    data = [run.test_data() for run in trained]
+    folder = Path(out).expanduser() if out else trained[0].folder.path if len(runs) == 1 else Path("robustness")
+    with writing_output():
+        folder.mkdir(parents=True, exist_ok=True)
+    names = distinct_names([run.folder for run in trained])
+    with progress_bar("robustness", len(runs) * len(_DISTORTIONS) * (len(ANGLES) - 1)) as advance:
+        errors = [_errors(run, images, repeats, advance) for run, images in zip(trained, data, strict=True)]
+
+    groups = []
+    for members in _groups(trained):
+        summary = {}
+        for kind in _DISTORTIONS:
+            table = np.array([errors[member][kind] for member in members])  # runs, angles, repeats
+            pairs = [
+                mean_and_deviation(row) for row in (table[0] if len(members) == 1 else table.mean(axis=2).T).tolist()
+            ]
+            summary[kind] = {
+                "mean": [mean for mean, _ in pairs],
+                "std": [deviation for _, deviation in pairs],
+            }
+        own = [names[member] for member in members]
+        name = own[0] if len(own) == 1 else f"{own[0]} and {len(own) - 1} more seed(s)"
+        groups.append({"name": name, "runs": own, "errors": summary})
+    by_run = [{"name": name, "errors": table} for name, table in zip(names, errors, strict=True)]
+    result = {"version": 1, "angles": list(ANGLES), "groups": groups, "runs": by_run}
+    write_json(folder / "robustness.json", result)
+    write_atomically(folder / "robustness.png", robustness_plot(result))
+    log.info(f"Wrote robustness.json and robustness.png in {folder}")
+    return result
+
+
+def _errors(run: TrainedRun, data: Data, repeats: int, advance: Callable[[int], None]) -> dict[str, list[list[float]]]:
+    data.hold_in_memory(["test"])
+
+    def distorted(kind: str, angle: int, repeat: int) -> Iterator[tuple[Tensor, Tensor]]:
+        seed, seen = derive_seed("robustness", kind, angle, repeat), 0
+        for images, labels in run.batches(data):
+            if len(labels):
+                draws = uniform_draws(seed, np.arange(seen, seen + len(labels)), 1)[:, 0]
+                yield (
+                    _DISTORTIONS[kind](to_unit_range(images), torch.from_numpy((2 * draws - 1) * angle)),
+                    labels,
+                )
+                seen += len(labels)
+
+    clean = 100 - run.score(run.batches(data)).summary()["top1"]
+    errors = {kind: [[clean] * repeats] for kind in _DISTORTIONS}
+    for kind, rows in errors.items():
+        for angle in ANGLES[1:]:
+            rows.append(
+                [100 - run.score(distorted(kind, angle, repeat)).summary()["top1"] for repeat in range(repeats)]
+            )
+            advance(1)
+    return errors
+
+
+def _groups(runs: list[TrainedRun]) -> list[list[int]]:
+    setups = [trained_setup(run.folder) for run in runs]
+
+    def only_seeds_differ(first: int, second: int) -> bool:
+        (config, genotype), (other, other_genotype) = setups[first], setups[second]
+        changed = [line.partition(" ")[0] for line in refused_changes(config, other, ["train"])]
+        return changed == ["seed"] and genotype == other_genotype and config.data.root == other.data.root
+
+    groups: list[list[int]] = []
+    for index in range(len(runs)):
+        if home := next((group for group in groups if only_seeds_differ(group[0], index)), None):
+            home.append(index)
+        else:
+            groups.append([index])
+    return groups

@@ -1,0 +1,198 @@
+"""`nas study`."""
+
+import math
+import os
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from nas.config import Config, ConfigSource, Overrides
+from nas.errors import InputError
+from nas.files import PathLike
+from nas.genotype import Genotype, GenotypeSource, load_genotype
+from nas.models.supernet import cell_edges
+from nas.reporting.diagram import render_cells
+from nas.reporting.page import write_report
+from nas.run_folder import STAGES, RunFolder
+from nas.runtime.ranks import launched_ranks
+from nas.runtime.session import open_session
+from nas.searching.budget import Budget
+from nas.searching.derivation import derive_genotype
+from nas.searching.searcher import candidate_ops
+from nas.seeds import derive_seed, uniform_draws
+from nas.significance import mean_and_deviation, welch_p_value
+from nas.workflows import preparing
+from nas.workflows.trials import Trial, TrialRunner
+
+Group = dict[str, Any]
+
+_SIGNIFICANCE = 0.05
+
+
+def study(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    genotypes: Sequence[GenotypeSource] = (),
+    out: PathLike | None = None,
+) -> dict[str, Any]:
+    """Search with several seeds, compare the cells with random ones on held-out images, and retrain the best.
+
+    With `genotypes`, train each of those with several seeds instead. Returns `study.json`.
+    """
+    settings = preparing.prepare_config(config, overrides)
+    if launched_ranks() > 1:
+        raise InputError("A study spreads its trials over the local GPUs itself. Start it without torchrun.")
+    if settings.train.init_from or settings.train.test_every is None:
+        raise InputError(
+            "A study trains from scratch and tests its winner. Remove train.init_from and train.test_every."
+        )
+    if not genotypes:
+        preparing.check_searchable(settings)
+    given = [
+        (_name(source, number), preparing.choose_genotype(settings, source))
+        for number, source in enumerate(genotypes, 1)
+    ]
+
+    def check(resolved: Config, folder: RunFolder) -> None:
+        if set(folder.stages_begun()) & set(STAGES):
+            raise InputError(f"{folder.path} holds a run, not a study. Choose another --out.")
+        if not given:
+            preparing.check_limits(resolved)
+
+    folder = RunFolder.named(out, f"{preparing.recipe_name(config)}-study")
+    with open_session(settings, folder, check) as session:
+        work = _Study(session.config, folder)
+        if given:
+            work.compare(given)
+        else:
+            work.search_and_choose()
+        return folder.read("study.json") | {"run": str(folder.path)}
+
+
+def random_genotype(config: Config, seed: int) -> Genotype:
+    """Edges and ops drawn evenly from the search's space, then held to its cap and budget."""
+    settings, ops = config.search, candidate_ops(config.search)
+    draws = uniform_draws(derive_seed(seed, "random cell"), np.arange(2 * len(cell_edges(settings.nodes))), len(ops))
+    return derive_genotype(
+        draws.reshape(2, -1, len(ops)), ops, settings.nodes, settings.max_skips, Budget.of(config, ops)
+    )
+
+
+def verdict(first: Group, second: Group) -> str:
+    scores = [[trial["top1"] for trial in group["trials"]] for group in (first, second)]
+    gap, p = first["mean"] - second["mean"], welch_p_value(*scores)
+    difference = f"{first['name']} against {second['name']}: {gap:+.2f} points"
+    if p is None:
+        return f"{difference}. The runs are too few, or too alike, to tell whether that is noise."
+    judgement = "exceeds the noise" if p < _SIGNIFICANCE else "does not exceed the noise"
+    return f"{difference}, which {judgement} (Welch's t-test, p = {p:.2g})."
+
+
+class _Study:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self.config, self.folder = config, folder
+        self.runner = TrialRunner(folder, config)
+        self.record: dict[str, Any] = {"groups": [], "verdicts": [], "finished": False}
+
+    def search_and_choose(self) -> None:
+        config, settings = self.config, self.config.study
+        seeds = range(config.seed, config.seed + settings.searches)
+        # The searches do not see the images that will judge their cells.
+        held_out = config.updated(
+            {"data.validation_fraction": config.data.validation_fraction or settings.validation_fraction}
+        )
+        searches = [self._trial("search", held_out, seed) for seed in seeds]
+        self._save()
+        self.runner.run(searches)
+
+        epochs = settings.trial_epochs or math.ceil(config.train.epochs / 6)
+        ramp = math.ceil(config.train.ramp_epochs * epochs / config.train.epochs)
+        brief = held_out.updated({"train.epochs": epochs, "train.ramp_epochs": ramp, "train.test_every": None})
+        searched = [
+            self._trial("searched", brief, s.config.seed, load_genotype(s.folder.genotype_file)) for s in searches
+        ]
+        random = [self._trial("random", brief, seed, random_genotype(config, seed)) for seed in seeds]
+        self.runner.run(searched + random)
+        groups = [
+            self._group("searched", searched, "validation"),
+            self._group("random", random, "validation"),
+        ]
+        winner = max(searched + random, key=lambda trial: trial.folder.read("result.json")["val_top1"])
+        search_seconds = round(sum(trial.folder.read("result.json")["search_seconds"] for trial in searches), 2)
+        choice = f"The winner on the held-out images is {winner.folder.path.name}."
+        self.record |= {
+            "groups": groups,
+            "verdicts": [verdict(*groups), choice],
+            "winner": winner.folder.path.name,
+        }
+        assert winner.genotype is not None
+        winner.genotype.save(self.folder.genotype_file, chosen_from=winner.folder.path.name)
+        render_cells(winner.genotype, self.folder.path / "cells")
+        self._save()
+
+        finals = self._seeds("winner", winner.genotype)
+        self.runner.run(finals)
+        final = self._group("winner", finals, "test")
+        self.record |= {"groups": [*groups, final], "search_seconds": search_seconds}
+        self._finish(final)
+
+    def compare(self, genotypes: Sequence[tuple[str, Genotype | None]]) -> None:
+        trials = [self._seeds(f"genotype{number}", genotype) for number, (_, genotype) in enumerate(genotypes, 1)]
+        self._save()
+        self.runner.run([trial for group in trials for trial in group])
+        groups = [self._group(name, group, "test") for (name, _), group in zip(genotypes, trials, strict=True)]
+        self.record |= {"groups": groups, "verdicts": [verdict(groups[0], other) for other in groups[1:]]}
+        self._finish(groups[0])
+
+    def _trial(self, role: str, config: Config, seed: int, genotype: Genotype | None = None) -> Trial:
+        return Trial(
+            RunFolder(self.folder.path / "trials" / f"{role}-{seed}"),
+            config.updated({"seed": seed}),
+            genotype,
+        )
+
+    def _seeds(self, role: str, genotype: Genotype | None) -> list[Trial]:
+        first = self.config.seed
+        return [
+            self._trial(role, self.config, seed, genotype) for seed in range(first, first + self.config.study.seeds)
+        ]
+
+    def _group(self, name: str, trials: list[Trial], split: str) -> Group:
+        rows = []
+        for trial in trials:
+            result = trial.folder.read("result.json")
+            row: dict[str, Any] = {"run": f"trials/{trial.folder.path.name}", "seed": trial.config.seed}
+            row |= {"top1": result["top1" if split == "test" else "val_top1"]}
+            rows.append(row | {key: result[key] for key in ("parameters", "macs", "train_seconds")})
+        mean, deviation = mean_and_deviation([row["top1"] for row in rows])
+        costs = {key: round(fmean(row[key] for row in rows)) for key in ("parameters", "macs")}
+        epochs = trials[0].config.train.epochs
+        return {
+            "name": name,
+            "split": split,
+            "epochs": epochs,
+            "mean": mean,
+            "std": deviation,
+            **costs,
+            "trials": rows,
+        }
+
+    def _finish(self, headline: Group) -> None:
+        seconds = round(sum(trial["train_seconds"] for group in self.record["groups"] for trial in group["trials"]), 2)
+        result = {"top1": headline["mean"], "top1_std": headline["std"], "train_seconds": seconds}
+        result |= {key: headline[key] for key in ("parameters", "macs")}
+        self.folder.write("result.json", result | {"search_seconds": self.record.get("search_seconds", 0)})
+        self.record["finished"] = True
+        self._save()
+
+    def _save(self) -> None:
+        self.folder.write("study.json", self.record)
+        write_report(self.folder, self.folder.path / "report.html")
+
+
+def _name(source: GenotypeSource, number: int) -> str:
+    text = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    return text if text.isidentifier() or os.path.exists(os.path.expanduser(text)) else f"genotype {number}"

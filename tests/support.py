@@ -1,0 +1,97 @@
+"""What several test files share."""
+
+import json
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import nas
+from nas.data.batches import Batch, Piece
+from nas.data.catalog import NAMED_SETS, with_facts
+from nas.runtime.gradients import Compute
+from nas.tensor_files import read_tensors
+
+ROOT = Path(__file__).parents[1]
+CPU = Compute(torch.device("cpu"))
+NAS = [sys.executable, "-m", "nas"]
+
+# Shrinks a recipe until a run takes a second or so.
+TINY = (
+    *("device=cpu", "data.limit=40", "search.nodes=2", "search.cells=3", "search.channels=4"),
+    *("search.epochs=2", "search.warmup_epochs=0", "search.batch_size=8"),
+    *("model.cells=3", "model.channels=4", "train.epochs=2", "train.batch_size=8"),
+)
+
+
+def reference(name):
+    return json.loads((ROOT / "tests" / "reference" / f"{name}.json").read_text())
+
+
+def draw(label, shape):
+    return torch.from_numpy(np.random.RandomState(zlib.crc32(label.encode())).standard_normal(tuple(shape)))
+
+
+def draw_weight(label, shape):
+    return draw(label, shape) / np.prod(shape[1:]) ** 0.5
+
+
+def distance(actual, expected):
+    actual, expected = (torch.as_tensor(value, dtype=torch.float64).detach().cpu() for value in (actual, expected))
+    return float((actual.flatten() - expected.flatten()).norm() / expected.norm())
+
+
+def resolved(recipe, *overrides):
+    config = nas.load_config(recipe, overrides)
+    return with_facts(config, NAMED_SETS[config.data.name])
+
+
+def batch_of(images, labels, seed=0):
+    return Batch([Piece(images, labels, 1, seed)], len(images))
+
+
+def random_batch(config, size=4, seed=0, dtype=torch.float32, device="cpu"):
+    generator = torch.Generator().manual_seed(seed)
+    images = torch.randn(size, config.data.channels, *config.data.image_size, generator=generator, dtype=dtype)
+    return batch_of(images.to(device), (torch.arange(size) % config.data.classes).to(device), seed)
+
+
+def stored(run, stage):
+    return read_tensors(Path(run) / "checkpoints" / f"{stage}.safetensors")[0]
+
+
+def metrics(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_bits(first, second, stages=("search", "train"), ignoring=()):
+    for stage in stages:
+        ours, theirs = stored(first, stage), stored(second, stage)
+        assert ours.keys() == theirs.keys()
+        compared = [name for name in ours if not name.endswith(ignoring)]
+        assert [name for name in compared if not torch.equal(ours[name], theirs[name])] == []
+    if not ignoring:
+        timeless = [[line | {"train_seconds": 0} for line in metrics(run)] for run in (first, second)]
+        assert timeless[0] == timeless[1]
+
+
+def run_process(*arguments, status=0, **options):
+    done = subprocess.run([str(part) for part in arguments], capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def make_images(root, counts, size=(16, 16), suffix=".png"):
+    """`counts` maps folders such as "train/cat" to numbers of images. Each class has its own colour."""
+    for folder, count in counts.items():
+        colour = np.random.RandomState(zlib.crc32(Path(folder).name.encode())).randint(40, 216, 3)
+        noise = np.random.RandomState(zlib.crc32(folder.encode()))
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = colour + noise.randint(-40, 40, (*size, 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(root / folder / f"{number}{suffix}")
+    return root

@@ -1,0 +1,86 @@
+import base64
+import csv
+import json
+import os
+import shutil
+
+import pytest
+from support import TINY, make_images
+
+import nas
+from nas.reporting.diagram import draw_cell
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def awkward_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("awkward")
+    root = make_images(folder / "images", {MARKUP: 5, "$title & co": 5})
+    nas.train("folder", [*TINY, f"data.root={root}"], genotype="darts_v2", out=folder / f"=1+{MARKUP}")
+    return folder / f"=1+{MARKUP}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium:
+        assert not os.environ.get("CI"), "CI must have Chromium"
+        pytest.skip("no Chromium")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+def test_the_slider_shows_each_epochs_cell_in_a_browser(finished_run, browser):
+    page, problems, requests = browser.new_page(), [], []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((finished_run / "report.html").as_uri())
+    shown = set()
+    for epoch, key in enumerate(["Home", "ArrowRight", "End"]):
+        page.press("#slider", key)
+        genotype = nas.load_genotype(finished_run / "epochs" / f"00{epoch}.json")
+        assert page.inner_text("#epoch") == str(epoch)
+        for kind in ("normal", "reduce"):
+            source = page.get_attribute(f"#epoch-{kind}", "src")
+            assert base64.b64decode(source.partition(",")[2]) == draw_cell(genotype, kind, "svg")
+            assert (
+                page.eval_on_selector(f"#epoch-{kind}", "image => image.decode().then(() => image.naturalWidth)") > 100
+            )
+            shown.add(source)
+    assert len(shown) > 2
+    assert f"{json.loads((finished_run / 'result.json').read_text())['top1']:.2f}%" in page.inner_text(".cards")
+    assert page.locator(".edges polyline").count() == 2 * 5 * 12
+    assert problems == []
+    assert [url for url in requests if not url.startswith("data:")] == [page.url]
+
+
+def test_names_stay_text_in_a_browser(awkward_run, browser):
+    page = browser.new_page()
+    page.goto((awkward_run / "report.html").as_uri())
+    assert page.inner_text("h1") == page.title() == awkward_run.name
+    assert f"$title & co, {MARKUP}" in page.inner_text("body")
+    assert page.locator("img[src=x]").count() == 0
+
+
+def test_the_page_has_every_part(finished_run):
+    page = (finished_run / "report.html").read_text()
+    parts = ["MACs", "op family", "Skip connections", "entropy", "Learning rate", "channel_divisor: 2", "torch"]
+    assert [part for part in parts if part not in page] == []
+
+
+def test_several_runs_compare_in_a_page_and_a_csv(finished_run, awkward_run, cli, tmp_path):
+    page, table = cli("report", finished_run, awkward_run, "--out", tmp_path / "both.html").out.splitlines()
+    with open(table, newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["run"] for row in rows] == ["run", f"'{awkward_run.name}"]
+    assert float(rows[0]["top1"]) == json.loads((finished_run / "result.json").read_text())["top1"]
+    assert page == str(tmp_path / "both.html")
+    assert MARKUP not in (tmp_path / "both.html").read_text()
+    assert "&lt;img src=x" in (tmp_path / "both.html").read_text()
+
+
+def test_a_run_with_no_epoch_yet_has_a_page(tmp_path, cli):
+    cli("run", "quickstart", *TINY, "runtime.pause_after_minutes=1e-9", "--out", tmp_path)
+    assert "no epoch has ended yet" in nas.report(tmp_path)[0].read_text()

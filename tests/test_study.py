@@ -1,0 +1,81 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+from support import TINY, assert_same_bits, metrics, resolved
+
+import nas
+from nas.significance import welch_p_value
+from nas.workflows.studying import random_genotype, verdict
+
+STUDY = ("study", "quickstart", *TINY, "search.epochs=1", "study.searches=2", "study.seeds=2", "study.trial_epochs=1")
+
+
+def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
+    whole = tmp_path / "whole"
+    study = json.loads(cli(*STUDY, "--json", "--out", whole).out)
+    searched, random, winner = study["groups"]
+    trials = searched["trials"] + random["trials"]
+    best = max(trials, key=lambda trial: trial["top1"])
+    for trial in trials:
+        (line,) = metrics(whole / trial["run"])
+        assert trial["top1"] == line["val_top1"]
+        assert "test_top1" not in line
+    assert json.loads((whole / "trials/search-0/data.json").read_text())["images"]["train"] == 30
+    assert nas.load_genotype(whole / "trials/searched-1") == nas.load_genotype(whole / "trials/search-1")
+    assert (
+        nas.load_genotype(whole)
+        == nas.load_genotype(whole / best["run"])
+        == nas.load_genotype(whole / "trials/winner-1")
+    )
+    scores = [metrics(whole / trial["run"])[-1]["test_top1"] for trial in winner["trials"]]
+    assert (winner["mean"], winner["std"]) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
+    assert "searched against random" in (whole / "report.html").read_text()
+
+    outputs = [cli(*STUDY, "runtime.pause_after_epochs=7", "--out", tmp_path / "paused") for _ in range(2)]
+    assert "The study has paused" in outputs[0].err
+    assert "| winner " in outputs[1].out
+    assert_same_bits(whole / "trials/winner-0", tmp_path / "paused/trials/winner-0", ["train"])
+    assert "study.seeds was 2" in cli(*STUDY, "study.seeds=3", "--out", whole, status=2).err
+    assert "holds a study" in cli("run", *STUDY[1:], "--out", whole, status=2).err
+    assert "is a study" in cli("evaluate", whole, status=2).err
+    assert "study, finished" in nas.report(whole, tmp_path / "paused", out=tmp_path)[1].read_text()
+
+
+def test_given_genotypes_are_compared_with_trials_side_by_side(tmp_path, cli):
+    command = [*STUDY, "runtime.ranks=2", "--json", "--out", tmp_path / "study", "--genotype", "darts_v2", "--genotype"]
+    study = json.loads(cli(*command, "nasnet").out)
+    assert [(group["name"], len(group["trials"])) for group in study["groups"]] == [("darts_v2", 2), ("nasnet", 2)]
+    assert study["verdicts"][0].startswith("darts_v2 against nasnet")
+    nas.train("quickstart", [*TINY, "seed=1"], genotype="nasnet", out=tmp_path / "alone")
+    assert_same_bits(tmp_path / "alone", tmp_path / "study/trials/genotype2-1", ["train"])
+    assert "another genotype" in cli(*command, "darts_v1", status=2).err
+
+
+def test_random_cells_are_even_over_the_space():
+    cells = [random_genotype(resolved("darts_cifar10"), seed) for seed in range(300)]
+    ops = Counter(op for cell in cells for op, _ in cell.normal + cell.reduce)
+    sources = Counter(source for cell in cells for _, source in cell.normal[6:] + cell.reduce[6:])
+    assert list(ops.values()) == pytest.approx([4800 / 7] * 7, rel=0.12)
+    assert list(sources.values()) == pytest.approx([1200 / 5] * 5, rel=0.15)
+
+
+def test_welchs_test_against_closed_forms():
+    # One sample without spread leaves the other's n - 1 degrees of freedom.
+    assert welch_p_value([1, 3], [0, 0]) == pytest.approx(1 - 2 / np.pi * np.arctan(2), rel=1e-4)
+    t = 4 / np.sqrt(1 / 3)
+    assert welch_p_value([3, 4, 5], [0, 0, 0]) == pytest.approx(1 - t / np.sqrt(2 + t**2), rel=1e-4)
+    # Equal spreads of three give four, whose 5% point is 2.776.
+    gap = 2.776445 * np.sqrt(2 / 3)
+    assert welch_p_value([-1, 0, 1], [gap - 1, gap, gap + 1]) == pytest.approx(0.05, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scores", "words"), [([95, 96, 97], "which exceeds"), ([89, 92, 93], "does not exceed"), ([99], "too few")]
+)
+def test_the_verdict_is_plain(scores, words):
+    first, second = (
+        {"name": "x", "mean": np.mean(s), "trials": [{"top1": v} for v in s]} for s in (scores, [90, 91, 92])
+    )
+    assert words in verdict(first, second)
