@@ -42,10 +42,10 @@ def _check_events(text: str, origin: str) -> None:
     depth = 0
     for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        place = f"{origin}, line {event.start_mark.line + 1}"
+        place = f"{origin}, line {event.start_mark.line + 1 if event.start_mark else 1}"
         _check_size(place, depth, count)
-        if getattr(event, "tag", None):
-            raise InputError(f"{place}: tags such as '{event.tag[:80]}' are not read. Write plain values.")
+        if tag := getattr(event, "tag", None):
+            raise InputError(f"{place}: tags such as '{tag[:80]}' are not read. Write plain values.")
 
 
 def _check_size(place: str, depth: int, values: int) -> None:

@@ -118,11 +118,11 @@ def test_a_search_reports_its_cost_and_keeps_to_its_budget(cli, tmp_path):
         in cli("search", "quickstart", *TINY, "search.max_macs=10", "--out", tmp_path / "no", status=2).err
     )
     assert not (tmp_path / "no").exists()
-    output = cli("search", "quickstart", *TINY, "search.max_parameters=1900", "--out", tmp_path)
+    output = cli("search", "quickstart", *TINY, "search.max_parameters=1700", "--out", tmp_path)
     cost = nas.cost(tmp_path)
     assert (
         cost["parameters"]
-        <= 1900
+        <= 1700
         < nas.cost(tmp_path, genotype=nas.derive(tmp_path, ["search.max_parameters=null"]))["parameters"]
     )
     assert f"{cost['parameters']:,} parameters and {cost['macs']:,} MACs" in output.err

@@ -1,6 +1,5 @@
 """CUDA and NCCL. Run them alone with: pytest -m gpu"""
 
-
 import pytest
 import torch
 from support import (

@@ -96,10 +96,11 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_says_so(tmp_path, cli, monkey
 def test_a_kill_during_a_checkpoint_write_loses_only_that_epoch(tmp_path, cli):
     cli(*TRAIN, "--out", tmp_path / "whole")
     cli(*TRAIN, "runtime.pause_after_epochs=1", "--out", tmp_path / "killed")
+    size = (tmp_path / "killed/checkpoints/train.safetensors").stat().st_size
     (tmp_path / "die.py").write_text(
         "import os\n"
         "def half_written(file):\n"
-        "    if os.fstat(file).st_size > 50_000:\n"
+        f"    if os.fstat(file).st_size >= {size}:\n"
         "        os.ftruncate(file, 1000)\n"
         "        os.kill(os.getpid(), 9)\n"
         "os.fsync = half_written\n"

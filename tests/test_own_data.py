@@ -47,7 +47,7 @@ def test_any_size_searches_and_retrains_at_an_odd_width(size, stem, tmp_path, cl
     assert f"{stem} stem" in output.err
     assert "top1" in result
     assert "top5" not in result
-    assert [line["steps"] for line in metrics(tmp_path / "run")] == [2, 2]  # 17 images: batches of 8 and 9
+    assert [line["steps"] for line in metrics(tmp_path / "run")] == [1, 2]  # no last batch of one image
 
 
 def test_the_normalisation_and_channels_are_the_datas(tmp_path):

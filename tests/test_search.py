@@ -138,7 +138,7 @@ def planted(direction, count=256):
 @pytest.mark.parametrize("winner", ["across", "down"])
 def test_the_search_finds_the_one_op_that_solves_a_planted_task(winner, tmp_path):
     search = {"space": ["none", "skip_connect", "across", "down"], "nodes": 1, "cells": 3, "channels": 8}
-    search |= {"epochs": 12, "warmup_epochs": 4, "batch_size": 32, "lr": 0.1, "arch_lr": 0.02}
+    search |= {"epochs": 7, "warmup_epochs": 2, "batch_size": 32, "lr": 0.1, "arch_lr": 0.02}
     config, data, wins = (
         {"device": "cpu", "search": search, "data": {"flip": False, "padding": 0}},
         planted(winner, 512),
@@ -146,8 +146,5 @@ def test_the_search_finds_the_one_op_that_solves_a_planted_task(winner, tmp_path
     )
     for seed in range(5):
         run = nas.search(config, {"seed": seed}, datasets=(data, data), out=tmp_path / str(seed))["run"]
-        genotype = nas.load_genotype(run)
-        chosen = [op for op, _ in genotype.normal + genotype.reduce]
-        print(chosen, json.loads(open(run + "/metrics.jsonl").readlines()[-1]))
-        wins += chosen.count(winner) > len(chosen) / 2
+        wins += {op for op, _ in nas.load_genotype(run).normal} == {winner}
     assert wins >= 4

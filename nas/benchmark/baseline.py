@@ -1,5 +1,5 @@
 """Steps as the published code takes them: one module for each edge and op, NCHW, float32, eager, every
-gradient computed in both half-steps, and stock optimisers over each tensor."""
+gradient computed in both half-steps, and stock optimisers."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ class _Weights:
     def __init__(self, network: nn.Module, settings: StageConfig) -> None:
         self.tensors, self.settings = list(network.parameters()), settings
         self.optimiser = torch.optim.SGD(
-            self.tensors, settings.lr, settings.momentum, weight_decay=settings.weight_decay
+            self.tensors, settings.lr, settings.momentum, weight_decay=settings.weight_decay, foreach=True
         )
 
     def descend(self, loss: Tensor) -> None:
@@ -60,6 +60,7 @@ class TextbookSearch:
 
     def update_architecture(self, training: Pair, held_out: Pair) -> None:
         self.adam.zero_grad()
+        self.weights.optimiser.zero_grad()
         if self.settings.order == 1:
             self.loss(held_out).backward()
         else:

@@ -1,5 +1,7 @@
 """The `nas` command: parse, call, print."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -20,6 +22,9 @@ class _StandardError(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Importing torch makes a million objects, which the collector would walk over and over, and again at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     rank = os.environ.get("RANK", "0")
     log = logging.getLogger("nas")
     log.handlers, log.propagate = [_StandardError()], False

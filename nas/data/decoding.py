@@ -52,7 +52,8 @@ class Decoder:
     def _resize_image(self, image: Image.Image, draws: np.ndarray | None) -> Tensor:
         orientation = _orientation(image)
         order = -1 if orientation > 4 else 1  # these lie on their side
-        left, top, right, bottom = self._box(*image.size[::order], draws)
+        width, height = image.size[::order]
+        left, top, right, bottom = self._box(width, height, draws)
         needed = [math.ceil(self.size[1] / (right - left)), math.ceil(self.size[0] / (bottom - top))][::order]
         image.draft(None, (needed[0], needed[1]))  # a JPEG decodes much faster at a half, quarter or eighth
         image = ImageOps.exif_transpose(image) if orientation > 1 else image

@@ -20,7 +20,7 @@ def choose_device(name: str) -> torch.device:
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if launched_ranks() > 1 and ":" in name:
         raise InputError(f"device is {name}, but each rank needs its own card. Set device=cuda.")
-    index = int(name.partition(":")[2] or (os.environ.get("LOCAL_RANK", 0) if launched_ranks() > 1 else 0))
+    index = int(name.partition(":")[2] or (os.environ.get("LOCAL_RANK", "0") if launched_ranks() > 1 else 0))
     if index >= cards:
         raise InputError(
             f"device is {name}, which needs CUDA card {index}, but PyTorch sees {cards} card(s). "

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from nas.genotype import Genotype
 from nas.models.building import build_network, input_shape
 from nas.models.cost import Cost, count_cost
 from nas.models.derived import DerivedNetwork
+from nas.models.skeleton import Slot
 from nas.models.supernet import cell_edges
 from nas.searching.architecture import edge_softmax
 from nas.space import NONE, OpContext, build_op
@@ -73,7 +75,7 @@ def _costs(config: Config, ops: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
 
     edges = np.zeros((2, len(cell_edges(nodes)), len(ops), 2))
     for cell in network.cells:
-        slot, before = cell.slot, (height, width)
+        slot, before = cast(Slot, cell.slot), (height, width)
         height, width = (-(-side // slot.stride(0)) for side in before)
         for edge, (_, source) in enumerate(cell_edges(nodes)):
             size = before if source < 2 else (height, width)

@@ -35,7 +35,7 @@ def cost(
     """
     settings = prepare_config(config, overrides)
     path = Path(config).expanduser() if isinstance(config, str | os.PathLike) else None
-    folder = path and RunFolder(path.parent if path.name == "config.yaml" else path)
+    folder = RunFolder(path.parent if path.name == "config.yaml" else path) if path else None
     cells = choose_genotype(settings, genotype, folder)
     data = settings.data
     if data.name in NAMED_SETS or (data.image_size and data.channels and data.classes):
