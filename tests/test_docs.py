@@ -1,0 +1,40 @@
+"""The manual's examples and links."""
+
+import re
+
+import pytest
+from support import NAS, ROOT, TINY, run_process
+
+import nas
+from nas.config import recipe_names
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_example_op_and_method_search(tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("extending.md", "python")[0])
+    (tmp_path / "mine.yaml").write_text(blocks("extending.md", "yaml")[0])
+    run_process(*NAS, "search", tmp_path / "mine.yaml", *TINY, "--out", tmp_path / "run")
+    assert "dense_conv_3x3" in (tmp_path / "run" / "genotype.json").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_config_keys_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", path.read_text(), re.M)]
+    keys = set(re.findall(r"(?<![\w./-])((?:data|search|model|train|study|runtime)\.[a-z_]+)", text))
+    files = {key for key in keys if key.endswith((".py", ".json", ".md", ".log", ".onnx", ".safetensors"))}
+    assert keys - files <= nas.Config().flat().keys()
+
+
+def test_every_paper_recipe_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in recipe_names() if not re.search(rf"\b{name}\b", manual)] == []
