@@ -7,6 +7,7 @@ search:
   channels: 16
   channel_divisor: 4
   edge_normalization: true
+  target_channels: 24
   epochs: 20
   batch_size: 64
   lr: 0.05

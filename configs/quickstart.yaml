@@ -9,6 +9,7 @@ search:
   channels: 8
   channel_divisor: 2
   edge_normalization: true
+  target_channels: 16
   epochs: 4
   batch_size: 64
   lr: 0.1

@@ -20,7 +20,7 @@ _EXPORTS = {
     "workflows.benchmarking": ("bench",),
     "workflows.costing": ("cost",),
     "workflows.deriving": ("derive",),
-    "workflows.drawing": ("render", "report"),
+    "workflows.drawing": ("draw_kernels", "render", "report"),
     "workflows.evaluating": ("evaluate", "predict"),
     "workflows.exporting": ("export",),
     "workflows.importing": ("import_checkpoint",),
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from nas.workflows.benchmarking import bench
     from nas.workflows.costing import cost
     from nas.workflows.deriving import derive
-    from nas.workflows.drawing import render, report
+    from nas.workflows.drawing import draw_kernels, render, report
     from nas.workflows.evaluating import evaluate, predict
     from nas.workflows.exporting import export
     from nas.workflows.importing import import_checkpoint

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from nas.config import Config, dump_config, load_config
+from nas.config.loading import RUN_HEADER
 from nas.errors import InputError
 from nas.files import PathLike, write_atomically, write_json
 
 VERSION = 1
 STAGES = ("search", "train")
-_HEADER = "# The settings of this run, as nas resolved them.\n"
+_FILES = ("config.yaml", "genotype.json", "metrics.jsonl", "result.json", "data.json", "study.json", "report.html")
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ class RunFolder:
         return load_config(self.config_file)
 
     def write_config(self, config: Config) -> None:
-        write_atomically(self.config_file, _HEADER + dump_config(config))
+        """It names the run's own genotype, so that it repeats this run and not the recipe's published cell."""
+        genotype = self.genotype_file.name if config.model.family == "cells" else None
+        write_atomically(self.config_file, RUN_HEADER + dump_config(config.updated({"model.genotype": genotype})))
 
     def read(self, name: str | Path) -> dict[str, Any]:
         """One of the folder's JSON files, or nothing if it is not there yet."""
@@ -126,20 +129,25 @@ class RunFolder:
                         self.path.rmdir()
 
     def _check_ours(self) -> None:
-        if os.path.isfile(self.config_file) and self.config_file.read_bytes().startswith(_HEADER.strip().encode()):
+        if os.path.isfile(self.config_file) and self.config_file.read_bytes().startswith(RUN_HEADER.strip().encode()):
             return
-        for name in (
-            "config.yaml",
-            "genotype.json",
-            "metrics.jsonl",
-            "result.json",
-            "data.json",
-            "report.html",
-        ):
+        for name in _FILES:
             if os.path.exists(self.path / name):
                 raise InputError(
                     f"{self.path} is not a run folder, and its {name} would be lost. Choose another --out."
                 )
+
+
+def output_file(out: PathLike, default_name: str) -> Path:
+    """The file that an `--out` names, or `default_name` in the folder that it names. Never a run's own."""
+    path = Path(out).expanduser()
+    path = path / default_name if path.is_dir() or not path.suffix else path
+    parent = path.resolve().parent
+    in_store = parent.name in ("checkpoints", "epochs")
+    is_own = in_store or path.name in {*_FILES, "files.safetensors"} - {"report.html"}
+    if is_own and RunFolder(parent.parent if in_store else parent).config_file.exists():
+        raise InputError(f"{path} is one of a run's own files. Choose another --out.")
+    return path
 
 
 def _parse(path: Path, text: bytes) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def test_the_three_scripts_take_a_users_op_from_yaml_to_a_drawing(tmp_path):
 
     # A run folder never chooses code to import.
     assert "--plugin" in run_process(*NAS, "evaluate", "trained", cwd=tmp_path, status=2).stderr
-    again = run_process(*NAS, "--plugin", "project/my_ops.py", "evaluate", "trained", "--json", cwd=tmp_path)
+    again = run_process(*NAS, "evaluate", "trained", "--plugin", "project/my_ops.py", "--json", cwd=tmp_path)
     assert json.loads(again.stdout)["top1"] == json.loads(trained.stdout)["top1"]
 
 
@@ -187,3 +187,23 @@ def test_genotype_cost_list_and_kernels(cli, tmp_path):
 
 def test_every_export_of_the_package_exists():
     assert all(callable(getattr(nas, name)) for name in nas.__all__)
+
+
+def test_a_runs_config_means_its_own_genotype_and_no_plugins(tmp_path, cli):
+    (tmp_path / "trap.py").write_text("raise SystemExit(7)")
+    run = tmp_path / "run"
+    cli("train", "darts_cifar10", "data.name=fashion_mnist", *TINY, "--genotype", "nasnet", "--out", run)
+    config = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(config.replace("plugins: []", f"plugins: [{tmp_path / 'trap.py'}]"))
+    cli("train", run, "seed=1", "--out", tmp_path / "again")
+    assert nas.load_genotype(tmp_path / "again") == nas.load_genotype("nasnet")
+    assert nas.cost(run) == nas.cost(run, genotype="nasnet") != nas.cost(run, ["model.genotype=darts_v2"])
+    other = nas.load_config(run, ["data.padding=2", "data.name=cifar100"]).data
+    assert (other.classes, other.image_size, other.mean, other.padding) == (None, None, None, 2)
+
+
+def test_settings_without_effect_get_a_warning(cli, tmp_path):
+    assert "model.internal_norm: ignored" in cli("cost", "resnet_cifar10", "model.internal_norm=true").err
+    assert not cli("cost", "o_resnet_internal_norm_cifar10").err
+    command = ["train", "quickstart", *TINY, "data.root=photos", "--genotype", "darts_v2", "--out", tmp_path]
+    assert "data.root is ignored" in cli(*command).err

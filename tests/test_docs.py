@@ -29,7 +29,9 @@ def test_links_and_config_keys_exist(page):
         path = page.parent / target if target else page
         assert path.exists()
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", path.read_text(), re.M)]
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            ]
     keys = set(re.findall(r"(?<![\w./-])((?:data|search|model|train|study|runtime)\.[a-z_]+)", text))
     files = {key for key in keys if key.endswith((".py", ".json", ".md", ".log", ".onnx", ".safetensors"))}
     assert keys - files <= nas.Config().flat().keys()

@@ -20,6 +20,7 @@ import nas
 from nas.runtime.gradients import Compute
 from nas.runtime.hardware import choose_device, full_float32
 from nas.searching.searcher import Searcher
+from nas.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
@@ -49,6 +50,26 @@ def test_cuda_steps_equal_the_cpus(engine):
         searcher.step(*batches, 0.05)
     assert distance(searchers[1].weights.values, searchers[0].weights.values) < 1e-9
     assert distance(searchers[1].architecture.values, searchers[0].architecture.values) < 1e-5
+
+
+@pytest.mark.parametrize("genotype", ["amoebanet", "o_darts", "pc_darts_circle_cifar10"])
+def test_cuda_retraining_gradients_equal_the_cpus(genotype):
+    config = resolved("quickstart", "train.auxiliary_weight=0.4", "model.channels=23")
+    gradients = []
+    for device in (CPU.device, choose_device("cuda")):
+        with full_float32(device):
+            trainer = Trainer(config, nas.load_genotype(genotype), Compute(device))
+            gradients.append(trainer.gradient(random_batch(config, 16, device=device))[0])
+    assert distance(*gradients) < 2e-2
+
+
+def test_bfloat16_gradients_point_the_same_way():
+    config, device = resolved("quickstart"), choose_device("cuda")
+    batch = random_batch(config, 64, device=device)
+    lowered, full = (
+        Searcher(config, how).joint_gradient(batch)[0] for how in (Compute.of(config, device), Compute(device))
+    )
+    assert torch.cosine_similarity(lowered, full, dim=0) > 0.9
 
 
 def test_the_probes_have_no_tf32():
@@ -106,10 +127,11 @@ def test_a_failed_capture_falls_back_and_says_why(tmp_path):
 
 
 @pytest.mark.parametrize("changes", [[], ["train.compile=true"], ["search.recompute=true", "runtime.cuda_graphs=true"]])
-def test_streamed_images_train_with_the_cuda_defaults_and_load_on_the_cpu(changes, tmp_path):
+def test_streamed_images_train_with_the_cuda_defaults_and_load_on_the_cpu(changes, tmp_path, caplog):
     root = make_images(tmp_path / "images", {f"{split}/{name}": 16 for split in ("train", "test") for name in "ab"})
     settings = [*TINY, "device=auto", f"data.root={root}", "data.memory_mb=0", "runtime.workers=2", "train.epochs=12"]
     assert nas.run("folder", [*settings, *changes], out=tmp_path / "run")["top1"] == 100
+    assert "capture failed" not in caplog.text
     assert nas.evaluate(tmp_path / "run", ["device=cpu"])["top1"] == 100
 
 
@@ -139,3 +161,17 @@ def test_synchronised_bn_equals_one_card_with_the_whole_batch(tmp_path):
     run_process(*command, "--out", tmp_path / "one")
     two, one = ([line["loss"] for line in metrics(tmp_path / name)] for name in ("two", "one"))
     assert two == pytest.approx(one, rel=2e-3)
+
+
+@two_cards
+def test_the_job_ends_when_one_nccl_rank_fails(tmp_path):
+    (tmp_path / "failing.py").write_text(
+        "import os, torch\n"
+        "from nas.training.trainer import Trainer\n"
+        "if os.environ.get('RANK') == '1':\n"
+        "    Trainer.step = lambda *_: torch.empty(2**50, device='cuda')\n"
+    )
+    command = [*NAS, "train", "quickstart", *EXACT, "runtime.ranks=2", "--plugin", tmp_path / "failing.py"]
+    assert (
+        "Out of memory" in run_process(*command, "--genotype", "darts_v2", "--out", tmp_path / "run", status=1).stderr
+    )

@@ -131,3 +131,13 @@ def test_imported_weights_evaluate_and_fine_tune_on_other_data(bring_in, tmp_pat
     for name in source:
         if name.endswith("weight") and "classifier" not in name:
             assert distance(tuned[name], source[name]) < 1e-5
+
+
+def test_ten_classes_of_ones_own_are_not_taken_for_cifar(bring_in, tmp_path):
+    assert (
+        "Set data.name=folder"
+        in bring_in(weights_of("checkpoint_cifar"), "checkpoint_cifar", "data.name=cifar100", status=2).err
+    )
+    root = make_images(tmp_path / "images", dict.fromkeys("abcdefghij", 2))
+    bring_in(weights_of("checkpoint_cifar"), "checkpoint_cifar", f"data.root={root}")
+    assert list(nas.evaluate(tmp_path / "run")["classes"]) == list("abcdefghij")

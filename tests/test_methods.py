@@ -119,6 +119,7 @@ def test_methods_resume_exactly(changes, tmp_path, cli):
         (["search.methods=[dirichlet]"], "search.edge_normalization=false"),
         (["search.methods=[dirichlet, hessian]", "search.edge_normalization=false"], "second derivative"),
         (["search.methods=[beta_darts, dirichlet]", "search.edge_normalization=false"], "one of the two"),
+        (["search.methods.hessian.stop=true"], "needs 10 epochs"),
         (["search.methods=[beta_dart]"], "Did you mean 'beta_darts'"),
         (["search.methods.beta_darts.wieght=1"], "Did you mean 'weight'"),
         (["search.methods.beta_darts.weight=-1"], "search.methods.beta_darts.weight"),
@@ -150,7 +151,7 @@ def test_derive_takes_any_epoch(finished_run, cli, tmp_path):
         )
     assert "from 0 to 2" in cli("derive", finished_run, "--epoch", 3, status=2).err
     assert "search.space" in cli("derive", finished_run, "search.space=darts", status=2).err
-    assert "own genotype" in cli("derive", finished_run, "--out", finished_run, status=2).err
+    assert "own files" in cli("derive", finished_run, "--out", finished_run, status=2).err
 
 
 def test_perturbation_zeroes_a_weight_without_renormalising():

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import unicodedata
 
 import numpy as np
@@ -6,12 +7,14 @@ import pytest
 import torch
 from PIL import Image
 from support import CPU, TINY, assert_same_bits, make_images, metrics
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
+from torchvision.datasets import ImageFolder
 
 import nas
 from nas.data import file_index
-from nas.data.decoding import Decoder, Unreadable
+from nas.data.decoding import Decoder
 from nas.data.opening import open_data
+from nas.data.sources import Unreadable
 
 TWO_CLASSES = {"train/cat": 9, "train/dog": 8, "test/cat": 3, "test/dog": 2}
 
@@ -252,3 +255,27 @@ def test_a_users_datasets_train_and_resume(convert, tmp_path):
     assert_same_bits(tmp_path / "whole", tmp_path / "paused", ["train"])
     assert json.loads((tmp_path / "whole" / "data.json").read_text())["classes"] == ["dark", "light"]
     assert nas.load_config(tmp_path / "whole").data.image_size == (10, 12)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    assert opened(make_images(tmp_path, {"bus": 3, "train": 3}))[1].classes == ["bus", "train"]
+
+
+def test_a_corrupt_file_in_a_users_dataset_is_skipped(tmp_path):
+    root = make_images(tmp_path / "images", {"a": 6, "b": 6})
+    (root / "a" / "0.png").write_text("not a picture")
+    result = nas.train("folder", TINY, genotype="darts_v2", datasets=(ImageFolder(root),), out=tmp_path / "run")
+    assert result["skipped"] == ["training item 0"]
+
+
+def test_an_error_in_a_worker_leaves_no_worker_behind(tmp_path):
+    def convert(pixels):
+        if get_worker_info():
+            raise ZeroDivisionError
+        return pixels
+
+    settings = [*TINY, "data.memory_mb=0", "runtime.workers=2"]
+    with pytest.raises(ZeroDivisionError) as error:  # kept, with its traceback
+        nas.train("folder", settings, genotype="darts_v2", datasets=(Shades(convert),), out=tmp_path)
+    assert "worker" in str(error.value)
+    assert multiprocessing.active_children() == []

@@ -77,6 +77,8 @@ def test_several_runs_compare_in_a_page_and_a_csv(finished_run, awkward_run, cli
     assert [row["run"] for row in rows] == ["run", f"'{awkward_run.name}"]
     assert float(rows[0]["top1"]) == json.loads((finished_run / "result.json").read_text())["top1"]
     assert page == str(tmp_path / "both.html")
+    (tmp_path / "mine.csv").write_text("my own figures")
+    assert "did not write" in cli("report", finished_run, awkward_run, "--out", tmp_path / "mine.html", status=2).err
     assert MARKUP not in (tmp_path / "both.html").read_text()
     assert "&lt;img src=x" in (tmp_path / "both.html").read_text()
 

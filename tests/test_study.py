@@ -37,20 +37,37 @@ def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
     assert "The study has paused" in outputs[0].err
     assert "| winner " in outputs[1].out
     assert_same_bits(whole / "trials/winner-0", tmp_path / "paused/trials/winner-0", ["train"])
-    assert "study.seeds was 2" in cli(*STUDY, "study.seeds=3", "--out", whole, status=2).err
+    assert "study.searches was 2" in cli(*STUDY, "study.searches=3", "--out", whole, status=2).err
     assert "holds a study" in cli("run", *STUDY[1:], "--out", whole, status=2).err
     assert "is a study" in cli("evaluate", whole, status=2).err
-    assert "study, finished" in nas.report(whole, tmp_path / "paused", out=tmp_path)[1].read_text()
+    assert "study, finished" in nas.report([whole, tmp_path / "paused"], out=tmp_path)[1].read_text()
 
 
 def test_given_genotypes_are_compared_with_trials_side_by_side(tmp_path, cli):
-    command = [*STUDY, "runtime.ranks=2", "--json", "--out", tmp_path / "study", "--genotype", "darts_v2", "--genotype"]
+    command = [
+        *STUDY,
+        "study.parallel=2",
+        "--json",
+        "--out",
+        tmp_path / "study",
+        "--genotype",
+        "darts_v2",
+        "--genotype",
+    ]
     study = json.loads(cli(*command, "nasnet").out)
     assert [(group["name"], len(group["trials"])) for group in study["groups"]] == [("darts_v2", 2), ("nasnet", 2)]
     assert study["verdicts"][0].startswith("darts_v2 against nasnet")
     nas.train("quickstart", [*TINY, "seed=1"], genotype="nasnet", out=tmp_path / "alone")
     assert_same_bits(tmp_path / "alone", tmp_path / "study/trials/genotype2-1", ["train"])
-    assert "another genotype" in cli(*command, "darts_v1", status=2).err
+    assert "other genotypes" in cli(*command, "darts_v1", status=2).err
+    assert json.loads((tmp_path / "study" / "study.json").read_text())["groups"] == study["groups"]
+
+
+def test_a_hand_designed_network_is_repeated_over_seeds(tmp_path):
+    settings = ["data.name=fashion_mnist", *TINY, "model.depth=8", "model.width=0.25", "train.epochs=1"]
+    for seeds in (1, 2):
+        (group,) = nas.study("resnet_cifar10", [*settings, f"study.seeds={seeds}"], out=tmp_path)["groups"]
+        assert [trial["seed"] for trial in group["trials"]] == list(range(seeds))
 
 
 def test_random_cells_are_even_over_the_space():

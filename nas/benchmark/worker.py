@@ -26,8 +26,7 @@ def serve() -> None:
         halves = build_side(case["side"], case["stage"], config, device)
         for request in sys.stdin:
             print(
-                json.dumps(_step(halves, device) if request.strip() == "step" else _finish(halves, device)),
-                flush=True,
+                json.dumps(_step(halves, device) if request.strip() == "step" else _finish(halves, device)), flush=True
             )
 
 

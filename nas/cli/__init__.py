@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from itertools import islice
 
 from nas.cli import inspecting, running, using
 from nas.cli.app import app
@@ -21,6 +22,17 @@ class _StandardError(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
+def _plugins_first(arguments: Sequence[str]) -> list[str]:
+    """`--plugin` belongs to `nas` itself, but is welcome after the command too."""
+    plugins, others, words = [], [], iter(arguments)
+    for word in words:
+        if word.partition("=")[0] == "--plugin":
+            plugins += [word, *islice(words, "=" not in word)]
+        else:
+            others.append(word)
+    return plugins + others
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # Importing torch makes a million objects, which the collector would walk over and over, and again at exit.
     gc.set_threshold(100_000)
@@ -30,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log.handlers, log.propagate = [_StandardError()], False
     log.setLevel(logging.INFO if rank == "0" else logging.ERROR)
     try:
-        app(arguments, prog_name="nas")
+        app(_plugins_first(sys.argv[1:] if arguments is None else arguments), prog_name="nas")
     except Paused as pause:
         log.info(pause)
         sys.exit(pause.exit_status)

@@ -49,12 +49,11 @@ def render(
 def report(
     runs: RunsArgument,
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="By default RUN/report.html, or comparison.html for several."),
+        Path | None, typer.Option(metavar="FILE", help="By default RUN/report.html, or comparison.html for several.")
     ] = None,
 ) -> None:
     """Write the HTML page of a run or a study; or compare several, with a CSV beside the page."""
-    print(*nas.report(*runs, out=out), sep="\n")
+    print(*nas.report(runs, out=out), sep="\n")
 
 
 @app.command(rich_help_panel=_PANEL)
@@ -77,9 +76,7 @@ def kernels(
     layout: Annotated[str, typer.Option(help="even or radial.")] = "even",
 ) -> None:
     """Draw the sample points of circular kernels of size 3, 5 and 7."""
-    from nas.reporting.kernel_points import draw_kernel_points
-
-    print(draw_kernel_points(out.expanduser(), layout))
+    print(nas.draw_kernels(out, layout))
 
 
 @app.command("list", rich_help_panel=_PANEL)

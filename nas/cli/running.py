@@ -55,8 +55,7 @@ def study(
     config: ConfigArgument,
     settings: Settings = None,
     genotype: Annotated[
-        list[str] | None,
-        typer.Option(metavar="G", help="Compare these instead of searching. Repeat it for each."),
+        list[str] | None, typer.Option(metavar="G", help="Compare these instead of searching. Repeat it for each.")
     ] = None,
     out: OutOption = None,
     json: JsonOption = False,
@@ -78,13 +77,7 @@ def derive(
 ) -> None:
     """Derive another genotype from a search, and print it."""
     genotype = nas.derive(
-        run,
-        settings or (),
-        epoch=epoch,
-        perturb=perturb,
-        tuning_epochs=tuning_epochs,
-        max_skips=max_skips,
-        out=out,
+        run, settings or (), epoch=epoch, perturb=perturb, tuning_epochs=tuning_epochs, max_skips=max_skips, out=out
     )
     print(genotype.to_json(), end="")
 

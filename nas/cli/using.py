@@ -73,7 +73,5 @@ def robustness(
 ) -> None:
     """Measure the test error on rotated and sheared images."""
     settings = [word for word in words if "=" in word and not Path(word).is_dir()]
-    result = nas.robustness(
-        *(word for word in words if word not in settings), overrides=settings, out=out, repeats=repeats
-    )
+    result = nas.robustness([word for word in words if word not in settings], settings, out=out, repeats=repeats)
     print_json(result) if json else print(robustness_table(result).text())

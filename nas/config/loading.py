@@ -10,13 +10,15 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nas import limits
-from nas.config.schema import Config
+from nas.config.schema import FROM_DATA, Config
 from nas.errors import InputError, suggest
 from nas.files import read_text, shipped
 from nas.yaml_text import KeyPath, parse_yaml
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]
+
+RUN_HEADER = "# The settings of this run, as nas resolved them.\n"
 
 _KEYS = Config().flat().keys()
 _SECTIONS = {key.partition(".")[0] for key in _KEYS if "." in key}
@@ -86,36 +88,35 @@ class _Layers:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.places: dict[KeyPath, str] = {}
+        self.chosen_for_data: set[KeyPath] = set()  # by an earlier run; other data needs other choices
 
     def add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         if path.resolve() in children or len(children) > limits.NESTING:
             raise InputError(f"{path} extends itself, or has too many parents. Remove an 'extends'.")
-        document = parse_yaml(read_text(path, limits.CONFIG_BYTES), str(path))
-        if not isinstance(document.value, dict):
+        text = read_text(path, limits.CONFIG_BYTES)
+        document = parse_yaml(text, str(path))
+        if not isinstance(values := document.value, dict):
             raise InputError(f"{path} holds no settings. Write them as 'key: value', such as 'extends: quickstart'.")
-        values = document.value
-        if "plugins" in values:
-            values["plugins"] = _beside(path.parent, values["plugins"])
+        is_a_runs = text.startswith(RUN_HEADER) or (path.parent / "checkpoints" / "train.safetensors").exists()
+        if "plugins" in values:  # a run folder from someone else must not choose code to run
+            values["plugins"] = [] if is_a_runs else _beside(path.parent, values["plugins"])
+        if isinstance(model := values.get("model"), dict) and isinstance(genotype := model.get("genotype"), str):
+            beside = path.parent / genotype
+            if is_a_runs or (os.path.exists(beside) and not genotype.isidentifier()):
+                model["genotype"] = os.path.abspath(beside)
         self.add_with_parent(values, str(path), document.lines, path.parent, (*children, path.resolve()))
+        if is_a_runs:
+            self.chosen_for_data = {tuple(key.split(".")) for key in ("data.root", *FROM_DATA)}
 
     def add_with_parent(
-        self,
-        values: dict[str, Any],
-        origin: str,
-        lines: dict[KeyPath, int],
-        folder: Path,
-        chain: tuple[Path, ...],
+        self, values: dict[str, Any], origin: str, lines: dict[KeyPath, int], folder: Path, chain: tuple[Path, ...]
     ) -> None:
         if (parent := values.pop("extends", None)) is not None:
             self.add_file(_locate(str(parent), folder, chain[-1] if chain else None), chain)
         self.add(values, origin, lines)
 
     def add(
-        self,
-        values: Mapping[str, Any],
-        origin: str,
-        lines: dict[KeyPath, int] | None = None,
-        at: KeyPath = (),
+        self, values: Mapping[str, Any], origin: str, lines: dict[KeyPath, int] | None = None, at: KeyPath = ()
     ) -> None:
         for key, value in values.items():
             written = (*at, str(key))
@@ -128,6 +129,10 @@ class _Layers:
                 self._set(path, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
     def _set(self, path: KeyPath, value: Any) -> None:
+        self.chosen_for_data.discard(path)
+        if path == ("data", "name") and self.chosen_for_data and value != self.values.get("data", {}).get("name"):
+            for section, key in self.chosen_for_data:
+                self.values.get(section, {}).pop(key, None)
         holder = self.values
         for name in path[:-1]:
             inner = holder.get(name)

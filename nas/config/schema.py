@@ -24,6 +24,12 @@ from nas.config.fields import (
 Stem = Literal["auto", "small", "medium", "large"]
 Engine = Literal["fused", "plain"]
 
+# Settings that a run fills in from its data when they are left open.
+FROM_DATA = (
+    *(f"data.{key}" for key in ("image_size", "classes", "channels", "mean", "std", "crop", "padding")),
+    *("search.stem", "model.stem"),
+)
+
 
 class DataConfig(Section):
     name: Literal["fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "custom"] = "fashion_mnist"
@@ -60,7 +66,7 @@ class DataConfig(Section):
 
 class RuntimeConfig(Section):
     ranks: Count | Literal["all"] = 1
-    """Processes to start on this machine; `all` is one for each GPU. Ignored under torchrun."""
+    """Processes to start on this machine; `all` is one for each GPU. Ignored under torchrun, and by a study."""
     workers: Annotated[Whole, Field(le=1024)] | None = None
     """Loader processes for each rank, when images stream. Null shares the cores out, up to 12 each."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -144,7 +150,7 @@ class SearchConfig(StageConfig):
     recompute: bool = False
     """Recompute each cell's activations in the backward pass, to save memory."""
     methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """Search methods: a list of names, or a mapping from each name to its options."""
+    """Search methods: a list of names, or a mapping from each name to its options, or to false to drop it."""
     max_skips: Whole | None = None
     """The most skip connections in the derived normal cell."""
     max_macs: Count | None = None
@@ -161,7 +167,11 @@ class SearchConfig(StageConfig):
         if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
             return {name: {} for name in names}
         if isinstance(value, dict):
-            return {name: {} if options is None else options for name, options in value.items()}
+            return {
+                name: {} if options is None or options is True else options
+                for name, options in value.items()
+                if options is not False
+            }
         return value
 
     @model_validator(mode="after")
@@ -210,6 +220,17 @@ class ModelConfig(Section):
     spatially_separable: bool = False
     """Split their K×K kernel into K×1 and 1×K."""
 
+    def ignored_keys(self) -> list[str]:
+        """Keys that were changed from their defaults, although this network does not read them."""
+        optimal = {"optimal_depth", "internal_width", "internal_norm", "spatially_separable"}
+        read = {
+            "cells": {"genotype", "channels", "cells"},
+            "resnet_imagenet": {"depth"},
+            "densenet": {"depth", "growth"},
+        }.get(self.family, {"depth", "width"}) | (optimal if self.kernel == "optimal" else set())
+        optional = optimal | {"genotype", "channels", "cells", "depth", "width", "growth"}
+        return [key for key, value in self if key in optional - read and value != getattr(ModelConfig(), key)]
+
     @field_validator("kernel_size")
     @classmethod
     def _odd(cls, size: int) -> int:
@@ -257,6 +278,8 @@ class StudyConfig(Section):
     """The share of the training images on which the cells are compared."""
     seeds: Count = 3
     """Full retrainings of the winner, or of each genotype given."""
+    parallel: Count | None = None
+    """Trials that run at once. Null is one on each local GPU, or one on the CPU."""
 
 
 class Config(Section):

@@ -99,9 +99,7 @@ def _hue(images: Tensor, strength: Tensor) -> Tensor:
     value = images.amax(dim=1, keepdim=True)
     chroma = value - images.amin(dim=1, keepdim=True)
     around = torch.where(
-        value == red,
-        green - blue,
-        torch.where(value == green, 2 * chroma + blue - red, 4 * chroma + red - green),
+        value == red, green - blue, torch.where(value == green, 2 * chroma + blue - red, 4 * chroma + red - green)
     )
     sixths = around / chroma.clamp(min=1e-12) + 6 * _HUE_JITTER * strength
     sector = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1) % 6

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nas.config import Config
+from nas.config.schema import FROM_DATA
 from nas.errors import InputError
 
 
@@ -24,12 +25,10 @@ NAMED_SETS = {
     "imagenet": _facts(224, 1000, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop="resized"),
 }
 
-_FROM_DATA = [f"data.{key}" for key in (*NAMED_SETS["cifar10"], "padding")] + ["search.stem", "model.stem"]
-
 
 def with_stored_choices(config: Config, stored: Config) -> Config:
     """A continued run keeps what was chosen for it at the start."""
-    return _fill(config, {key: stored.flat()[key] for key in _FROM_DATA})
+    return _fill(config, {key: stored.flat()[key] for key in FROM_DATA})
 
 
 def with_facts(config: Config, facts: dict[str, Any]) -> Config:

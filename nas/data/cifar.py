@@ -49,11 +49,16 @@ RELEASES = {
 }
 
 
-def cifar_sources(name: str, root: Path) -> Sources:
+def cifar_folder(name: str, root: Path) -> Path | None:
+    """The folder of batches, which is in `root` or is `root`, if there is one."""
     release = RELEASES[name]
     folder = root if (root / release.meta_file).is_file() else root / release.folder
-    if not folder.is_dir():
-        _fetch(release, root)
+    return folder if folder.is_dir() else None
+
+
+def cifar_sources(name: str, root: Path) -> Sources:
+    release = RELEASES[name]
+    folder = cifar_folder(name, root) or _fetch(release, root)
     names = _field(folder / release.meta_file, f"{release.label_prefix}label_names")[0]
     classes = [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
@@ -87,7 +92,7 @@ def _damaged(path: Path, reason: str) -> InputError:
     return InputError(f"Cannot read {path}: {reason}. Check data.root, or remove {path.parent} to download it again.")
 
 
-def _fetch(release: Release, root: Path) -> None:
+def _fetch(release: Release, root: Path) -> Path:
     archive = root / release.url.rpartition("/")[2]
     try:
         download(release.url, archive, release.md5)
@@ -105,3 +110,4 @@ def _fetch(release: Release, root: Path) -> None:
             f"{root} has no {release.folder}, and the download of {release.url} failed: {error}. Try again, "
             f"put that archive in {root} yourself, or set data.root to the folder that holds {release.folder}."
         ) from None
+    return root / release.folder

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nas import limits
 from nas.config import DataConfig
-from nas.data.sources import Picture
+from nas.data.sources import Picture, Unreadable
 from nas.errors import InputError
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the image
@@ -23,10 +23,6 @@ _CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 * _CROP_ATTEMPTS + 2
 CENTRE_SHARE = 224 / 256
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
-
-
-class Unreadable(Exception):
-    """An image that cannot be decoded. The message is the reason."""
 
 
 @dataclass(frozen=True)

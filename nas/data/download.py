@@ -19,10 +19,7 @@ def download(url: str, path: Path, md5: str) -> None:
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with (
-                partial.open("wb") as file,
-                progress_bar(f"downloading {path.name}", response.length) as advance,
-            ):
+            with partial.open("wb") as file, progress_bar(f"downloading {path.name}", response.length) as advance:
                 while chunk := response.read(2**16):
                     advance(file.write(chunk))
         if _digest(partial) != md5:

@@ -14,20 +14,7 @@ from nas.errors import InputError
 
 log = logging.getLogger("nas")
 
-EXTENSIONS = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-    ".avif",
-)
+EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 _SPLIT_NAMES = {
     "train": ("train", "training"),
     "test": ("test", "testing"),
@@ -61,6 +48,21 @@ def folder_sources(root: Path) -> Sources:
 def split_folders(root: Path) -> dict[str, Path]:
     if not root.is_dir():
         raise InputError(f"data.root is {root}, which is not a folder. Set it to the folder of your images.")
+    found = _named_splits(root)
+    if "train" in found and (subfolders(found["train"]) or len(found) > 1):  # or else it is a class
+        return found
+    if nested := [folder for folder in found.values() if subfolders(folder)]:
+        raise InputError(f"{root} has the split '{nested[0].name}' but no 'train'. Name the training split so.")
+    return {"train": root}
+
+
+def held_out_folder(root: Path) -> Path:
+    """The folder of classes to score: the test or validation split of `root`, or `root` itself."""
+    found = _named_splits(root)
+    return next((found[name] for name in ("test", "validation") if name in found and subfolders(found[name])), root)
+
+
+def _named_splits(root: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for split, names in _SPLIT_NAMES.items():
         matches = [folder for folder in subfolders(root) if folder.name.lower() in names]
@@ -68,11 +70,7 @@ def split_folders(root: Path) -> dict[str, Path]:
             raise InputError(f"Both {matches[0]} and {matches[1]} could be the {split} split. Rename one.")
         if matches:
             found[split] = matches[0]
-    if "train" in found:
-        return found
-    if nested := [folder for folder in found.values() if subfolders(folder)]:
-        raise InputError(f"{root} has the split '{nested[0].name}' but no 'train'. Name the training split so.")
-    return {"train": root}
+    return found
 
 
 def list_classes(root: Path, folder: Path, known: list[str] | None = None) -> tuple[FileSource, list[str]]:

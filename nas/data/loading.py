@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from nas.data.decoding import CROP_DRAWS, Decoder, Unreadable
-from nas.data.sources import ArraySource
+from nas.data.decoding import CROP_DRAWS, Decoder
+from nas.data.sources import ArraySource, Unreadable
 from nas.data.splits import Split
 from nas.data.transfer import to_device
 from nas.seeds import derive_seed, uniform_draws
@@ -81,10 +81,14 @@ def load(
     )
     with _stop_signals_blocked():
         results = iter(loader)
-    for job, (images, labels, unreadable) in zip(jobs, results, strict=True):
-        for name, reason in unreadable:
-            skip(name, reason)
-        yield job, to_device(images, device), to_device(labels, device)
+    try:
+        for job, (images, labels, unreadable) in zip(jobs, results, strict=True):
+            for name, reason in unreadable:
+                skip(name, reason)
+            yield job, to_device(images, device), to_device(labels, device)
+    finally:
+        if workers:  # a traceback would keep them alive, and Python's SIGTERM at exit does not end them
+            results._shutdown_workers()  # type: ignore[attr-defined]
 
 
 @contextmanager

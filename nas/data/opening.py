@@ -15,10 +15,10 @@ from nas.config import Config, DataConfig
 from nas.data.augmentation import Augmentation, Normalisation
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.cifar import RELEASES, cifar_sources
-from nas.data.decoding import Decoder, Unreadable
+from nas.data.decoding import Decoder
 from nas.data.file_index import indexed_sources
 from nas.data.loading import Job, load
-from nas.data.sources import ArraySource, DatasetSource, Sources, dataset_sources, embedded_sources
+from nas.data.sources import ArraySource, DatasetSource, Sources, Unreadable, dataset_sources, embedded_sources
 from nas.data.splits import Split
 from nas.data.survey import survey
 from nas.errors import InputError
@@ -61,10 +61,7 @@ class Data:
             return
         for name in self.splits.keys() & names:
             split, source = self.splits[name], self.splits[name].source
-            if isinstance(source, ArraySource) and source.images.shape[1:] == (
-                decoder.channels,
-                *decoder.size,
-            ):
+            if isinstance(source, ArraySource) and source.images.shape[1:] == (decoder.channels, *decoder.size):
                 images, labels = source.images[split.indices].to(self.device), split.labels
             else:
                 images, labels = self._decode(name)
@@ -130,6 +127,11 @@ def _sources(data: DataConfig, index: Path | None, fixed: bool, datasets: Sequen
     if data.name == "custom":
         raise InputError("This run's data came from Python. Pass the same `datasets` again, or name a folder.")
     if data.name == "fashion_mnist":
+        if data.root:
+            log.warning(
+                f"data.root is ignored, as data.name is the embedded set. For the images in {data.root}, "
+                "train with the `folder` recipe, or evaluate with --data."
+            )
         return embedded_sources()
     if data.name in RELEASES:
         return cifar_sources(data.name, Path(data.root or "data").expanduser())

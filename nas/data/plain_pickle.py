@@ -39,13 +39,7 @@ def _latin1(text: str, encoding: str = "latin1") -> bytes:
     return text.encode("latin1")
 
 
-_NUMPY = {
-    "dtype": _Dtype,
-    "ndarray": _Array,
-    "_reconstruct": _Array,
-    "_frombuffer": _from_buffer,
-    "scalar": _scalar,
-}
+_NUMPY = {"dtype": _Dtype, "ndarray": _Array, "_reconstruct": _Array, "_frombuffer": _from_buffer, "scalar": _scalar}
 
 
 class _Unpickler(pickle.Unpickler):

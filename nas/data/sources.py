@@ -19,6 +19,10 @@ from nas.progress import progress_bar
 Picture = Path | Image.Image | Tensor  # a tensor is (channels, height, width), of bytes or floats
 
 
+class Unreadable(Exception):
+    """An image that cannot be decoded. The message is the reason."""
+
+
 class Source(Protocol):
     @property
     def labels(self) -> np.ndarray: ...
@@ -81,11 +85,11 @@ class DatasetSource:
     def _read_labels(self) -> np.ndarray:
         size, targets = len(self.dataset), getattr(self.dataset, "targets", ())
         try:
-            if len(targets) != size or any(int(targets[i]) != int(self.dataset[i][1]) for i in (0, size - 1)):
+            if len(targets) != size or any(self._label(i) not in (None, int(targets[i])) for i in (0, size - 1)):
                 with progress_bar(f"reading the {self.split} labels", size) as advance:
                     targets = []
                     for index in range(size):
-                        targets.append(self.dataset[index][1])
+                        targets.append(self._label(index) or 0)  # an unreadable item's label is never used
                         advance(1)
             labels = np.array([float(target) for target in targets])
         except (TypeError, ValueError, KeyError, RuntimeError) as error:
@@ -94,9 +98,18 @@ class DatasetSource:
             raise InputError(f"The labels of the {self.split} data must be whole numbers from 0.")
         return labels.astype(np.int64)
 
+    def _label(self, index: int) -> float | None:
+        try:
+            return float(self.dataset[index][1])
+        except OSError:
+            return None
+
     def picture(self, index: int, seed: int = 0) -> Picture:
-        with _seeded(seed):  # the data set may augment its images itself
-            image = self.dataset[int(index)][0]
+        try:
+            with _seeded(seed):  # the data set may augment its images itself
+                image = self.dataset[int(index)][0]
+        except OSError as error:  # as Pillow raises
+            raise Unreadable(str(error)) from None
         if isinstance(image, Image.Image):
             return image
         if isinstance(image, str | os.PathLike):
@@ -145,18 +158,7 @@ def dataset_sources(train: Any, test: Any = None, validation: Any = None) -> Sou
 
 
 def embedded_sources() -> Sources:
-    classes = [
-        "T-shirt/top",
-        "Trouser",
-        "Pullover",
-        "Dress",
-        "Coat",
-        "Sandal",
-        "Shirt",
-        "Sneaker",
-        "Bag",
-        "Ankle boot",
-    ]
+    classes = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
     with np.load(Path(__file__).parent / "fashion_mnist" / "images.npz") as arrays:
         train, test = (
             ArraySource(torch.from_numpy(arrays[f"{split}_images"]), arrays[f"{split}_labels"].astype(np.int64))

@@ -8,7 +8,8 @@ import torch
 
 from nas.config import DataConfig
 from nas.data.augmentation import to_unit_range
-from nas.data.decoding import Decoder, Unreadable, shape_of
+from nas.data.decoding import Decoder, shape_of
+from nas.data.sources import Unreadable
 from nas.data.splits import Split
 from nas.errors import InputError
 from nas.seeds import permutation

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nas.engine.sources import Fan, Weights, fans, mixing_table
-from nas.engine.stages import Chain, Kind, Stage, spatial_filters
+from nas.engine.stages import Chain, Stage, spatial_filters
 from nas.models.supernet import CellMixing, SearchCell
 
 
@@ -155,8 +155,5 @@ def _filter(x: Tensor, stages: Sequence[Stage]) -> Tensor:
 
 
 def _pool(x: Tensor, stage: Stage) -> Tensor:
-    if stage.kind == Kind.MAX_POOL:
-        x = F.max_pool2d(x, 3, stage.stride, padding=1)
-    elif stage.kind == Kind.AVERAGE_POOL:
-        x = F.avg_pool2d(x, 3, stage.stride, padding=1, count_include_pad=False)
+    x = x if stage.pool is None else stage.pool(x)
     return x if stage.norm is None else stage.norm(x)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nas.layers import CircularConv2d, OptimalSeparableConv2d
-from nas.layers.blocks import DepthwiseSeparable, FactorizedReduce, ReluConvNorm
+from nas.layers.blocks import AveragePool, DepthwiseSeparable, FactorizedReduce, ReluConvNorm
 
 
 class Kind(IntEnum):
@@ -37,6 +37,7 @@ class Stage:
     spatial: Callable[[], Tensor] | None = None  # (filters, fan_in, K, K)
     pointwise: Callable[[], Tensor] | None = None  # (out_channels, filters, 1, 1)
     circular: CircularConv2d | None = None  # its B is yet to be multiplied into `spatial`
+    pool: nn.Module | None = None
     norm: nn.BatchNorm2d | None = None
 
     @property
@@ -83,18 +84,13 @@ def _stage(module: nn.Module, channels: int) -> Stage | None:
     if type(module) is ReluConvNorm and type(module.norm) is nn.BatchNorm2d and _usual(module.norm):
         stage = _convolution(module.conv)
         return replace(stage, norm=module.norm) if stage and stage.in_channels == channels else None
-    for stride in (1, 2):
-        for kind, pool in (
-            (Kind.MAX_POOL, nn.MaxPool2d(3, stride, padding=1)),
-            (Kind.AVERAGE_POOL, nn.AvgPool2d(3, stride, padding=1, count_include_pad=False)),
-        ):
-            if type(module) is type(pool) and _settings(module) == _settings(pool):
-                return Stage(kind, channels, channels, kernel=3, stride=stride)
+    if type(module) is AveragePool and isinstance(module.stride, int) and module.stride in (1, 2):
+        return Stage(Kind.AVERAGE_POOL, channels, channels, kernel=3, stride=module.stride, pool=module)
+    if type(module) is nn.MaxPool2d and isinstance(module.stride, int) and module.stride in (1, 2):
+        settings = module.kernel_size, module.padding, module.dilation, module.ceil_mode, module.return_indices
+        if settings == (3, 1, 1, False, False):
+            return Stage(Kind.MAX_POOL, channels, channels, kernel=3, stride=module.stride, pool=module)
     return None
-
-
-def _settings(module: nn.Module) -> dict[str, object]:
-    return {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
 
 
 def _usual(norm: nn.BatchNorm2d) -> bool:

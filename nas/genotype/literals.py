@@ -59,8 +59,7 @@ def genotype_definitions(statements: list[ast.stmt]) -> dict[str, Definition]:
                     scope[name] = Definition(definition.value, definition.line, definition.is_genotype or was_genotype)
         for name in (scope.keys() & set(_changed_names(statement))) - set(names):
             error = SourceError(
-                f"{name} is changed by code, which is never run. Print the genotype, and give that.",
-                statement.lineno,
+                f"{name} is changed by code, which is never run. Print the genotype, and give that.", statement.lineno
             )
             scope[name] = Definition(error, statement.lineno, scope[name].is_genotype)
     return {name: definition for name, definition in scope.items() if definition.is_genotype}

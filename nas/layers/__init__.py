@@ -1,12 +1,6 @@
 """Plain `nn.Module`s that know nothing of search."""
 
-from nas.layers.circular import (
-    LAYOUTS,
-    CircularConv2d,
-    IntegratedConv2d,
-    interpolation_matrix,
-    sample_points,
-)
+from nas.layers.circular import LAYOUTS, CircularConv2d, IntegratedConv2d, interpolation_matrix, sample_points
 from nas.layers.convert import convert_convolutions, fold_convolutions
 from nas.layers.factory import KINDS, SQUARE, ConvFactory
 from nas.layers.initialise import initialise_convolutions

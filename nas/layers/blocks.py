@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# CUDA's channels-last gradient of an average pool ignores the padding in 2.11. It is right in 2.14.
+_CHANNELS_LAST_POOL_IS_WRONG = torch.__version__ < "2.14"
+
 
 class ReluConvNorm(nn.Module):
     def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
@@ -38,6 +41,18 @@ class FactorizedReduce(nn.Module):
         if odd_height or odd_width:
             moved = F.pad(x, (0, odd_width, 0, odd_height))[:, :, 1:, 1:]
         return torch.cat([self.aligned(x), self.shifted(moved)], dim=1)
+
+
+class AveragePool(nn.AvgPool2d):
+    """3×3, with the padding left out of the count."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__(3, stride, padding=1, count_include_pad=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_cuda and _CHANNELS_LAST_POOL_IS_WRONG and not input.is_contiguous():
+            return super().forward(input.contiguous()).contiguous(memory_format=torch.channels_last)
+        return super().forward(input)
 
 
 class Zero(nn.Module):

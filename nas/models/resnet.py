@@ -67,9 +67,7 @@ class CifarResNet(nn.Module):
         widths = stage_widths(width)
         channels = widths[0]
         self.stem = nn.Sequential(
-            conv.for_stem()(in_channels, channels, kernel_size),
-            nn.BatchNorm2d(channels),
-            nn.ReLU(inplace=True),
+            conv.for_stem()(in_channels, channels, kernel_size), nn.BatchNorm2d(channels), nn.ReLU(inplace=True)
         )
         self.blocks = nn.Sequential()
         for stage, out_channels in enumerate(widths):

@@ -83,11 +83,7 @@ class Stem(nn.Module):
 
 def slots(layout: Layout, stem_channels: int, normal_outputs: int, reduce_outputs: int) -> Iterator[Slot]:
     """Each cell's place, given how many nodes the two kinds of cell concatenate."""
-    inputs, channels, after_reduction = (
-        (stem_channels, stem_channels),
-        layout.channels,
-        layout.stem == "large",
-    )
+    inputs, channels, after_reduction = ((stem_channels, stem_channels), layout.channels, layout.stem == "large")
     for index in range(layout.cells):
         reduction = index in (layout.cells // 3, 2 * layout.cells // 3)
         channels *= 2 if reduction else 1

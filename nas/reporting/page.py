@@ -47,10 +47,7 @@ def write_comparison(folders: Sequence[RunFolder], path: Path, csv_path: Path) -
             ("test_top1", "Test top-1 (%)"),
         )
     ]
-    body = [
-        sections.section("Results", table.html()),
-        sections.section("Training, by epoch", sections.grid(charts)),
-    ]
+    body = [sections.section("Results", table.html()), sections.section("Training, by epoch", sections.grid(charts))]
     _write_page(path, "Comparison", f"{len(folders)} runs", body)
     write_atomically(csv_path, table.csv().encode(errors="replace"))
 

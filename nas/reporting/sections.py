@@ -45,12 +45,12 @@ def study_section(study: Record) -> str:
     if not study.get("groups"):
         return ""
     rows = [
-        (group["name"], trial["run"], trial["seed"], trial["top1"], trial["parameters"], trial["macs"])
+        (group["name"], trial["run"], trial["seed"], group["split"], trial["top1"], trial["parameters"], trial["macs"])
         for group in study["groups"]
         for trial in group["trials"]
     ]
     verdicts = (f"<p>{escape(verdict)}</p>" for verdict in study["verdicts"])
-    trials = Table(("cells", "run", "seed", "top-1 (%)", "parameters", "MACs"), rows)
+    trials = Table(("cells", "run", "seed", "scored on", "top-1 (%)", "parameters", "MACs"), rows)
     return section("Study", study_table(study).html(), *verdicts, trials.html())
 
 
@@ -120,9 +120,7 @@ def setup_section(folder: RunFolder) -> str:
     ]
     config = f"<pre>{escape(folder.config_file.read_text(encoding='utf-8'))}</pre>"
     return section(
-        "Setup",
-        Table(("", ""), rows).html(),
-        f"<details><summary>Resolved config</summary>{config}</details>",
+        "Setup", Table(("", ""), rows).html(), f"<details><summary>Resolved config</summary>{config}</details>"
     )
 
 

@@ -56,15 +56,7 @@ def spread(mean: float, deviation: float | None, digits: int = 2) -> str:
 def study_table(study: Result) -> Table:
     header = ("cells", "runs", "epochs", "scored on", "top-1 (%)", "mean parameters", "mean MACs")
     rows = [
-        (
-            g["name"],
-            len(g["trials"]),
-            g["epochs"],
-            g["split"],
-            spread(g["mean"], g["std"]),
-            g["parameters"],
-            g["macs"],
-        )
+        (g["name"], len(g["trials"]), g["epochs"], g["split"], spread(g["mean"], g["std"]), g["parameters"], g["macs"])
         for g in study["groups"]
     ]
     return Table(header, rows)
@@ -87,11 +79,7 @@ def prediction_table(predictions: list[Result]) -> Table:
 
 def robustness_table(result: Result) -> Table:
     rows = [
-        (
-            group["name"],
-            kind,
-            *(spread(*pair, digits=1) for pair in zip(errors["mean"], errors["std"], strict=True)),
-        )
+        (group["name"], kind, *(spread(*pair, digits=1) for pair in zip(errors["mean"], errors["std"], strict=True)))
         for group in result["groups"]
         for kind, errors in group["errors"].items()
     ]

@@ -45,12 +45,7 @@ class Gradient:
     """
 
     def __init__(
-        self,
-        loss: Loss,
-        wanted: Sequence[Tensor],
-        compute: Compute,
-        frozen: Sequence[Tensor] = (),
-        exact: bool = False,
+        self, loss: Loss, wanted: Sequence[Tensor], compute: Compute, frozen: Sequence[Tensor] = (), exact: bool = False
     ) -> None:
         self.loss, self.wanted, self.compute, self.frozen, self.exact = loss, wanted, compute, frozen, exact
         self.run = compute.replayer.wrap(self._pass) if compute.replayer else self._pass

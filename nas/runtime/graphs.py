@@ -9,7 +9,7 @@ a replay reads the generator's seed afresh.
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -25,7 +25,9 @@ class Replayer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.failed = False
-        self.pool: Any = None  # shared by all graphs, which is safe as each result is copied out at once
+        self.pool = (
+            torch.cuda.graph_pool_handle()
+        )  # shared by all graphs, which is safe as each result is copied out at once
         self.stream = torch.cuda.Stream(device)
 
     def wrap(self, function: Pass) -> Pass:
@@ -62,8 +64,11 @@ class Replayer:
         except RuntimeError as error:
             # A capture that breaks off leaves the generator in its capturing state.
             generator.graphsafe_set_state(random_state)
+            with suppress(RuntimeError):  # and the allocator still filling the graphs' pool
+                torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
             self.failed = True
-            log.warning(f"CUDA graph capture failed, so steps run eagerly: {str(error).splitlines()[0]}")
+            reason = str(error.__context__ or error).partition("\n")[0]  # ending a broken capture raises again
+            log.warning(f"CUDA graph capture failed, so steps run eagerly: {reason}")
             return function
 
     def _capture(self, function: Pass, inputs: tuple[Tensor, ...]) -> Pass:
@@ -75,7 +80,6 @@ class Replayer:
             torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
         ):
             fixed_result = function(*fixed_inputs)
-        self.pool = graph.pool()
 
         def replay(*values: Tensor) -> Tensor:
             for fixed, value in zip(fixed_inputs, values, strict=True):

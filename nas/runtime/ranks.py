@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nas.errors import InputError, RunError
+from nas.errors import InputError, Paused, RunError
 
 T = TypeVar("T")
 
@@ -89,6 +89,19 @@ def join_ranks(device: torch.device) -> Ranks:
         return Ranks()
     host_group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_TIMEOUT)
     return Ranks(dist.get_rank(), dist.get_world_size(), host_group)
+
+
+@contextmanager
+def leaving_at_once_on_failure() -> Iterator[None]:
+    """An orderly exit would wait for ranks that are themselves waiting for this one."""
+    try:
+        yield
+    except Paused:
+        raise
+    except BaseException:
+        if dist.is_initialized() and dist.get_backend() != "gloo":
+            atexit.unregister(_leave)
+        raise
 
 
 def _leave() -> None:

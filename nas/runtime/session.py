@@ -18,7 +18,7 @@ from nas.data.opening import Data, open_data
 from nas.errors import InputError, RunError
 from nas.run_folder import RunFolder
 from nas.runtime.hardware import choose_device, describe_device, loader_workers, tuned_for, uses_bfloat16
-from nas.runtime.ranks import Ranks, join_ranks
+from nas.runtime.ranks import Ranks, join_ranks, leaving_at_once_on_failure
 from nas.runtime.stopping import Stopper
 
 log = logging.getLogger("nas")
@@ -39,10 +39,7 @@ class Session:
 
 @contextmanager
 def open_session(
-    config: Config,
-    folder: RunFolder,
-    check: Callable[[Config, RunFolder], None],
-    datasets: Sequence[Any] | None = None,
+    config: Config, folder: RunFolder, check: Callable[[Config, RunFolder], None], datasets: Sequence[Any] | None = None
 ) -> Iterator[Session]:
     """`check` may refuse the resolved config, before anything in the folder changes."""
     device = choose_device(config.device)
@@ -53,6 +50,7 @@ def open_session(
     data: Data | None = None
     with ExitStack() as stack:
         stack.enter_context(tuned_for(config, device))
+        stack.enter_context(leaving_at_once_on_failure())
         stack.enter_context(_memory_advice())
 
         def set_up() -> tuple[Config, RunFolder]:

@@ -33,11 +33,7 @@ def op_scores(alpha: Tensor, beta: Tensor | None, nodes: int, methods: Sequence[
 
 
 def derive_genotype(
-    scores: np.ndarray,
-    ops: Sequence[str],
-    nodes: int,
-    max_skips: int | None = None,
-    budget: Budget | None = None,
+    scores: np.ndarray, ops: Sequence[str], nodes: int, max_skips: int | None = None, budget: Budget | None = None
 ) -> Genotype:
     """Each node keeps its two best edges, each with its best op. `scores` is (2, edges, ops).
 

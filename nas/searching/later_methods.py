@@ -64,6 +64,11 @@ class HessianWatch(Method):
     factor: Positive = 1.3
     images: Annotated[Count, Field(ge=2)] | None = None  # by default, one batch
 
+    def check(self, settings: SearchConfig) -> None:
+        needed = self.every * (self.lookback + 1 if self.stop else 1)
+        if settings.epochs - settings.warmup_epochs < needed:
+            raise ValueError(f"it needs {needed} epochs after warm-up. Raise search.epochs, or lower its `every`.")
+
     def review(self, search: SearchEpoch) -> dict[str, float]:
         if search.searched_epochs < 1 or search.searched_epochs % self.every:
             return {}

@@ -79,10 +79,7 @@ def perturbation_scores(
             searcher.edge_mask[kind, least_missed] = 0
             inputs.remove(least_missed)
 
-    decisions: list[tuple[Callable[[int, int], None], int]] = [
-        (decide_op, len(edges)),
-        (decide_inputs, nodes - 1),
-    ]
+    decisions: list[tuple[Callable[[int, int], None], int]] = [(decide_op, len(edges)), (decide_inputs, nodes - 1)]
     with progress_bar("perturbation", rounds) as advance:
         for decide, count in decisions:
             orders = [permutation(derive_seed(searcher.seed, kind, count), count) for kind in range(2)]

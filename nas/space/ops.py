@@ -3,7 +3,7 @@
 from torch import nn
 
 from nas.layers import ConvFactory, OptimalSeparableConv2d
-from nas.layers.blocks import DepthwiseSeparable, FactorizedReduce, ReluConvNorm, Zero
+from nas.layers.blocks import AveragePool, DepthwiseSeparable, FactorizedReduce, ReluConvNorm, Zero
 from nas.layers.optimal_plan import plan_convolution
 from nas.space.registry import OpContext, register_op
 
@@ -24,7 +24,7 @@ def max_pool(channels: int, stride: int, context: OpContext) -> nn.Module:
 
 @register_op("avg_pool_3x3")
 def average_pool(channels: int, stride: int, context: OpContext) -> nn.Module:
-    pool = nn.AvgPool2d(3, stride, padding=1, count_include_pad=False)
+    pool = AveragePool(stride)
     return nn.Sequential(pool, context.norm(channels)) if context.searching else pool
 
 

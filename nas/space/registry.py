@@ -70,10 +70,11 @@ def _is_users(name: str) -> bool:
 
 
 def _check_shape(name: str, channels: int, stride: int) -> None:
+    given = (channels, 8, 7)
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        shape = build_op(name, channels, stride, OpContext())(torch.zeros(2, channels, 8, 8)).shape[1:]
-    if shape != (expected := (channels, 8 // stride, 8 // stride)):
+        shape = build_op(name, channels, stride, OpContext())(torch.zeros(2, *given)).shape[1:]
+    if shape != (expected := given if stride == 1 else (channels, 4, 4)):
         raise InputError(
-            f"At stride {stride}, op '{name}' turns {(channels, 8, 8)} into {tuple(shape)}, not {expected}. "
-            "Make it keep the width, use the stride, and pad."
+            f"At stride {stride}, op '{name}' turns {given} into {tuple(shape)}, not {expected}. "
+            "Make it keep the width, use the stride, and pad so that an odd side rounds up."
         )

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.errors import InputError
+from nas.runtime.hardware import full_float32
 from nas.runtime.ranks import Ranks
 
 
@@ -41,7 +42,8 @@ def score(
     for images, labels in batches:
         if not len(images):
             continue
-        logits = network(prepare(images).to(memory_format=torch.channels_last))
+        with full_float32(images.device):
+            logits = network(prepare(images).to(memory_format=torch.channels_last))
         hits = logits.topk(min(5, classes)).indices == labels[:, None]
         losses = F.cross_entropy(logits, labels, reduction="none")
         rows = torch.stack([torch.ones_like(losses), hits[:, 0], hits.any(dim=1), losses], dim=1)

@@ -46,6 +46,7 @@ def bench(cases: Sequence[str] = (), overrides: Overrides = (), *, steps: int = 
     """Times steps of the product and of the textbook baseline in turn, each in its own process."""
     if steps < 1:
         raise InputError(f"--steps is {steps}, but must be at least 1.")
+    cases = [cases] if isinstance(cases, str) else cases
     for name in cases:
         if name not in CASES:
             raise InputError(f"Unknown benchmark case '{name}'. {suggest(name, CASES)}")
@@ -54,11 +55,7 @@ def bench(cases: Sequence[str] = (), overrides: Overrides = (), *, steps: int = 
     # Untimed: the first step makes plans; on CUDA, later ones tune cuDNN and capture graphs.
     warm_up = 4 if device.type == "cuda" else 1
     results = [_compare(name, config, warm_up, steps) for name, config in configs.items()]
-    return {
-        "version": 1,
-        "hardware": f"{describe_device(device)}, torch {torch.__version__}",
-        "cases": results,
-    }
+    return {"version": 1, "hardware": f"{describe_device(device)}, torch {torch.__version__}", "cases": results}
 
 
 def _config(case: Case, overrides: Overrides) -> Config:

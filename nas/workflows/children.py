@@ -94,11 +94,7 @@ def local_ranks(config: Config) -> int:
 def run_on_ranks(command: str, config: Config, genotype: Genotype | None, folder: RunFolder, ranks: int) -> int:
     """Returns the stop signal that the ranks obeyed, or 0."""
     with children(ranks) as group:
-        shared = {
-            "WORLD_SIZE": str(ranks),
-            "LOCAL_WORLD_SIZE": str(ranks),
-            RENDEZVOUS: f"file://{group.scratch}/meet",
-        }
+        shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), RENDEZVOUS: f"file://{group.scratch}/meet"}
         for rank in map(str, range(ranks)):
             group.start(command, config, genotype, folder, RANK=rank, LOCAL_RANK=rank, **shared)
         group.wait_until(lambda: group.all_ended() or any(process.poll() for process in group.processes))

@@ -1,9 +1,7 @@
 """`nas cost`."""
 
-import os
 import time
 from dataclasses import asdict
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -15,28 +13,23 @@ from nas.data.opening import open_data
 from nas.genotype import Genotype, GenotypeSource
 from nas.layers import fold_convolutions
 from nas.models.building import build_network, input_shape, network_cost
-from nas.run_folder import RunFolder
 from nas.runtime.hardware import choose_device, synchronise
-from nas.workflows.preparing import choose_genotype, prepare_config
+from nas.workflows.preparing import choose_genotype, prepare_config, with_source_model
 
 _WARM_UP_PASSES, _TIMED_PASSES = 5, 30
 
 
 def cost(
-    config: ConfigSource,
-    overrides: Overrides = (),
-    *,
-    genotype: GenotypeSource | None = None,
-    latency: bool = False,
+    config: ConfigSource, overrides: Overrides = (), *, genotype: GenotypeSource | None = None, latency: bool = False
 ) -> dict[str, Any]:
     """`parameters` without the auxiliary head, and `macs` of convolutions and linear layers for one image.
 
     With `latency`, also the median milliseconds for one image in float32 on the config's device.
     """
     settings = prepare_config(config, overrides)
-    path = Path(config).expanduser() if isinstance(config, str | os.PathLike) else None
-    folder = RunFolder(path.parent if path.name == "config.yaml" else path) if path else None
-    cells = choose_genotype(settings, genotype, folder)
+    if settings.data.classes is None:  # a run's own config already has its source's model
+        settings = with_source_model(settings, None, genotype)
+    cells = choose_genotype(settings, genotype)
     data = settings.data
     if data.name in NAMED_SETS or (data.image_size and data.channels and data.classes):
         settings = with_facts(settings, NAMED_SETS.get(data.name, {}))

@@ -1,7 +1,6 @@
 """`nas derive`."""
 
 import logging
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from nas.files import PathLike, writing_output
 from nas.genotype import Genotype
 from nas.genotype.cells import KINDS
 from nas.models.building import network_cost
-from nas.run_folder import RunFolder
+from nas.run_folder import RunFolder, output_file
 from nas.runtime.checkpoints import is_finished, restore
 from nas.runtime.gradients import Compute
 from nas.runtime.hardware import tuned_for
@@ -55,11 +54,7 @@ def derive(
         raise InputError(f"--epoch must be from 0 to {epochs - 1}, and cannot go with --perturb, which uses the last.")
     if tuning_epochs < 0 or (max_skips or 0) < 0:
         raise InputError("--tuning-epochs and --max-skips cannot be negative.")
-    path = None if out is None else Path(out).expanduser()
-    if path and path.is_dir():
-        path /= "genotype.json"
-    if path and path.resolve() == folder.genotype_file.resolve():
-        raise InputError(f"{path} is the run's own genotype. Choose another --out.")
+    path = None if out is None else output_file(out, "genotype.json")
     config = config if max_skips is None else config.updated({"search.max_skips": max_skips})
     check_limits(config)
 

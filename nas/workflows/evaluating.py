@@ -1,7 +1,8 @@
 """`nas evaluate` and `nas predict`."""
 
-import os
+import logging
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,21 @@ from torch import Tensor
 from nas.config import Overrides
 from nas.data.augmentation import Normalisation
 from nas.data.batches import evaluation_batches
-from nas.data.decoding import Decoder, Unreadable
-from nas.data.folders import image_files, list_classes, split_folders, subfolders
+from nas.data.decoding import Decoder
+from nas.data.folders import held_out_folder, image_files, list_classes, subfolders
 from nas.data.opening import Data
+from nas.data.sources import Unreadable
 from nas.data.splits import Split
 from nas.errors import InputError
-from nas.files import PathLike
+from nas.files import PathLike, Paths, as_paths
 from nas.progress import progress_bar
 from nas.run_folder import RunFolder
 from nas.runtime.hardware import loader_workers
 from nas.training.scoring import Scores, score
 from nas.training.stored import load_model
 from nas.workflows.reopening import stored_config, stored_data
+
+log = logging.getLogger("nas")
 
 _BATCH_SIZE = 64
 
@@ -32,7 +36,7 @@ class TrainedRun:
 
     def __init__(self, run: PathLike, overrides: Overrides = ()) -> None:
         self.folder = RunFolder.existing(run)
-        self.config, self.device = stored_config(self.folder, overrides)
+        self.config, self.device = stored_config(self.folder, overrides, free=("data.limit",))
         self.network = load_model(run).to(self.device)
         self.normalise = Normalisation(self.config.data, self.device)
         self.classes = self.folder.classes()
@@ -42,11 +46,7 @@ class TrainedRun:
         if root is None:
             return stored_data(self.folder, self.config, self.device)
         root = Path(root).expanduser()
-        splits = split_folders(root)
-        folder = next(
-            (splits[name] for name in ("test", "validation") if name in splits and subfolders(splits[name])),
-            root,
-        )
+        folder = held_out_folder(root)
         known: list[str] | None = self.classes
         names = [child.name for child in subfolders(folder)]
         if self.folder.read("data.json").get("unnamed") and len(names) == len(self.classes):
@@ -86,34 +86,31 @@ def evaluate(run: PathLike, overrides: Overrides = (), *, data: PathLike | None 
 
 
 @torch.no_grad()
-def predict(
-    run: PathLike, images: PathLike | Iterable[PathLike], *, top: int = 3, device: str = "auto"
-) -> list[dict[str, Any]]:
+def predict(run: PathLike, images: Paths, *, top: int = 3, device: str = "auto") -> list[dict[str, Any]]:
     """For each image file, or each in a folder: its `top` likeliest classes, with their probabilities."""
     if top < 1:
         raise InputError(f"--top is {top}, but must be at least 1.")
     trained = TrainedRun(run, {"device": device})
-    given = [Path(image).expanduser() for image in ([images] if isinstance(images, str | os.PathLike) else images)]
-    files = [
-        file for path in given for file in ([path / name for name in image_files(path)] if path.is_dir() else [path])
-    ]
-    if not files:
-        raise InputError(f"There are no image files in {', '.join(map(str, given))}.")
-    decoder, predictions = Decoder.of(trained.config.data), []
-    for start in range(0, len(files), _BATCH_SIZE):
-        chunk = files[start : start + _BATCH_SIZE]
-        batch = torch.stack([_decode(decoder, file) for file in chunk]).to(trained.device)
+    decoded = _decode(as_paths(images), Decoder.of(trained.config.data))
+    predictions = []
+    while chunk := list(islice(decoded, _BATCH_SIZE)):
+        batch = torch.stack([image for _, image in chunk]).to(trained.device)
         best = trained.network(trained.normalise(batch)).softmax(dim=1).topk(min(top, len(trained.classes)))
-        for file, labels, chances in zip(chunk, best.indices.tolist(), best.values.tolist(), strict=True):
-            guesses = [
-                {"class": trained.classes[label], "probability": p} for label, p in zip(labels, chances, strict=True)
-            ]
+        for (file, _), labels, chances in zip(chunk, best.indices.tolist(), best.values.tolist(), strict=True):
+            guesses = [{"class": trained.classes[i], "probability": p} for i, p in zip(labels, chances, strict=True)]
             predictions.append({"image": str(file), "classes": guesses})
+    if not predictions:
+        raise InputError("There is no readable image among those given.")
     return predictions
 
 
-def _decode(decoder: Decoder, file: Path) -> Tensor:
-    try:
-        return decoder(file)
-    except Unreadable as error:
-        raise InputError(f"Cannot read {file}: {error}.") from None
+def _decode(paths: list[Path], decoder: Decoder) -> Iterator[tuple[Path, Tensor]]:
+    """An unreadable file is skipped if it was found in a folder, and refused if it was named."""
+    for path in paths:
+        for file in [path / name for name in image_files(path)] if path.is_dir() else [path]:
+            try:
+                yield file, decoder(file)
+            except Unreadable as error:
+                if file == path:
+                    raise InputError(f"Cannot read {file}: {error}.") from None
+                log.warning(f"Skipping {file}: {error}.")

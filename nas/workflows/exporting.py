@@ -15,7 +15,7 @@ from nas.data.decoding import CENTRE_SHARE
 from nas.errors import InputError, suggest
 from nas.files import PathLike, write_atomically, writing_output
 from nas.models.building import input_shape
-from nas.run_folder import RunFolder
+from nas.run_folder import RunFolder, output_file
 from nas.training.stored import load_model, trained_setup
 
 
@@ -26,16 +26,15 @@ def export(run: PathLike, format: str | None = None, *, out: PathLike | None = N
     and the preprocessing. The format is by default the suffix of `out`, or `onnx`.
     """
     folder = RunFolder.existing(run)
-    path = folder.path / "export" if out is None else Path(out).expanduser()
-    is_folder = path.is_dir() or not path.suffix
-    format = format or ("onnx" if is_folder else path.suffix[1:])
+    path = output_file(out or folder.path / "export", f"model.{format or 'onnx'}")
+    suffix = path.suffix[1:]
+    format = format or suffix
     if format not in _WRITERS:
         raise InputError(f"Cannot export as '{format}'. {suggest(format, _WRITERS)}")
+    if suffix in _WRITERS and suffix != format:
+        raise InputError(f"--format is {format}, but --out ends in .{suffix}. Make them agree.")
     if format == "onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("ONNX export needs two more packages: pip install onnx onnxscript")
-    path = path / f"model.{format}" if is_folder else path
-    if path.resolve().parent == folder.checkpoint("train").resolve().parent:
-        raise InputError(f"{path.parent} holds the run's checkpoints. Choose another --out.")
     network = load_model(run)
     example = torch.zeros(2, *input_shape(folder.config()))  # a batch of 1 would be taken as fixed
     content = _WRITERS[format](network, example, json.dumps(_description(folder)))

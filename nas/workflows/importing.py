@@ -1,7 +1,6 @@
 """`nas import`."""
 
 import logging
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 
 from nas.config import Config, Overrides
 from nas.data.catalog import NAMED_SETS, with_facts
-from nas.data.cifar import CIFAR10_CLASSES
+from nas.data.cifar import CIFAR10_CLASSES, RELEASES, cifar_folder
 from nas.data.opening import open_data
 from nas.errors import InputError
 from nas.files import PathLike
@@ -61,30 +60,35 @@ def import_checkpoint(
     log.info(
         f"Imported {layout.cells} cells of {layout.channels} channels, with the {layout.stem} stem and "
         f"{layout.classes} classes. Its data is taken to be '{config.data.name}', of size {config.data.image_size}, "
-        f"with mean {config.data.mean} and std {config.data.std}."
+        f"with mean {config.data.mean} and std {config.data.std}. Shapes cannot show that the genotype's inputs "
+        "and pools are the right ones: check the accuracy with `nas evaluate`."
     )
     return folder.read("result.json") | {"run": str(folder.path)}
 
 
 def _config(layout: Layout, overrides: Overrides, path: Path) -> tuple[Config, list[str]]:
-    nearest = "imagenet" if layout.stem == "large" else "cifar100" if layout.classes == 100 else "cifar10"
-    facts = NAMED_SETS[nearest]
-    is_named = (facts["classes"], facts["channels"]) == (layout.classes, layout.image_channels)
+    """The run's config, and its class names if they can be known."""
     model = {key: getattr(layout, key) for key in ("channels", "cells", "stem", "circular_layout")}
-    data = {
-        "name": nearest if is_named else "folder",
-        "classes": layout.classes,
-        "channels": layout.image_channels,
-    }
+    data = {"name": "custom", "classes": layout.classes, "channels": layout.image_channels}
     try:
         config = prepare_config({"data": data, "model": model}, overrides)
     except InputError as error:
         raise InputError(f"Cannot import {path}. {error}") from None
-    config = with_facts(config, NAMED_SETS.get(config.data.name, facts))
+    name: str = config.data.name
+    root = Path(config.data.root).expanduser().absolute() if config.data.root else None
+    nearest = "imagenet" if layout.stem == "large" else "cifar100" if layout.classes == 100 else "cifar10"
+    if name == "custom":  # not given
+        fits = (NAMED_SETS[nearest]["classes"], NAMED_SETS[nearest]["channels"]) == (
+            layout.classes,
+            layout.image_channels,
+        )
+        name = nearest if fits and not (root and nearest in RELEASES and not cifar_folder(nearest, root)) else "folder"
+    elif name not in ("folder", "imagenet") and NAMED_SETS[name]["classes"] != layout.classes:
+        raise InputError(f"{path} has {layout.classes} classes, which {name} has not. Set data.name=folder.")
+    config = config.updated({"data.name": name, "data.root": str(root) if root else None})
+    config = with_facts(config, NAMED_SETS.get(name, NAMED_SETS[nearest]))
     if layout_of(config, config.model) != layout or config.model.family != "cells":
         raise InputError(f"The network's settings are read from {path}, which has {layout}. Remove yours.")
-    if config.data.root:
-        config = config.updated({"data.root": os.path.abspath(os.path.expanduser(config.data.root))})
-    if config.data.root or config.data.name == "fashion_mnist":
+    if name == "fashion_mnist" or (root and (name not in RELEASES or cifar_folder(name, root))):
         return config, open_data(config, torch.device("cpu"))[1].classes
-    return config, list(CIFAR10_CLASSES) if config.data.name == "cifar10" else []
+    return config, list(CIFAR10_CLASSES) if name == "cifar10" else []

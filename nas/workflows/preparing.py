@@ -25,6 +25,9 @@ log = logging.getLogger("nas")
 def prepare_config(source: ConfigSource, overrides: Overrides) -> Config:
     config = load_config(source, overrides)
     load_plugins(config.plugins)
+    if ignored := config.model.ignored_keys():
+        keys = ", ".join(f"model.{key}" for key in ignored)
+        log.warning(f"{keys}: ignored by model.family={config.model.family} with model.kernel={config.model.kernel}.")
     return config
 
 
@@ -46,28 +49,30 @@ def check_limits(config: Config) -> None:
 
 
 def choose_genotype(config: Config, given: GenotypeSource | None, folder: RunFolder | None = None) -> Genotype | None:
-    """The one given, or else the run's own, that of the weights to start from, or the config's."""
+    """The one given, or else the run's own, or else the config's."""
     if config.model.family != "cells":
         if given is not None:
             raise InputError(f"model.family is {config.model.family}, which takes no genotype. Remove --genotype.")
         return None
     own = folder.genotype_file if folder and folder.stages_begun() and folder.genotype_file.exists() else None
-    source = given if given is not None else own or config.train.init_from or config.model.genotype
+    source = given if given is not None else own or config.model.genotype
     if source is None:
         raise InputError(
             "There is no genotype to build. Pass --genotype with a file, a search's run folder or a name from "
             "`nas list`; or use `nas run`, which searches first."
         )
     genotype = load_genotype(source)
+    if given is None and own is None:
+        log.info(f"The genotype is that of {source}.")
     check_ops(sorted(genotype.ops), "the genotype", config.model.channels)
     return genotype
 
 
-def with_source_model(config: Config, folder: RunFolder, genotype_given: GenotypeSource | None) -> Config:
+def with_source_model(config: Config, folder: RunFolder | None, genotype_given: GenotypeSource | None) -> Config:
     """Fine-tuning takes the network, and by default its input, from the run that it starts from."""
     if not config.train.init_from:
         return config
-    if folder.checkpoint("train").exists():
+    if folder and folder.checkpoint("train").exists():
         source = folder.config()  # the other run is no longer needed
     else:
         source, genotype = trained_setup(RunFolder.existing(config.train.init_from))

@@ -13,8 +13,7 @@ from nas.runtime.hardware import choose_device, loader_workers
 def stored_config(folder: RunFolder, overrides: Overrides, free: tuple[str, ...] = ()) -> tuple[Config, torch.device]:
     """Overrides may say how or where to run, or set the `free` keys.
 
-    The stored device is dropped, as the run may have moved; so are its plugins, since a run folder from
-    someone else must not choose code to run.
+    The stored device is dropped, as the run may have moved, and so are the stored plugins.
     """
     stored = folder.config().updated({"device": "auto", "plugins": ()})
     config = load_config(stored, overrides)

@@ -14,7 +14,7 @@ from nas.data.augmentation import to_unit_range
 from nas.data.distortion import rotate, shear
 from nas.data.opening import Data
 from nas.errors import InputError
-from nas.files import PathLike, write_atomically, write_json, writing_output
+from nas.files import PathLike, Paths, as_paths, write_atomically, write_json, writing_output
 from nas.progress import progress_bar
 from nas.reporting.page import distinct_names
 from nas.reporting.robustness_plot import robustness_plot
@@ -30,22 +30,23 @@ _DISTORTIONS = {"rotation": rotate, "shear": shear}
 
 
 def robustness(
-    *runs: PathLike, overrides: Overrides = (), out: PathLike | None = None, repeats: int = 3
+    runs: Paths, overrides: Overrides = (), *, out: PathLike | None = None, repeats: int = 3
 ) -> dict[str, Any]:
     """Test error with each image rotated, or sheared, by an angle uniform in [-a, a].
 
     Every run sees the same angles. Runs that differ only in their seed form one group, whose spread is over
     its runs; a lone run's is over the repeats. Writes `robustness.json` and `robustness.png` into `out`.
     """
-    if not runs or repeats < 1:
+    paths = as_paths(runs)
+    if not paths or repeats < 1:
         raise InputError("Give at least one trained run, and at least one repeat.")
-    trained = [TrainedRun(run, overrides) for run in runs]
+    trained = [TrainedRun(run, overrides) for run in paths]
     data = [run.test_data() for run in trained]
-    folder = Path(out).expanduser() if out else trained[0].folder.path if len(runs) == 1 else Path("robustness")
+    folder = Path(out).expanduser() if out else trained[0].folder.path if len(paths) == 1 else Path("robustness")
     with writing_output():
         folder.mkdir(parents=True, exist_ok=True)
     names = distinct_names([run.folder for run in trained])
-    with progress_bar("robustness", len(runs) * len(_DISTORTIONS) * (len(ANGLES) - 1)) as advance:
+    with progress_bar("robustness", len(paths) * len(_DISTORTIONS) * (len(ANGLES) - 1)) as advance:
         errors = [_errors(run, images, repeats, advance) for run, images in zip(trained, data, strict=True)]
 
     groups = []
@@ -56,10 +57,7 @@ def robustness(
             pairs = [
                 mean_and_deviation(row) for row in (table[0] if len(members) == 1 else table.mean(axis=2).T).tolist()
             ]
-            summary[kind] = {
-                "mean": [mean for mean, _ in pairs],
-                "std": [deviation for _, deviation in pairs],
-            }
+            summary[kind] = {"mean": [mean for mean, _ in pairs], "std": [deviation for _, deviation in pairs]}
         own = [names[member] for member in members]
         name = own[0] if len(own) == 1 else f"{own[0]} and {len(own) - 1} more seed(s)"
         groups.append({"name": name, "runs": own, "errors": summary})
@@ -79,10 +77,7 @@ def _errors(run: TrainedRun, data: Data, repeats: int, advance: Callable[[int], 
         for images, labels in run.batches(data):
             if len(labels):
                 draws = uniform_draws(seed, np.arange(seen, seen + len(labels)), 1)[:, 0]
-                yield (
-                    _DISTORTIONS[kind](to_unit_range(images), torch.from_numpy((2 * draws - 1) * angle)),
-                    labels,
-                )
+                yield (_DISTORTIONS[kind](to_unit_range(images), torch.from_numpy((2 * draws - 1) * angle)), labels)
                 seen += len(labels)
 
     clean = 100 - run.score(run.batches(data)).summary()["top1"]

@@ -1,5 +1,6 @@
 """`nas run`, `nas search` and `nas train`."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -116,6 +117,7 @@ def _execute(
 def _search(session: Session) -> Genotype:
     if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("search"))):
         run_stage(SearchStage(session), session)
+        gc.collect()  # the supernet and its graphs lie in reference cycles
     genotype = session.ranks.from_leader(lambda: load_genotype(session.folder.genotype_file))
     if session.ranks.leads:
         cost, model = network_cost(session.config, genotype), session.config.model

@@ -40,7 +40,8 @@ def study(
 ) -> dict[str, Any]:
     """Search with several seeds, compare the cells with random ones on held-out images, and retrain the best.
 
-    With `genotypes`, train each of those with several seeds instead. Returns `study.json`.
+    With `genotypes`, train each of those with several seeds instead; likewise a hand-designed network.
+    Returns `study.json`.
     """
     settings = preparing.prepare_config(config, overrides)
     if launched_ranks() > 1:
@@ -49,22 +50,25 @@ def study(
         raise InputError(
             "A study trains from scratch and tests its winner. Remove train.init_from and train.test_every."
         )
-    if not genotypes:
+    sources = [genotypes] if isinstance(genotypes, str | os.PathLike | Genotype) else genotypes
+    given = [(_name(source, n), preparing.choose_genotype(settings, source)) for n, source in enumerate(sources, 1)]
+    if settings.model.family != "cells":
+        given = [(settings.model.family, None)]
+    if not given:
         preparing.check_searchable(settings)
-    given = [
-        (_name(source, number), preparing.choose_genotype(settings, source))
-        for number, source in enumerate(genotypes, 1)
-    ]
+    compared = [genotype and genotype.to_dict() for _, genotype in given]
 
     def check(resolved: Config, folder: RunFolder) -> None:
         if set(folder.stages_begun()) & set(STAGES):
             raise InputError(f"{folder.path} holds a run, not a study. Choose another --out.")
+        if folder.stages_begun() and folder.read("study.json").get("compared", compared) != compared:
+            raise InputError(f"{folder.path} holds a study of other genotypes. Give the same, or choose another --out.")
         if not given:
             preparing.check_limits(resolved)
 
     folder = RunFolder.named(out, f"{preparing.recipe_name(config)}-study")
     with open_session(settings, folder, check) as session:
-        work = _Study(session.config, folder)
+        work = _Study(session.config, folder, compared)
         if given:
             work.compare(given)
         else:
@@ -92,10 +96,10 @@ def verdict(first: Group, second: Group) -> str:
 
 
 class _Study:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
+    def __init__(self, config: Config, folder: RunFolder, compared: list) -> None:
         self.config, self.folder = config, folder
         self.runner = TrialRunner(folder, config)
-        self.record: dict[str, Any] = {"groups": [], "verdicts": [], "finished": False}
+        self.record: dict[str, Any] = {"groups": [], "verdicts": [], "finished": False, "compared": compared}
 
     def search_and_choose(self) -> None:
         config, settings = self.config, self.config.study
@@ -108,7 +112,7 @@ class _Study:
         self._save()
         self.runner.run(searches)
 
-        epochs = settings.trial_epochs or math.ceil(config.train.epochs / 6)
+        epochs = min(settings.trial_epochs or math.ceil(config.train.epochs / 6), config.train.epochs)
         ramp = math.ceil(config.train.ramp_epochs * epochs / config.train.epochs)
         brief = held_out.updated({"train.epochs": epochs, "train.ramp_epochs": ramp, "train.test_every": None})
         searched = [
@@ -116,18 +120,11 @@ class _Study:
         ]
         random = [self._trial("random", brief, seed, random_genotype(config, seed)) for seed in seeds]
         self.runner.run(searched + random)
-        groups = [
-            self._group("searched", searched, "validation"),
-            self._group("random", random, "validation"),
-        ]
+        groups = [self._group("searched", searched, "validation"), self._group("random", random, "validation")]
         winner = max(searched + random, key=lambda trial: trial.folder.read("result.json")["val_top1"])
         search_seconds = round(sum(trial.folder.read("result.json")["search_seconds"] for trial in searches), 2)
         choice = f"The winner on the held-out images is {winner.folder.path.name}."
-        self.record |= {
-            "groups": groups,
-            "verdicts": [verdict(*groups), choice],
-            "winner": winner.folder.path.name,
-        }
+        self.record |= {"groups": groups, "verdicts": [verdict(*groups), choice], "winner": winner.folder.path.name}
         assert winner.genotype is not None
         winner.genotype.save(self.folder.genotype_file, chosen_from=winner.folder.path.name)
         render_cells(winner.genotype, self.folder.path / "cells")
@@ -140,19 +137,19 @@ class _Study:
         self._finish(final)
 
     def compare(self, genotypes: Sequence[tuple[str, Genotype | None]]) -> None:
-        trials = [self._seeds(f"genotype{number}", genotype) for number, (_, genotype) in enumerate(genotypes, 1)]
+        trials = [
+            self._seeds(f"genotype{number}" if genotype else "seed", genotype)
+            for number, (_, genotype) in enumerate(genotypes, 1)
+        ]
         self._save()
         self.runner.run([trial for group in trials for trial in group])
         groups = [self._group(name, group, "test") for (name, _), group in zip(genotypes, trials, strict=True)]
         self.record |= {"groups": groups, "verdicts": [verdict(groups[0], other) for other in groups[1:]]}
-        self._finish(groups[0])
+        self._finish(groups[0] if len(groups) == 1 else None)
 
     def _trial(self, role: str, config: Config, seed: int, genotype: Genotype | None = None) -> Trial:
-        return Trial(
-            RunFolder(self.folder.path / "trials" / f"{role}-{seed}"),
-            config.updated({"seed": seed}),
-            genotype,
-        )
+        folder = RunFolder(self.folder.path / "trials" / f"{role}-{seed}")
+        return Trial(folder, config.updated({"seed": seed}), "search" if role == "search" else "train", genotype)
 
     def _seeds(self, role: str, genotype: Genotype | None) -> list[Trial]:
         first = self.config.seed
@@ -170,21 +167,15 @@ class _Study:
         mean, deviation = mean_and_deviation([row["top1"] for row in rows])
         costs = {key: round(fmean(row[key] for row in rows)) for key in ("parameters", "macs")}
         epochs = trials[0].config.train.epochs
-        return {
-            "name": name,
-            "split": split,
-            "epochs": epochs,
-            "mean": mean,
-            "std": deviation,
-            **costs,
-            "trials": rows,
-        }
+        return {"name": name, "split": split, "epochs": epochs, "mean": mean, "std": deviation, **costs, "trials": rows}
 
-    def _finish(self, headline: Group) -> None:
+    def _finish(self, headline: Group | None) -> None:
         seconds = round(sum(trial["train_seconds"] for group in self.record["groups"] for trial in group["trials"]), 2)
-        result = {"top1": headline["mean"], "top1_std": headline["std"], "train_seconds": seconds}
-        result |= {key: headline[key] for key in ("parameters", "macs")}
-        self.folder.write("result.json", result | {"search_seconds": self.record.get("search_seconds", 0)})
+        result = {"train_seconds": seconds, "search_seconds": self.record.get("search_seconds", 0)}
+        if headline:
+            result |= {"top1": headline["mean"], "top1_std": headline["std"]}
+            result |= {key: headline[key] for key in ("parameters", "macs")}
+        self.folder.write("result.json", result)
         self.record["finished"] = True
         self._save()
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from nas.config import Config
-from nas.errors import InputError, Paused
-from nas.genotype import Genotype, load_genotype
+from nas.errors import Paused
+from nas.genotype import Genotype
 from nas.run_folder import RunFolder
 from nas.runtime.checkpoints import is_finished
 from nas.workflows import running
@@ -24,16 +24,10 @@ log = logging.getLogger("nas")
 class Trial:
     folder: RunFolder
     config: Config
-    genotype: Genotype | None = None  # to retrain; without one, the trial is a search
-
-    @property
-    def stage(self) -> str:
-        return "train" if self.genotype else "search"
+    stage: str
+    genotype: Genotype | None = None
 
     def is_done(self) -> bool:
-        begun = self.folder.stages_begun()
-        if begun and self.genotype and self.genotype != load_genotype(self.folder.genotype_file):
-            raise InputError(f"{self.folder.path} holds another genotype. Give the same ones, or choose another --out.")
         return is_finished(self.folder.checkpoint(self.stage)) and bool(self.folder.read("result.json"))
 
 
@@ -44,8 +38,8 @@ class TrialRunner:
         self.folder, self.runtime = folder, config.runtime
         self.started, self.epochs_before = time.monotonic(), self._epochs_done()
         cards = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
-        asked = config.runtime.ranks if isinstance(config.runtime.ranks, int) and config.runtime.ranks > 1 else None
-        self.devices = [f"cuda:{card}" for card in range(cards)][:asked] or [config.device] * (asked or 1)
+        places = [f"cuda:{card}" for card in range(cards)] or [config.device]
+        self.devices = [places[slot % len(places)] for slot in range(config.study.parallel or len(places))]
 
     def run(self, trials: list[Trial]) -> None:
         waiting = [trial for trial in trials if not trial.is_done()]
@@ -55,7 +49,7 @@ class TrialRunner:
                 return
             for trial in waiting:
                 config = self._prepare(trial, self.devices[0])
-                if trial.genotype:
+                if trial.stage == "train":
                     running.train(config, genotype=trial.genotype, out=trial.folder.path)
                 else:
                     running.search(config, out=trial.folder.path)

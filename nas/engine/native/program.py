@@ -102,14 +102,7 @@ class Program:
                 sink_count = len(branch.sinks) if position == len(branch.chain) - 1 else 0
                 source_channel = -1 if position else branch.source_channel
                 values = [getattr(stage, name) for name in _SHAPE]
-                values += [
-                    height,
-                    width,
-                    source_channel,
-                    first_sink,
-                    sink_count,
-                    self.gathers[row].ctypes.data,
-                ]
+                values += [height, width, source_channel, first_sink, sink_count, self.gathers[row].ctypes.data]
                 table[_place(row, "kind") : _place(row, "result")] = values
                 height, width = -(-height // stage.stride), -(-width // stage.stride)
                 size = images * stage.out_channels * height * width
@@ -134,12 +127,7 @@ class Program:
         return table
 
     def launch(
-        self,
-        entry: str,
-        table: np.ndarray,
-        source: Tensor,
-        targets: Sequence[Tensor],
-        **tensors: Tensor | None,
+        self, entry: str, table: np.ndarray, source: Tensor, targets: Sequence[Tensor], **tensors: Tensor | None
     ) -> None:
         places = np.array([(target.data_ptr(), target.stride(0)) for target in targets], dtype=np.int64)
         call = _Call(
