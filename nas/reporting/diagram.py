@@ -12,7 +12,7 @@ from pathlib import Path
 import graphviz
 
 from nas.errors import InputError, NasError, suggest
-from nas.files import write_atomically
+from nas.files import write_atomically, writing_output
 from nas.genotype import Genotype
 from nas.genotype.cells import KINDS
 
@@ -82,11 +82,9 @@ def draw_cell(genotype: Genotype, kind: str, format: str) -> bytes:
 def render_cells(genotype: Genotype, out: Path, format: str = "svg") -> list[Path]:
     """Write `normal.*` and `reduce.*` into the folder `out`, and return their paths."""
     pictures = {out / f"{kind}.{format}": draw_cell(genotype, kind, format) for kind in KINDS}
-    for path, picture in pictures.items():
-        try:
+    with writing_output():
+        for path, picture in pictures.items():
             write_atomically(path, picture)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another folder.") from None
     return list(pictures)
 
 
