@@ -62,8 +62,6 @@ def choose_genotype(config: Config, given: GenotypeSource | None, folder: RunFol
             "`nas list`; or use `nas run`, which searches first."
         )
     genotype = load_genotype(source)
-    if given is None and own is None:
-        log.info(f"The genotype is that of {source}.")
     check_ops(sorted(genotype.ops), "the genotype", config.model.channels)
     return genotype
 

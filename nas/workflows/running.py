@@ -90,6 +90,8 @@ def _execute(
     else:
         config = preparing.with_source_model(config, folder, given)
         genotype = preparing.choose_genotype(config, given, folder)
+        if genotype and given is None and not folder.stages_begun():
+            log.info(f"The genotype is that of {config.model.genotype}.")
 
     def check(resolved: Config, folder: RunFolder) -> None:
         preparing.check_folder(folder, "search" in stages, genotype)

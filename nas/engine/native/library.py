@@ -31,6 +31,7 @@ def _load(real: str, compiler: str) -> ctypes.CDLL | None:
     flags = ["-std=c++17", "-O3", "-fopenmp", "-shared", "-fPIC", "-ffp-contract=fast", f"-DREAL={real}"]
     if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
         flags += ["-mavx2", "-mfma"]
+    _keep_freed_memory()
     sources = [path.read_text() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
     recipe = repr((compiler, flags, sources, platform.machine(), platform.libc_ver()))
     name = f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
@@ -49,6 +50,14 @@ def _load(real: str, compiler: str) -> ctypes.CDLL | None:
             "They need a C++17 compiler with OpenMP: install g++, or name one in CXX."
         )
         return None
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and each step would pay to fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
 
 
 def _compile_and_open(command: list[str], path: Path) -> ctypes.CDLL:
