@@ -92,11 +92,8 @@ class Checkpointer:
         self.saved_step = at.step
 
     def check_finite(self, at: Position, tensors: Iterable[Tensor]) -> None:
-        if (
-            not torch.cat([tensor.detach().flatten() for tensor in tensors if tensor.is_floating_point()])
-            .isfinite()
-            .all()
-        ):
+        values = torch.cat([tensor.detach().flatten() for tensor in tensors if tensor.is_floating_point()])
+        if not values.isfinite().all():
             epoch, step = divmod(at.step - 1, self.steps_per_epoch)
             raise RunError(
                 f"The loss or the weights became NaN or infinite by step {step + 1} of {self.stage} epoch "

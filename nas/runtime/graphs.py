@@ -25,9 +25,7 @@ class Replayer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.failed = False
-        self.pool = (
-            torch.cuda.graph_pool_handle()
-        )  # shared by all graphs, which is safe as each result is copied out at once
+        self.pool = torch.cuda.graph_pool_handle()  # safe to share, as each result is copied out at once
         self.stream = torch.cuda.Stream(device)
 
     def wrap(self, function: Pass) -> Pass:

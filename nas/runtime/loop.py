@@ -40,8 +40,8 @@ class Stage(Protocol):
         """More metrics for the epoch. With a true `stopped` among them, it is the last."""
 
 
-def run_stage(stage: Stage, session: Session) -> list[dict[str, Any]]:
-    """Runs the stage from its checkpoint, if it has one, to its end. Returns every epoch's metrics."""
+def run_stage(stage: Stage, session: Session) -> None:
+    """Runs the stage from its checkpoint, if it has one, to its end."""
     sums = torch.zeros(len(stage.scored), 3, dtype=torch.float64, device=session.device)
     checkpoints = Checkpointer(session, stage.name, stage.steps_per_epoch, lambda: stage.state() | {"sums": sums})
     at = checkpoints.resume()
@@ -82,7 +82,6 @@ def run_stage(stage: Stage, session: Session) -> list[dict[str, Any]]:
             place = f"at step {at.step:,} of {total:,} of the {stage.name} stage"
             advice = f"To go on, run the same command with --out {session.folder.path}."
             raise Paused(f"{pause} {place}. {advice}", pause.signal) from None
-    return at.history
 
 
 def _metrics(stage: Stage, at: Position, sums: Tensor) -> dict[str, Any]:
