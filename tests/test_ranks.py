@@ -41,8 +41,9 @@ CASES = {
 }
 
 SCRIPT = """
-import json, sys
+import json, sys, weakref
 import torch
+import torch.distributed as dist
 import nas
 from nas.searching.searcher import Searcher
 
@@ -51,9 +52,20 @@ def step_and_compare(self, *arguments, step=Searcher.step):
     assert torch.equal(*self.compute.ranks.gather(torch.cat([self.architecture.values, self.weights.values])))
     return scores
 
+def noting_its_group(collective):
+    def call(*arguments, group=None):
+        groups.append(weakref.ref(group or dist.group.WORLD))
+        return collective(*arguments, group=group)
+    return call
+
 Searcher.step = step_and_compare
+groups = []
+for name in ("all_reduce", "broadcast", "all_gather_object"):
+    setattr(dist, name, noting_its_group(getattr(dist, name)))
 for name, (command, (recipe, *settings)) in json.loads(sys.argv[1]).items():
     getattr(nas, command)(recipe, settings, out=f"{sys.argv[2]}/{name}")
+with open(f"{sys.argv[2]}/groups_alive_{dist.get_rank()}.json", "w") as file:
+    json.dump([group() is not None for group in groups], file)
 """
 
 
@@ -85,6 +97,12 @@ def test_each_test_image_counts_once_and_one_cpu_gets_the_same(two_ranks):
     alone, last = nas.evaluate(run), metrics(run)[-1]
     assert (last["test_images"], last["test_top1"]) == (43, alone["top1"])
     assert last["test_loss"] == pytest.approx(alone["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_no_group_that_carried_a_tensor_outlives_its_run(rank, two_ranks):
+    """Its threads could still be freeing that tensor when Python exits, which aborts the process."""
+    assert set(json.loads((two_ranks / f"groups_alive_{rank}.json").read_text())) == {False}
 
 
 def test_torchrun_prints_once_and_its_run_resumes_on_one_cpu(two_ranks, tmp_path, cli):

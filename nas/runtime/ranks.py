@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ _TIMEOUT = timedelta(hours=2)  # the others wait while the leader downloads or l
 class Ranks:
     rank: int = 0
     size: int = 1
-    host_group: Any = None  # gloo, so that agreeing on a flag never waits for a GPU
+    host_group: Callable[[], Any] = lambda: None  # gloo, so that agreeing on a flag never waits for a GPU
 
     @property
     def leads(self) -> bool:
@@ -33,27 +34,27 @@ class Ranks:
     def add_up(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             with _contact():
-                dist.all_reduce(tensor)
+                dist.all_reduce(tensor, group=self._group_for(tensor))
         return tensor
 
     def copy_from_leader(self, tensor: Tensor) -> None:
         if self.size > 1:
             with _contact():
-                dist.broadcast(tensor, 0)
+                dist.broadcast(tensor, 0, group=self._group_for(tensor))
 
     def greatest(self, number: int) -> int:
         if self.size == 1:
             return number
         shared = torch.tensor(number)
         with _contact():
-            dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group)
+            dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.host_group())
         return int(shared)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             with _contact():
-                dist.all_gather_object(values, value, group=self.host_group)
+                dist.all_gather_object(values, value, group=self.host_group())
         return values
 
     def from_leader(self, work: Callable[[], T]) -> T:
@@ -69,13 +70,39 @@ class Ranks:
             raise outcome
         return outcome
 
+    def _group_for(self, tensor: Tensor) -> Any:
+        return self.host_group() if tensor.is_cpu else None
+
 
 def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
-def join_ranks(device: torch.device) -> Ranks:
-    """The process group lasts until exit, since a second one cannot always meet at the same address."""
+@contextmanager
+def joined_ranks(device: torch.device) -> Iterator[Ranks]:
+    """The ranks of one run, with a gloo group of their own that ends with it.
+
+    A gloo thread that frees its last tensor while Python exits aborts the process. The threads are joined only
+    when nothing refers to their group, so ours is held weakly. The default group will not do: parts of torch
+    keep it in their default arguments.
+    """
+    _start_default_group(device)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        yield Ranks()
+        return
+    host_group = weakref.ref(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), host_group)
+    except BaseException as error:
+        if not isinstance(error, Paused) and dist.get_backend() != "gloo":
+            atexit.unregister(_leave)  # an orderly exit would wait for ranks that are waiting for this one
+        raise
+    finally:
+        dist.destroy_process_group(host_group())
+
+
+def _start_default_group(device: torch.device) -> None:
+    """It lasts until exit, since a second one cannot always meet at the same address."""
     if launched_ranks() > 1 and not dist.is_initialized():
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
@@ -85,23 +112,6 @@ def join_ranks(device: torch.device) -> Ranks:
             timeout=_TIMEOUT,
         )
         atexit.register(_leave)
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return Ranks()
-    host_group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=_TIMEOUT)
-    return Ranks(dist.get_rank(), dist.get_world_size(), host_group)
-
-
-@contextmanager
-def leaving_at_once_on_failure() -> Iterator[None]:
-    """An orderly exit would wait for ranks that are themselves waiting for this one."""
-    try:
-        yield
-    except Paused:
-        raise
-    except BaseException:
-        if dist.is_initialized() and dist.get_backend() != "gloo":
-            atexit.unregister(_leave)
-        raise
 
 
 def _leave() -> None:

@@ -18,7 +18,7 @@ from nas.data.opening import Data, open_data
 from nas.errors import InputError, RunError
 from nas.run_folder import RunFolder
 from nas.runtime.hardware import choose_device, describe_device, loader_workers, tuned_for, uses_bfloat16
-from nas.runtime.ranks import Ranks, join_ranks, leaving_at_once_on_failure
+from nas.runtime.ranks import Ranks, joined_ranks
 from nas.runtime.stopping import Stopper
 
 log = logging.getLogger("nas")
@@ -44,13 +44,12 @@ def open_session(
     """`check` may refuse the resolved config, before anything in the folder changes."""
     device = choose_device(config.device)
     uses_bfloat16(config.runtime.precision, device)
-    ranks = join_ranks(device)
-    stopper = Stopper(config.runtime, ranks)
     workers = loader_workers(config.runtime.workers)
     data: Data | None = None
     with ExitStack() as stack:
+        ranks = stack.enter_context(joined_ranks(device))
+        stopper = Stopper(config.runtime, ranks)
         stack.enter_context(tuned_for(config, device))
-        stack.enter_context(leaving_at_once_on_failure())
         stack.enter_context(_memory_advice())
 
         def set_up() -> tuple[Config, RunFolder]:
