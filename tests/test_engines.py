@@ -1,5 +1,8 @@
 import copy
+import ctypes
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,7 +35,7 @@ WITH_USERS_OP = f"search.space=[{', '.join(SPACES['full'])}, across]"
 def compiled():
     if kernels(torch.float64) is None:
         assert not os.environ.get("CI"), "the CPU kernels must build in CI"
-        pytest.skip("no C++ compiler with OpenMP")
+        pytest.skip("no C++ compiler")
 
 
 def through_kernels(op, x, mix=None, keep=None):
@@ -76,7 +79,7 @@ def test_hand_written_gradients_pass_gradcheck(name, stride, compiled):
 )
 def test_kernels_equal_pytorch_at_any_shape(name, stride, shape, threads, geometry):
     if kernels(torch.float64) is None:
-        pytest.skip("no C++ compiler with OpenMP")
+        pytest.skip("no C++ compiler")
     torch.manual_seed(0)
     channels, (size, dilation) = shape[1], geometry
     if name == "custom":
@@ -176,13 +179,33 @@ def test_recomputing_saves_memory():
     assert saved_bytes(True) < saved_bytes(False) / 5
 
 
-def test_without_a_compiler_the_engine_says_so_and_works(monkeypatch, caplog, tmp_path):
-    monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
+def distance_from_plain():
     config = resolved("quickstart", "search.nodes=1")
-    gradient = Searcher(config, CPU).weight_gradient(random_batch(config))[0]
-    plain = Searcher(config.updated({"search.engine": "plain"}), CPU).weight_gradient(random_batch(config))[0]
+    fused, plain = (
+        Searcher(config.updated({"search.engine": engine}), CPU).weight_gradient(random_batch(config))[0]
+        for engine in ("fused", "plain")
+    )
+    return distance(fused, plain)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Zig is installed on Linux only")
+def test_without_a_system_compiler_the_installed_one_builds_the_kernels(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert distance_from_plain() < 1e-3
+    assert [path.name for path in tmp_path.rglob("*")] == ["circular-nas", Path(kernels(torch.float32)._name).name]
+
+
+def test_without_any_compiler_the_engine_says_so_and_works(monkeypatch, caplog, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "nor-zig"))
+    assert distance_from_plain() < 1e-3
     assert "could not be built" in caplog.text
-    assert distance(gradient, plain) < 1e-3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch may lack OpenMP elsewhere")
+def test_the_kernels_run_on_pytorchs_threads(compiled):
+    assert all((ctypes.c_void_p * 3).in_dll(kernels(torch.float64), "nas_team"))
 
 
 @pytest.mark.parametrize(

@@ -23,17 +23,12 @@ class FusedEngine:
     It plans each cell at first sight, so the network must stay on its device and in its type.
     """
 
-    def __init__(self, cpu_kernels: bool = True) -> None:
-        self.cpu_kernels = cpu_kernels
+    def __init__(self) -> None:
         self.routes: dict[tuple[Cell, bool], Callable[[Tensor, Tensor, Any], Tensor]] = {}
 
     def __call__(self, cell: Cell, older: Tensor, newer: Tensor, argument: Any) -> Tensor:
         native = (
-            self.cpu_kernels
-            and newer.is_cpu
-            and cell.training
-            and not torch.is_autocast_enabled("cpu")
-            and kernels(newer.dtype) is not None
+            newer.is_cpu and cell.training and not torch.is_autocast_enabled("cpu") and kernels(newer.dtype) is not None
         )
         if (cell, native) not in self.routes:
             self.routes[cell, native] = _route(cell, native)

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "stages.h"
+#include "team.h"
 
 // Where a stage's normalised result is added. Mirrored by `Sink` in program.py.
 struct Sink {
@@ -126,9 +127,9 @@ template <class T> class Pass {
 
  private:
   template <class Body> void in_parallel(Body body) const {
-#pragma omp parallel for schedule(static) num_threads(program.threads)
-    for (Index part = 0; part < parts; ++part)
+    share_out(parts, program.threads, [&](Index part) {
       body(part, part * program.images / parts, (part + 1) * program.images / parts);
+    });
   }
 
   // Adds up the `size` sums that `body(sums, begin, end)` takes over each thread's images.

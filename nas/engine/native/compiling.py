@@ -1,0 +1,57 @@
+"""Building the CPU kernels: with the system's compiler, or else with the one that pip installs beside us."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+SOURCES = Path(__file__).parent
+
+
+class BuildFailed(Exception):
+    """The message is the first line of each compiler's complaint."""
+
+
+def system_compiler() -> str:
+    return os.environ.get("CXX") or "c++"
+
+
+def compiler_flags(real: str) -> list[str]:
+    flags = ["-std=c++17", "-O3", "-fPIC", "-ffp-contract=fast", f"-DREAL={real}"]
+    return [*flags, "-mavx2", "-mfma"] if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else flags
+
+
+def build_library(flags: list[str], library: Path) -> None:
+    """`library` lies in a scratch folder, where the compilers may leave other files."""
+    complaints = []
+    for build in (_with_system_compiler, _with_zig):
+        try:
+            return build(flags, library)
+        except subprocess.CalledProcessError as error:
+            complaints.append(error.stderr.strip().partition("\n")[0])
+        except (OSError, ValueError) as error:
+            complaints.append(str(error))
+    raise BuildFailed("; ".join(complaints))
+
+
+def _with_system_compiler(flags: list[str], library: Path) -> None:
+    _run([*shlex.split(system_compiler()), *flags, "-shared", SOURCES / "program.cpp"], library)
+
+
+def _with_zig(flags: list[str], library: Path) -> None:
+    """Linked without libraries, which Zig would first spend minutes building. The process has libc already."""
+    zig, compiled = [sys.executable, "-P", "-m", "ziglang"], library.with_suffix(".o")
+    # Zig would otherwise build for this very processor, and a cluster's machines share their cache.
+    options = ["-mcpu=baseline", "-g0", "-fno-exceptions", "-include", SOURCES / "standalone.h"]
+    _run([*zig, "c++", *options, *flags, "-c", SOURCES / "program.cpp"], compiled)
+    _run([*zig, "cc", "-shared", "-nostdlib", compiled], library)
+
+
+def _run(command: list, output: Path) -> None:
+    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(output.parent))
+    subprocess.run(
+        [*command, "-o", output], env=os.environ | caches, check=True, capture_output=True, text=True, errors="replace"
+    )
