@@ -22,6 +22,7 @@ def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
         (line,) = metrics(whole / trial["run"])
         assert trial["top1"] == line["val_top1"]
         assert "test_top1" not in line
+        assert line["lr"] == metrics(whole / "trials/winner-0")[0]["lr"]  # it starts as a full retraining does
     assert json.loads((whole / "trials/search-0/data.json").read_text())["images"]["train"] == 30
     assert nas.load_genotype(whole / "trials/searched-1") == nas.load_genotype(whole / "trials/search-1")
     assert (
@@ -61,6 +62,20 @@ def test_given_genotypes_are_compared_with_trials_side_by_side(tmp_path, cli):
     assert_same_bits(tmp_path / "alone", tmp_path / "study/trials/genotype2-1", ["train"])
     assert "other genotypes" in cli(*command, "darts_v1", status=2).err
     assert json.loads((tmp_path / "study" / "study.json").read_text())["groups"] == study["groups"]
+
+
+def test_names_pick_from_the_first_genotypes_file(tmp_path, cli):
+    file = tmp_path / "genotypes.py"
+    cells = {"OLD": "darts_v1", "NEW": "darts_v2", "UNUSED": "nasnet"}
+    file.write_text("".join(f"{name} = {nas.load_genotype(cell).to_python()}\n" for name, cell in cells.items()))
+    command = [*STUDY, "study.seeds=1", "train.epochs=1", "--json", "--out", tmp_path / "study"]
+    assert "--genotype" in cli(*command, "--name", "NEW", status=2).err
+    assert "--name" in cli(*command, "--genotype", file, status=2).err
+    chosen = ["--genotype", file, "--name", "NEW", "--name", "OLD", "--genotype", "amoebanet"]
+    groups = json.loads(cli(*command, *chosen).out)["groups"]
+    assert {group["name"]: nas.load_genotype(tmp_path / "study" / group["trials"][0]["run"]) for group in groups} == {
+        name: nas.load_genotype(cells.get(name, name)) for name in ("NEW", "OLD", "amoebanet")
+    }
 
 
 def test_a_hand_designed_network_is_repeated_over_seeds(tmp_path):

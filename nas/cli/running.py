@@ -57,11 +57,14 @@ def study(
     genotype: Annotated[
         list[str] | None, typer.Option(metavar="G", help="Compare these instead of searching. Repeat it for each.")
     ] = None,
+    name: Annotated[
+        list[str] | None, typer.Option(help="Which of the first --genotype's, if it has several. Repeat it for each.")
+    ] = None,
     out: OutOption = None,
     json: JsonOption = False,
 ) -> None:
     """Search with several seeds, against random cells, and retrain the winner."""
-    result = nas.study(config, settings or (), genotypes=genotype or (), out=out)
+    result = nas.study(config, settings or (), genotypes=genotype or (), names=name or (), out=out)
     print_json(result) if json else print(study_table(result).text(), *result["verdicts"], sep="\n")
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -36,12 +36,13 @@ def study(
     overrides: Overrides = (),
     *,
     genotypes: Sequence[GenotypeSource] = (),
+    names: Sequence[str] = (),
     out: PathLike | None = None,
 ) -> dict[str, Any]:
     """Search with several seeds, compare the cells with random ones on held-out images, and retrain the best.
 
     With `genotypes`, train each of those with several seeds instead; likewise a hand-designed network.
-    Returns `study.json`.
+    `names` picks from the first of them, when that is a Python file with several. Returns `study.json`.
     """
     settings = preparing.prepare_config(config, overrides)
     if launched_ranks() > 1:
@@ -50,8 +51,7 @@ def study(
         raise InputError(
             "A study trains from scratch and tests its winner. Remove train.init_from and train.test_every."
         )
-    sources = [genotypes] if isinstance(genotypes, str | os.PathLike | Genotype) else genotypes
-    given = [(_name(source, n), preparing.choose_genotype(settings, source)) for n, source in enumerate(sources, 1)]
+    given = [(label, preparing.choose_genotype(settings, source)) for label, source in _labelled(genotypes, names)]
     if settings.model.family != "cells":
         given = [(settings.model.family, None)]
     if not given:
@@ -113,8 +113,8 @@ class _Study:
         self.runner.run(searches)
 
         epochs = min(settings.trial_epochs or math.ceil(config.train.epochs / 6), config.train.epochs)
-        ramp = math.ceil(config.train.ramp_epochs * epochs / config.train.epochs)
-        brief = held_out.updated({"train.epochs": epochs, "train.ramp_epochs": ramp, "train.test_every": None})
+        # The ramp keeps its length: scaled down it would vanish, and a trial would judge who survives the full rate.
+        brief = held_out.updated({"train.epochs": epochs, "train.test_every": None})
         searched = [
             self._trial("searched", brief, s.config.seed, load_genotype(s.folder.genotype_file)) for s in searches
         ]
@@ -184,6 +184,17 @@ class _Study:
         write_report(self.folder, self.folder.path / "report.html")
 
 
-def _name(source: GenotypeSource, number: int) -> str:
+def _labelled(genotypes: Sequence[GenotypeSource], names: Sequence[str]) -> list[tuple[str, GenotypeSource]]:
+    sources = [genotypes] if isinstance(genotypes, str | os.PathLike | Genotype | Mapping) else genotypes
+    labelled = [(_label(source, number), source) for number, source in enumerate(sources, 1)]
+    if not names:
+        return labelled
+    if not sources:
+        raise InputError("--name chooses among the genotypes of a file. Give that file with --genotype.")
+    names = [names] if isinstance(names, str) else names
+    return [*((name, load_genotype(sources[0], name)) for name in names), *labelled[1:]]
+
+
+def _label(source: GenotypeSource, number: int) -> str:
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     return text if text.isidentifier() or os.path.exists(os.path.expanduser(text)) else f"genotype {number}"
