@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -9,6 +10,12 @@ settings.load_profile("seeded")
 
 # Two test processes share two cores; the commands that they start inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Spares the collector, which a search calls, from walking torch's million objects each time."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

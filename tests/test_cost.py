@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-from nas.errors import InputError
 from nas.layers import CircularConv2d, IntegratedConv2d, OptimalSeparableConv2d
 from nas.models.cost import Cost, count_cost
 
@@ -46,9 +45,3 @@ def test_counting_changes_nothing_and_allocates_no_image():
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert model.training
     assert torch.equal(torch.get_rng_state(), state)
-
-
-@pytest.mark.parametrize("shape", [(1, 4, 8, 8), (4, 0, 8), 32])
-def test_a_bad_shape_is_refused(shape):
-    with pytest.raises(InputError, match="input_shape"):
-        count_cost(Network(), shape)

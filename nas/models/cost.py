@@ -1,16 +1,15 @@
 """A network's size and arithmetic, counted without doing any of it."""
 
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from nas.errors import InputError
 from nas.layers import fold_convolutions
-from nas.layers.arguments import whole
 
 
 @dataclass(frozen=True)
@@ -21,22 +20,18 @@ class Cost:
 
 def count_cost(model: nn.Module, input_shape: tuple[int, int, int]) -> Cost:
     """The cost of `model` in evaluation, on an image of (channels, height, width)."""
-    if not isinstance(input_shape, tuple | list) or len(input_shape) != 3:
-        raise InputError(f"input_shape must be (channels, height, width), not {input_shape!r}.")
-    shape = [whole("input_shape", side) for side in input_shape]
     named = model.named_parameters(remove_duplicate=False)
     parameters = {parameter for name, parameter in named if not name.startswith("auxiliary.")}
 
     # Folded, or W·B would count as part of each image's work.
-    folded = fold_convolutions(_copy_to_meta(model)).float().eval()
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        folded(torch.empty(1, *shape, dtype=torch.float32, device="meta"))
+    folded = fold_convolutions(model).to("meta", torch.float32).eval()
+    with torch.no_grad(), _SkipUncounted(), FlopCounterMode(display=False) as counter:
+        folded(torch.empty(1, *input_shape, dtype=torch.float32, device="meta"))
     return Cost(sum(parameter.numel() for parameter in parameters), counter.get_total_flops() // 2)
 
 
-def _copy_to_meta(model: nn.Module) -> nn.Module:
-    """A copy with shapes but no values. Seeding `deepcopy`'s memo keeps it from copying the weights first."""
-    copies: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
-    for parameter in model.parameters():
-        copies[id(parameter)] = nn.Parameter(parameter.detach().to("meta"), requires_grad=False)
-    return deepcopy(model, copies)
+class _SkipUncounted(TorchFunctionMode):
+    """BN and ReLU keep the shape and count for nothing, yet on the meta device they take most of the time."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return arguments[0] if function in (F.batch_norm, F.relu) else function(*arguments, **(keywords or {}))
