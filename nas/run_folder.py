@@ -2,11 +2,11 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,8 @@ class RunFolder:
         """The folder `out`, or without one, a new one under `runs`."""
         if out is not None:
             return cls(Path(out).expanduser())
-        stem = f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}"
-        paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in count(1))
-        return cls(next(path for path in paths if not path.exists()))
+        # The jobs of an array start within one second.
+        return cls(Path("runs", f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"))
 
     @property
     def config_file(self) -> Path:

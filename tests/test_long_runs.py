@@ -10,6 +10,7 @@ from interruptions import interrupt_and_compare
 from support import NAS, TINY, assert_same_bits, metrics, stored
 
 import nas
+from nas.run_folder import RunFolder
 from nas.runtime.checkpoints import read_position
 from nas.searching.searcher import Searcher
 from nas.training.trainer import Trainer
@@ -179,3 +180,7 @@ def test_a_run_leaves_the_callers_random_state_alone(tmp_path):
     nas.load_model(tmp_path)
     assert torch.equal(torch.get_rng_state(), state)
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_runs_that_start_together_get_their_own_folders():
+    assert len({RunFolder.named(None, "quickstart") for _ in range(3)}) == 3

@@ -39,7 +39,7 @@ class Children:
     ) -> subprocess.Popen:
         config_file = self.scratch / f"{len(self.processes)}.yaml"
         config_file.write_text(dump_config(config.updated({"plugins": loaded_plugins()})), encoding="utf-8")
-        arguments = [sys.executable, "-m", "nas", command, str(config_file), "--out", str(folder.path)]
+        arguments = [sys.executable, "-P", "-m", "nas", command, str(config_file), "--out", str(folder.path)]
         if genotype is not None:
             arguments += ["--genotype", genotype.to_json()]
         paths = [str(Path(nas.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
