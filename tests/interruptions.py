@@ -30,9 +30,7 @@ def interrupt_and_compare(stage, stops, scratch):
     ]
     command += ["search.batch_size=4", "train.batch_size=4", *["--genotype", "darts_v2"] * (stage == "train"), "--out"]
     run_process(*command, scratch / "whole")
-    epoch_seconds, steps_per_epoch = (
-        min(line[key] for line in metrics(scratch / "whole")) for key in ("train_seconds", "steps")
-    )
+    steps_per_epoch = metrics(scratch / "whole")[0]["steps"]
 
     moments, reached = random.Random(0), [0]
     for stop in range(stops):
@@ -41,6 +39,8 @@ def interrupt_and_compare(stage, stops, scratch):
             [*command, scratch / "broken"], stderr=subprocess.PIPE, text=True, start_new_session=True
         ) as process:
             ended = next(int(line.split()[1].split("/")[0]) for line in process.stderr if line.startswith(f"{stage} "))
+            # By the fastest epoch yet, so that the run cannot end first on a machine that has sped up.
+            epoch_seconds = min(line["train_seconds"] for run in ("whole", "broken") for line in metrics(scratch / run))
             time.sleep(moments.uniform(0.1, 0.6 if number == signal.SIGTERM else 1.5) * epoch_seconds)
             os.killpg(process.pid, number)  # the workers too, as a scheduler does
             rest = process.stderr.read()

@@ -189,10 +189,12 @@ def distance_from_plain():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Zig is installed on Linux only")
-def test_without_a_system_compiler_the_installed_one_builds_the_kernels(monkeypatch, tmp_path):
+def test_without_a_system_compiler_the_installed_one_builds_the_kernels(monkeypatch, caplog, tmp_path):
+    caplog.set_level("INFO", "nas")
     monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert distance_from_plain() < 1e-3
+    assert "so Zig builds" in caplog.text
     assert [path.name for path in tmp_path.rglob("*")] == ["circular-nas", Path(kernels(torch.float32)._name).name]
 
 

@@ -134,17 +134,11 @@ def test_one_setting_starts_ranks_which_survive_a_signal_and_a_death(tmp_path):
     assert_same_bits(tmp_path / "whole", tmp_path / "broken", ["train"])
 
 
-def test_bad_input_under_ranks_is_still_status_2(tmp_path):
-    done = run_process(
-        *NAS,
-        "run",
-        "folder",
-        "device=cpu",
-        f"data.root={tmp_path}",
-        "runtime.ranks=2",
-        "--out",
-        tmp_path / "run",
-        status=2,
-    )
+def test_ranks_find_a_plugins_imports_and_bad_input_is_still_status_2(tmp_path):
+    (tmp_path / "ops").mkdir()
+    (tmp_path / "ops" / "mine.py").write_text("import common")
+    (tmp_path / "common.py").touch()
+    settings = ["device=cpu", f"data.root={tmp_path}", "runtime.ranks=2", "plugins=ops/mine.py"]
+    done = run_process(*NAS, "run", "folder", *settings, "--out", "run", status=2, cwd=tmp_path)
     assert "class folder" in done.stderr
     assert "Traceback" not in done.stderr

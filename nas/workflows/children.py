@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 
-import nas
 from nas.config import Config, dump_config
 from nas.errors import ChildFailed, InputError, RunError
 from nas.genotype import Genotype
@@ -42,7 +41,7 @@ class Children:
         arguments = [sys.executable, "-P", "-m", "nas", command, str(config_file), "--out", str(folder.path)]
         if genotype is not None:
             arguments += ["--genotype", genotype.to_json()]
-        paths = [str(Path(nas.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = map(os.path.abspath, sys.path)  # with -P, the child finds the very modules that we find
         threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // self.share_of_cores, 1))}
         environment = (
             threads | os.environ | {PARENT: str(os.getpid()), "PYTHONPATH": os.pathsep.join(paths)} | variables

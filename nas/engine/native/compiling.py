@@ -1,5 +1,6 @@
 """Building the CPU kernels: with the system's compiler, or else with the one that pip installs beside us."""
 
+import logging
 import os
 import shlex
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import torch
+
+log = logging.getLogger("nas")
 
 SOURCES = Path(__file__).parent
 
@@ -43,6 +46,7 @@ def _with_system_compiler(flags: list[str], library: Path) -> None:
 
 def _with_zig(flags: list[str], library: Path) -> None:
     """Linked without libraries, which Zig would first spend minutes building. The process has libc already."""
+    log.info(f"'{system_compiler()}' is missing or failed, so Zig builds the CPU kernels.")
     zig, compiled = [sys.executable, "-P", "-m", "ziglang"], library.with_suffix(".o")
     # Zig would otherwise build for this very processor, and a cluster's machines share their cache.
     options = ["-mcpu=baseline", "-g0", "-fno-exceptions", "-include", SOURCES / "standalone.h"]

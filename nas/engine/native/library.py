@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import platform
+import shutil
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -32,7 +33,7 @@ def _load(real: str, compiler: str) -> ctypes.CDLL | None:
     _keep_freed_memory()
     flags = compiler_flags(real)
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
-    recipe = repr((compiler, flags, sources, platform.machine(), platform.libc_ver()))
+    recipe = repr((compiler, shutil.which(compiler), flags, sources, platform.machine(), platform.libc_ver()))
     name = f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "circular-nas"
     try:
