@@ -5,7 +5,6 @@ data:
   padding: null
 search:
   cells: 5
-  target_channels: 36
   weight_fraction: 0.2
   arch_fraction: 0.2
   arch_lr: 3e-3
