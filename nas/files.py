@@ -24,6 +24,10 @@ def shipped(folder: str) -> Path:
     return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "circular-nas"
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with plain newlines."""
     try:

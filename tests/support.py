@@ -17,7 +17,7 @@ from nas.runtime.gradients import Compute
 from nas.tensor_files import read_tensors
 
 ROOT = Path(__file__).parents[1]
-CPU = Compute(torch.device("cpu"))
+CPU = Compute(torch.device("cpu"), backend="cpp")
 NAS = [sys.executable, "-m", "nas"]
 
 # Shrinks a recipe until a run takes a second or so.
@@ -26,6 +26,10 @@ TINY = (
     *("search.epochs=2", "search.warmup_epochs=0", "search.batch_size=8"),
     *("model.cells=3", "model.channels=4", "train.epochs=2", "train.batch_size=8"),
 )
+
+
+def on(backend):
+    return Compute(torch.device("cpu"), backend=backend)
 
 
 def reference(name):

@@ -9,21 +9,22 @@ import torch
 import user_ops  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import CPU, distance, random_batch, resolved
+from support import CPU, distance, on, random_batch, resolved
 from torch import nn
 
 import nas
 from nas.benchmark.sides import OperatorCounter, build_side
 from nas.engine import FusedEngine
-from nas.engine.native.library import kernels
-from nas.engine.native.program import Branch, Program, Sink
-from nas.engine.stages import describe
+from nas.engine.backends.cpp.library import kernels, obstacle
+from nas.engine.backends.cpp.program import Program
+from nas.engine.plan import Branch, Sink
 from nas.layers.blocks import DepthwiseSeparable, ReluConvNorm
 from nas.models.derived import DerivedNetwork
 from nas.models.skeleton import Layout, plain_engine
 from nas.runtime.gradients import Compute
 from nas.searching.searcher import Searcher
-from nas.space import SPACES, OpContext, build_op, op_names
+from nas.space import SPACES, OpContext, build_op, op_names, op_structure
+from nas.space.structure import depthwise_separable
 from nas.training.trainer import Trainer
 
 BUILT_IN = [name for name in op_names() if name not in ("across", "down", "forgets_stride")]
@@ -33,16 +34,16 @@ WITH_USERS_OP = f"search.space=[{', '.join(SPACES['full'])}, across]"
 
 @pytest.fixture
 def compiled():
-    if kernels(torch.float64) is None:
+    if obstacle(CPU.device, torch.float64):
         assert not os.environ.get("CI"), "the CPU kernels must build in CI"
         pytest.skip("no C++ compiler")
 
 
-def through_kernels(op, x, mix=None, keep=None):
-    chain = describe(op, x.shape[1])
+def through_kernels(name, op, x, mix=None, keep=None):
+    chain = (depthwise_separable(op),) if name == "custom" else op_structure(name, op, x.shape[1])
     size = [-(-side // chain[0].stride) for side in x.shape[2:]]
     sink = Sink(0, weight=-1 if mix is None else 0, keep=0)
-    return Program([Branch(chain, [sink])])(x, [x.new_zeros(*x.shape[:2], *size)], mix, keep)[0]
+    return Program([Branch(op, chain, [sink], x.shape[1])])(x, [x.new_zeros(*x.shape[:2], *size)], mix, keep)[0]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -65,7 +66,7 @@ def test_hand_written_gradients_pass_gradcheck(name, stride, compiled):
     keep = torch.tensor([[2.0, 0.0, 1.0]]).double()
     inputs = (x, mix, *op.parameters())
     assert torch.autograd.gradcheck(
-        lambda x, mix, *_: through_kernels(op, x, mix, keep), inputs, eps=1e-7, fast_mode=True
+        lambda x, mix, *_: through_kernels(name, op, x, mix, keep), inputs, eps=1e-7, fast_mode=True
     )
 
 
@@ -78,7 +79,7 @@ def test_hand_written_gradients_pass_gradcheck(name, stride, compiled):
     geometry=st.tuples(st.sampled_from([1, 3, 9, 17]), st.integers(1, 4)),
 )
 def test_kernels_equal_pytorch_at_any_shape(name, stride, shape, threads, geometry):
-    if kernels(torch.float64) is None:
+    if obstacle(CPU.device, torch.float64):
         pytest.skip("no C++ compiler")
     torch.manual_seed(0)
     channels, (size, dilation) = shape[1], geometry
@@ -94,7 +95,7 @@ def test_kernels_equal_pytorch_at_any_shape(name, stride, shape, threads, geomet
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        ours, theirs = through_kernels(op, x), twin(x)
+        ours, theirs = through_kernels(name, op, x), twin(x)
         direction = torch.randn_like(theirs)
         gradients = torch.autograd.grad(ours, [x, *op.parameters()], direction)
     finally:
@@ -109,18 +110,17 @@ def test_kernels_do_not_hide_nan(name, compiled):
     x = torch.randn(2, 4, 6, 6)
     x[0, 0, 3, 3] = torch.nan
     op = build_op(name, 4, 1, OpContext())
-    assert torch.equal(through_kernels(op, x).isnan(), op(x).isnan())
+    assert torch.equal(through_kernels(name, op, x).isnan(), op(x).isnan())
 
 
 @pytest.mark.parametrize("recipe", ["darts_cifar10", "pc_darts_circle_cifar10", "darts_circle_cifar10"])
 def test_engines_agree_in_float32_at_the_recipes_widths(recipe, monkeypatch):
     results = []
-    for engine, cpu_kernels in (("plain", "1"), ("fused", "1"), ("fused", "0")):
-        monkeypatch.setenv("NAS_CPU_KERNELS", cpu_kernels)
+    for engine, backend in (("plain", "torch"), ("fused", "cpp"), ("fused", "torch")):
         config = resolved(
             recipe, WITH_USERS_OP, f"search.engine={engine}", "search.cells=4", "data.image_size=[13, 17]"
         )
-        searcher, batch = Searcher(config, CPU), random_batch(config)
+        searcher, batch = Searcher(config, on(backend)), random_batch(config)
         searcher.architecture.values.copy_(torch.randn(len(searcher.architecture.values)))
         logits = searcher.loss(searcher.engine, *batch.pieces[0][:2])[1]
         results.append((logits, *searcher.joint_gradient(batch)[0].split(len(searcher.weights.values))))
@@ -144,12 +144,11 @@ def test_engines_agree_in_float32_at_the_recipes_widths(recipe, monkeypatch):
 )
 def test_engines_agree_exactly(changes, monkeypatch):
     gradients = []
-    for engine, cpu_kernels in (("plain", "1"), ("fused", "1"), ("fused", "0")):
-        monkeypatch.setenv("NAS_CPU_KERNELS", cpu_kernels)
+    for engine, backend in (("plain", "torch"), ("fused", "cpp"), ("fused", "torch")):
         extra = ["search.recompute=false"] * (engine == "plain")
         shape = ["search.channels=6", "data.image_size=[19, 13]"]
         config = resolved("quickstart", WITH_USERS_OP, *shape, *changes, *extra, f"search.engine={engine}")
-        searcher = Searcher(config, CPU, torch.float64)
+        searcher = Searcher(config, on(backend), torch.float64)
         searcher.architecture.values.copy_(torch.randn(len(searcher.architecture.values)))
         batch = random_batch(config, dtype=torch.float64)
         gradients.append(torch.cat([searcher.joint_gradient(batch)[0], searcher.first_order_gradient(batch)[0]]))
@@ -161,7 +160,7 @@ def test_engines_agree_exactly(changes, monkeypatch):
 def test_engines_agree_on_derived_networks_with_drop_path(genotype):
     network = DerivedNetwork(Layout(11, 4, "small", 3), nas.load_genotype(genotype), auxiliary=True).double()
     x, results = torch.randn(5, 3, 13, 10).double(), []
-    for engine, twin in ((plain_engine, copy.deepcopy(network)), (FusedEngine(), network)):
+    for engine, twin in ((plain_engine, copy.deepcopy(network)), (FusedEngine("cpp"), network)):
         torch.manual_seed(0)
         logits = torch.cat(twin.training_logits(x, engine, torch.tensor(0.4).double()))
         results.append((logits, torch.autograd.grad(logits.square().sum(), list(twin.parameters())), twin.state_dict()))
@@ -261,7 +260,7 @@ def test_a_training_step_reads_nothing_back(config):
 def test_bfloat16_autocast_keeps_alpha_in_float32():
     config = resolved("quickstart", "search.nodes=1", "search.order=2", "runtime.precision=bfloat16")
     batch, searcher = random_batch(config, 8), Searcher(config, Compute.of(config, CPU.device))
-    exact = Searcher(config, CPU)
+    exact = Searcher(config, on("torch"))
     lowered = searcher.first_order_gradient(batch)[0]
     assert lowered.dtype == torch.float32
     assert 1e-4 < distance(lowered, exact.first_order_gradient(batch)[0]) < 0.5

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU, batch_of, distance, draw, draw_weight, reference, resolved
+from support import batch_of, distance, draw, draw_weight, on, reference, resolved
 from torch import nn
 
 import nas
@@ -17,10 +17,9 @@ STEPS = [(name, key) for name in SUPERNETS for key in reference(name) if key.end
 TOLERANCE = 1e-7
 
 
-@pytest.fixture(params=["plain", "fused", "fused without CPU kernels"])
-def engine(request, monkeypatch):
-    monkeypatch.setenv("NAS_CPU_KERNELS", "0" if "without" in request.param else "1")
-    return request.param.split()[0]
+@pytest.fixture(params=["plain", "cpp", "torch"])
+def engine(request):
+    return request.param
 
 
 @torch.no_grad()
@@ -51,9 +50,11 @@ def images(label, setup):
 @torch.no_grad()
 def build_searcher(setup, engine, order=1):
     keys = ("channels", "cells", "nodes", "stem", "channel_divisor", "edge_normalization")
-    search = {key: setup[key] for key in keys} | {"space": setup["ops"], "engine": engine, "order": order}
+    search = {key: setup[key] for key in keys} | {"space": setup["ops"], "order": order}
+    search["engine"] = "plain" if engine == "plain" else "fused"
     config = {"search": search | {"arch_lr": 6e-4}, "model": {"circular_layout": setup["circular_layout"]}}
-    searcher = Searcher(resolved(config, "data.name=cifar10", f"data.classes={setup['classes']}"), CPU, torch.float64)
+    config = resolved(config, "data.name=cifar10", f"data.classes={setup['classes']}")
+    searcher = Searcher(config, on(engine), torch.float64)
     fill_skeleton(searcher.network)
     for index, cell in enumerate(searcher.network.cells):
         for number, edge in enumerate(cell.edges):
@@ -111,7 +112,7 @@ def test_derived_network(name, engine):
         for number, op in enumerate(cell.ops):
             fill(op, f"cell{index}.op{number}")
     x, labels = images("train0", setup)
-    logits, auxiliary = network.training_logits(x, FusedEngine() if engine == "fused" else plain_engine)
+    logits, auxiliary = network.training_logits(x, plain_engine if engine == "plain" else FusedEngine(engine))
     loss = F.cross_entropy(logits, labels) + 0.4 * F.cross_entropy(auxiliary, labels)
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(network.parameters()))])
     assert len(gradient) == expected["parameters_with_auxiliary"]

@@ -17,6 +17,7 @@ class DerivedCell(Cell):
         super().__init__(slot, context)
         edges = genotype.reduce if slot.reduction else genotype.normal
         self.concat = genotype.reduce_concat if slot.reduction else genotype.normal_concat
+        self.names = tuple(op for op, _ in edges)
         self.sources = tuple(source for _, source in edges)
         self.ops = nn.ModuleList(build_op(op, slot.channels, slot.stride(source), context) for op, source in edges)
 
@@ -68,10 +69,10 @@ class DerivedNetwork(CellNetwork):
         self.auxiliary_after = 2 * layout.cells // 3
         self.auxiliary = AuxiliaryHead(widths[self.auxiliary_after], layout.classes) if auxiliary else None
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, engine: Engine = plain_engine) -> Tensor:
         older, newer = self.stem(images)
         for cell in self.cells:
-            older, newer = newer, cell(older, newer)
+            older, newer = newer, engine(cell, older, newer, None)
         return self.classify(newer)
 
     def training_logits(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nas.config import Config
 from nas.data.batches import Batch
+from nas.engine.backends import BACKENDS
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import full_float32, seed_generators, uses_bfloat16
 from nas.runtime.ranks import Ranks
@@ -27,6 +28,7 @@ class Compute:
     ranks: Ranks = field(default_factory=Ranks)
     bfloat16: bool = False
     replayer: Replayer | None = None
+    backend: str = "torch"
 
     @classmethod
     def of(cls, config: Config, device: torch.device, ranks: Ranks | None = None, replayable: bool = True) -> "Compute":
@@ -34,7 +36,8 @@ class Compute:
         if config.runtime.cuda_graphs and not replay:
             log.info("Steps run eagerly: CUDA graphs need a CUDA device, and cannot hold synchronised BN.")
         bfloat16 = uses_bfloat16(config.runtime.precision, device)
-        return cls(device, ranks or Ranks(), bfloat16, Replayer(device) if replay else None)
+        backend = "torch" if BACKENDS["cpp"].obstacle(device, torch.bfloat16 if bfloat16 else torch.float32) else "cpp"
+        return cls(device, ranks or Ranks(), bfloat16, Replayer(device) if replay else None, backend)
 
 
 class Gradient:

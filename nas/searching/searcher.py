@@ -49,7 +49,7 @@ class Searcher:
         self.budget = Budget.of(config, self.ops)
         self.expected_cost = self.budget and ExpectedCost(self.budget, like=self.progress)
 
-        self.engine = build_engine(settings.engine, settings.recompute)
+        self.engine = build_engine(settings.engine, compute.backend, settings.recompute)
         loss, weights, architecture = (
             partial(self.loss, self.engine),
             self.weights.parameters,

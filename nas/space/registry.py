@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from nas.errors import InputError, suggest
+from nas.space.structure import Chain, Structure
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class OpContext:
 OpBuilder = Callable[[int, int, OpContext], nn.Module]
 
 _OPS: dict[str, OpBuilder] = {}
+_BUILT_IN: dict[str, Structure | None] = {}
 
 
 def register_op(name: str) -> Callable[[OpBuilder], OpBuilder]:
@@ -36,12 +38,27 @@ def register_op(name: str) -> Callable[[OpBuilder], OpBuilder]:
         raise InputError('register_op takes the op\'s name: @register_op("my_op").')
 
     def register(builder: OpBuilder) -> OpBuilder:
-        if name in _OPS and not _is_users(name):
+        if name in _BUILT_IN:
             raise InputError(f"'{name}' is a built-in op. Register yours under another name.")
         _OPS[name] = builder
         return builder
 
     return register
+
+
+def register_built_in(name: str, structure: Structure | None) -> Callable[[OpBuilder], OpBuilder]:
+    """`structure` gives the stages that the op's module amounts to. Without one, back ends call the module."""
+
+    def register(builder: OpBuilder) -> OpBuilder:
+        _OPS[name], _BUILT_IN[name] = builder, structure
+        return builder
+
+    return register
+
+
+def op_structure(name: str, module: nn.Module, channels: int) -> Chain | None:
+    structure = _BUILT_IN.get(name)
+    return structure(module, channels) if structure else None
 
 
 def op_names() -> list[str]:
@@ -60,13 +77,9 @@ def check_ops(names: Iterable[str], place: str, channels: int) -> None:
                 f"Unknown op '{name}' in {place}. {suggest(name, _OPS)} For an op of your own, name its "
                 "module in the config's `plugins`, pass `nas --plugin MODULE`, or import it first."
             )
-        if _is_users(name):
+        if name not in _BUILT_IN:
             _check_shape(name, channels, stride=1)
             _check_shape(name, 2 * channels, stride=2)
-
-
-def _is_users(name: str) -> bool:
-    return not getattr(_OPS[name], "__module__", "").startswith("nas.space.")
 
 
 def _check_shape(name: str, channels: int, stride: int) -> None:

@@ -46,8 +46,8 @@ class Trainer:
             layer.choice = self.choices[index]
 
         # The compiler does its own fusing. The fused engine chooses the memory format of cells itself.
-        self.engine = build_engine("plain" if settings.compile else settings.engine)
-        by_engine = isinstance(network, DerivedNetwork) and not settings.compile and self.device.type == "cpu"
+        self.engine = build_engine("plain" if settings.compile else settings.engine, compute.backend)
+        by_engine = isinstance(network, DerivedNetwork) and not settings.compile and compute.backend != "torch"
         self.channels_last = settings.engine == "fused" and not by_engine
         loss: Loss = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
         self.gradient = Gradient(loss, self.weights.parameters, compute)

@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import logging
 import os
 import platform
 import shutil
@@ -13,41 +12,46 @@ from pathlib import Path
 
 import torch
 
-from nas.engine.native.compiling import SOURCES, BuildFailed, build_library, compiler_flags, system_compiler
-
-log = logging.getLogger("nas")
+from nas.engine.backends.cpp.compiling import SOURCES, BuildFailed, build_library, compiler_flags, system_compiler
+from nas.files import cache_folder
 
 _REAL_TYPES = {torch.float32: "float", torch.float64: "double"}
 _TEAM = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # the fields of `Team` in team.h
 
 
-def kernels(dtype: torch.dtype) -> ctypes.CDLL | None:
-    """The kernels for this type, or None where they cannot be had."""
-    if dtype not in _REAL_TYPES or os.environ.get("NAS_CPU_KERNELS") == "0":
-        return None
-    return _load(_REAL_TYPES[dtype], system_compiler())
+def obstacle(device: torch.device, precision: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return "it runs on the CPU only"
+    if precision not in _REAL_TYPES:
+        return "it has no half precision"
+    if os.environ.get("NAS_CPU_KERNELS") == "0":
+        return "NAS_CPU_KERNELS is 0"
+    library = _load(_REAL_TYPES[precision], system_compiler())
+    return library if isinstance(library, str) else None
+
+
+def kernels(dtype: torch.dtype) -> ctypes.CDLL:
+    library = _load(_REAL_TYPES[dtype], system_compiler())
+    assert not isinstance(library, str), library
+    return library
 
 
 @cache
-def _load(real: str, compiler: str) -> ctypes.CDLL | None:
+def _load(real: str, compiler: str) -> ctypes.CDLL | str:
+    """The library, or why there is none."""
     _keep_freed_memory()
     flags = compiler_flags(real)
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
     recipe = repr((compiler, shutil.which(compiler), flags, sources, platform.machine(), platform.libc_ver()))
     name = f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "circular-nas"
     try:
         try:
-            return _compile_and_open(flags, folder / name)
+            return _compile_and_open(flags, cache_folder() / name)
         except OSError:  # a read-only home, as in many containers
             with tempfile.TemporaryDirectory() as scratch:
                 return _compile_and_open(flags, Path(scratch) / name)
     except (OSError, BuildFailed) as error:
-        log.warning(
-            f"The CPU kernels could not be built ({error}), so slower PyTorch operators stand in. "
-            "Install a C++17 compiler, or name one in CXX."
-        )
-        return None
+        return f"its kernels could not be built ({error}). Install a C++17 compiler, or name one in CXX"
 
 
 def _keep_freed_memory() -> None:

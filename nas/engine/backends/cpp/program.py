@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nas.engine.native.library import kernels
-from nas.engine.stages import Chain, Kind, spatial_filters
+from nas.engine.backends.cpp.library import kernels
+from nas.engine.plan import Branch
+from nas.engine.weights import StageWeights, has_filters
+from nas.space.structure import Kind
 
 _SHAPE = ("kind", "in_channels", "filters", "out_channels", "fan_in", "kernel", "stride", "dilation")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -34,22 +36,6 @@ class _Call(ctypes.Structure):
     )
 
 
-class Sink(NamedTuple):
-    """Where a branch's result is added: to every `channel_step`-th channel of a target."""
-
-    target: int
-    first_channel: int = 0
-    channel_step: int = 1
-    weight: int = -1  # its place in the flattened mixing weights
-    keep: int = -1  # its row of drop-path's factors
-
-
-class Branch(NamedTuple):
-    chain: Chain
-    sinks: Sequence[Sink]
-    source_channel: int = 0
-
-
 class _Plan(NamedTuple):
     """A program's table of stages for one shape of input."""
 
@@ -62,21 +48,25 @@ class _Plan(NamedTuple):
 class Program:
     def __init__(self, branches: Sequence[Branch]) -> None:
         self.branches = branches
-        self.stages = [stage for branch in branches for stage in branch.chain]
-        self.sinks = np.array([sink for branch in branches for sink in branch.sinks], dtype=np.int64)
+        self.stages = [stage for branch in branches for stage in branch.chain or ()]
+        sinks = [sink for branch in branches for sink in branch.sinks]
+        self.targets = sorted({sink.target for sink in sinks})
+        self.sinks = np.array([sink._replace(target=self.targets.index(sink.target)) for sink in sinks], dtype=np.int64)
+        self.weights = StageWeights(self.stages)
+        self.filtered = [stage for stage in self.stages if has_filters(stage)]
         self.gathers = [np.array(stage.gather, dtype=np.int64) for stage in self.stages]
         self.plans: dict[torch.Size, _Plan] = {}
         weights: dict[int, Callable[[], Tensor]] = {}
         self.statistics: dict[int, Callable[[], Tensor]] = {}
         for row, stage in enumerate(self.stages):
-            getters = {"pointwise": stage.pointwise}
+            getters = {"pointwise": partial(self.weights.matrix, stage)} if stage.pointwise else {}
             if stage.norm is not None and stage.norm.affine:
                 getters["scale"] = partial(getattr, stage.norm, "weight")
                 getters["shift"] = partial(getattr, stage.norm, "bias")
-            weights |= {_place(row, name): getter for name, getter in getters.items() if getter}
+            weights |= {_place(row, name): getter for name, getter in getters.items()}
             if stage.norm is not None and stage.norm.track_running_stats:
                 self.statistics |= {_place(row, name): partial(getattr, stage.norm, name) for name in _STATISTICS}
-        spatial_places = [_place(row, "spatial") for row, stage in enumerate(self.stages) if stage.spatial]
+        spatial_places = [_place(row, "spatial") for row, stage in enumerate(self.stages) if has_filters(stage)]
         self.weight_places = np.array([*spatial_places, *weights], dtype=np.int64)
         self.other_weights = list(weights.values())
 
@@ -84,7 +74,7 @@ class Program:
         self, source: Tensor, targets: Sequence[Tensor], mix: Tensor | None = None, keep: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         """Add each branch's result to its targets, in place. All tensors are contiguous, and of one type."""
-        weights = [*spatial_filters(self.stages), *(getter() for getter in self.other_weights)]
+        weights = [*self.weights.filters(self.filtered), *(getter() for getter in self.other_weights)]
         weights = [weight.contiguous() for weight in weights]
         return _Run.apply(self, source, mix, keep, len(targets), *targets, *weights)
 
@@ -98,6 +88,7 @@ class Program:
         saved_places, saved_size, inner_size, row, first_sink = [], 0, 0, 0, 0
         for branch in self.branches:
             height, width = source_height, source_width
+            assert branch.chain
             for position, stage in enumerate(branch.chain):
                 sink_count = len(branch.sinks) if position == len(branch.chain) - 1 else 0
                 source_channel = -1 if position else branch.source_channel

@@ -6,7 +6,7 @@
 #include "stages.h"
 #include "team.h"
 
-// Where a stage's normalised result is added. Mirrored by `Sink` in program.py.
+// Where a stage's normalised result is added. Mirrors `Sink` in plan.py.
 struct Sink {
   Index target, first_channel, channel_step;
   Index weight;  // its place in `mix`, or -1

@@ -1,0 +1,21 @@
+"""The back ends by name. Each is a folder whose `runner` and `obstacle` are all that the rest sees."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor, device, dtype
+
+from nas.engine.backends import cpp, torch
+from nas.engine.plan import Factors, Plan
+
+Runner = Callable[[Tensor, Tensor, Factors], Tensor]  # a cell's output, from its older and newer inputs
+
+
+class Backend(Protocol):
+    def runner(self, plan: Plan) -> Runner: ...
+
+    def obstacle(self, device: device, precision: dtype) -> str | None:
+        """Why it cannot run there, if it cannot."""
+
+
+BACKENDS: dict[str, Backend] = {"cpp": cpp, "torch": torch}  # the likeliest to be fastest first

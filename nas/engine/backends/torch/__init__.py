@@ -1,0 +1,16 @@
+"""Cells in channels-last PyTorch operators. It runs anywhere, so every fallback ends here."""
+
+import torch
+
+from nas.engine.backends.torch.banks import BankedCell
+from nas.engine.backends.torch.modules import ModuleCell
+from nas.engine.plan import Plan
+from nas.models.supernet import SearchCell
+
+
+def runner(plan: Plan) -> BankedCell | ModuleCell:
+    return BankedCell(plan) if isinstance(plan.cell, SearchCell) else ModuleCell(plan)
+
+
+def obstacle(device: torch.device, precision: torch.dtype) -> str | None:
+    return None

@@ -1,1 +1,0 @@
-"""The fused engine on the CPU: C++ kernels, and the tables that drive them."""
