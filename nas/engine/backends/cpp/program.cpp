@@ -157,7 +157,7 @@ template <class T> class Pass {
       Worker<T> worker(stage, window, before, false);
       for (Index image = begin; image < end; ++image) {
         worker.forward(stage.result + image * channels * pixels, input(image));
-        for (Index c = 0; stage.moments && c < channels; ++c) {
+        for (Index c = 0; stage.moments && !stage.uses_running && c < channels; ++c) {
           // Centring each plane keeps the variance exact in float32 when the mean is large.
           const T* y = result(image, c);
           const T mean = sum_of<T>(pixels, [=](auto at) { return at(y); }) / pixels;
@@ -167,6 +167,11 @@ template <class T> class Pass {
         }
       }
     });
+    for (Index c = 0; stage.uses_running && c < channels; ++c) {
+      stage.moments[c] = stage.running_mean[c];
+      stage.moments[channels + c] = 1 / std::sqrt(stage.running_variance[c] + stage.epsilon);
+    }
+    if (stage.uses_running) return;
     const double count = program.images * pixels;
     for (Index c = 0; stage.moments && c < channels; ++c) {
       const double mean = sums[c] / count, variance = std::max(sums[channels + c] / count - mean * mean, 0.0);

@@ -22,7 +22,7 @@ _WEIGHTS = ("spatial", "pointwise", "scale", "shift")
 
 # The fields of `Stage` in stages.h, each 8 bytes wide.
 STAGE = (
-    *(*_SHAPE, "height", "width", "source_channel", "first_sink", "sink_count"),
+    *(*_SHAPE, "height", "width", "source_channel", "first_sink", "sink_count", "uses_running"),
     *("gather", "result", "moments", *_STATISTICS, "epsilon", "momentum"),
     *(*_WEIGHTS, *(f"{name}_gradient" for name in _WEIGHTS)),
 )
@@ -93,7 +93,7 @@ class Program:
                 sink_count = len(branch.sinks) if position == len(branch.chain) - 1 else 0
                 source_channel = -1 if position else branch.source_channel
                 values = [getattr(stage, name) for name in _SHAPE]
-                values += [height, width, source_channel, first_sink, sink_count, self.gathers[row].ctypes.data]
+                values += [height, width, source_channel, first_sink, sink_count, 0, self.gathers[row].ctypes.data]
                 table[_place(row, "kind") : _place(row, "result")] = values
                 height, width = -(-height // stage.stride), -(-width // stage.stride)
                 size = images * stage.out_channels * height * width
@@ -114,6 +114,9 @@ class Program:
         plan = self.plan(source.shape)
         table = plan.table.copy()
         table[plan.saved_places] = table[plan.saved_places] * saved.itemsize + saved.data_ptr()
+        for row, stage in enumerate(self.stages):
+            if stage.norm is not None and stage.norm.track_running_stats and not stage.norm.training:
+                table[_place(row, "uses_running")] = 1
         table[self.weight_places] = [weight.data_ptr() for weight in weights]
         return table
 

@@ -13,6 +13,7 @@ template <class T> struct Stage {
   Index in_channels, mid_channels, out_channels, fan_in, kernel, stride, dilation, height, width;
   Index source_channel;  // where it starts to read the source; -1 reads the stage before, normalised
   Index first_sink, sink_count;
+  Index uses_running;   // BN takes its running statistics, and updates nothing
   const Index* gather;  // the fan_in input channels of each spatial filter
   T *result, *moments;  // before BN; and each channel's mean, then 1/deviation (null without BN)
   T *running_mean, *running_variance;
