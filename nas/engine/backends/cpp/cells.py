@@ -1,33 +1,67 @@
-"""A plan on the CPU kernels, one source at a time."""
+"""A plan on the CPU kernels."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from nas.engine.backends.cpp.program import Program
-from nas.engine.plan import INPUTS, Factors, Plan, weighted
+from nas.engine.plan import INPUTS, Branch, Factors, Plan, State, weighted
 
 
-class CppCell:
-    """Each source adds its branches' results straight into the states that follow it."""
+def runner(plan: Plan) -> Callable[[Tensor, Tensor, Factors], Tensor]:
+    structured = all(branch.chain for state in plan.states for branch in state.branches)
+    cell = WholeCell(plan) if structured else StateByState(plan)
+
+    def run(older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
+        factors = Factors(*(None if tensor is None else tensor.to(newer.dtype).contiguous() for tensor in factors))
+        packed = newer.contiguous()
+        return cell(packed if older is newer else older.contiguous(), packed, factors)
+
+    return run
+
+
+class WholeCell:
+    """One program, which writes the nodes straight into their places in the output."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.program = plan, Program(plan.states, INPUTS, plan.concat)
+
+    def __call__(self, older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
+        return self.program([older, newer], self.plan.sizes(older, newer), factors)
+
+
+class StateByState:
+    """A program for each state, so that PyTorch can run the ops that declare no structure in between."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        known = [[branch for branch in state.branches if branch.chain] for state in plan.states]
-        self.programs = [Program(branches) if branches else None for branches in known]
+        self.programs = {}
+        for target in range(INPUTS, len(plan.states)):
+            sources = [State(state.channels, _into(target, state)) for state in plan.states[:target]]
+            read = [index for index, source in enumerate(sources) if source.branches] or [0]
+            states = [*(_aimed_at(len(read), sources[index]) for index in read), State(plan.states[target].channels)]
+            self.programs[target] = read, Program(states, len(read), [len(read)])
 
     def __call__(self, older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
-        plan = self.plan
-        factors = Factors(*(None if tensor is None else tensor.to(newer.dtype).contiguous() for tensor in factors))
-        shapes = [(state.channels, *size) for state, size in zip(plan.states, plan.sizes(older, newer), strict=True)]
-        values = [older.contiguous(), newer.contiguous(), *(newer.new_zeros(len(newer), *s) for s in shapes[INPUTS:])]
-        for index, (state, program) in enumerate(zip(plan.states, self.programs, strict=True)):
-            if program:
-                sums = program(values[index], [values[target] for target in program.targets], *factors)
-                for target, total in zip(program.targets, sums, strict=True):
-                    values[target] = total
-            for branch in state.branches:
-                if branch.chain is None:
-                    result = branch.module(branch.read(values[index]))
-                    for sink in branch.sinks:
-                        values[sink.target] = (values[sink.target] + weighted(result, sink, factors)).contiguous()
-        return torch.cat([values[index] for index in plan.concat], dim=1)
+        values, sizes = [older, newer], self.plan.sizes(older, newer)
+        for target, (read, program) in self.programs.items():
+            total = program([values[index] for index in read], [sizes[index] for index in (*read, target)], factors)
+            for state, value in zip(self.plan.states, values, strict=False):
+                for branch in state.branches:
+                    if branch.chain is None and branch.sinks[0].target == target:  # such an op has one sink
+                        total = total + weighted(branch.module(branch.read(value)), branch.sinks[0], factors)
+            values.append(total.contiguous())
+        return torch.cat([values[index] for index in self.plan.concat], dim=1)
+
+
+def _into(target: int, state: State) -> list[Branch]:
+    """The state's structured branches, with only their sinks into `target`."""
+    branches = [replace(branch, sinks=[s for s in branch.sinks if s.target == target]) for branch in state.branches]
+    return [branch for branch in branches if branch.chain and branch.sinks]
+
+
+def _aimed_at(target: int, state: State) -> State:
+    branches = [replace(branch, sinks=[s._replace(target=target) for s in branch.sinks]) for branch in state.branches]
+    return State(state.channels, branches)

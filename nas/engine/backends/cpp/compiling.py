@@ -12,6 +12,7 @@ import torch
 log = logging.getLogger("nas")
 
 SOURCES = Path(__file__).parent
+_INSTRUCTION_SETS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"]}
 
 
 class BuildFailed(Exception):
@@ -23,8 +24,9 @@ def system_compiler() -> str:
 
 
 def compiler_flags(real: str) -> list[str]:
-    flags = ["-std=c++17", "-O3", "-fPIC", "-ffp-contract=fast", f"-DREAL={real}"]
-    return [*flags, "-mavx2", "-mfma"] if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") else flags
+    """For the instruction set that PyTorch uses, which ATEN_CPU_CAPABILITY can lower."""
+    instructions = _INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), [])
+    return ["-std=c++17", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", f"-DREAL={real}", *instructions]
 
 
 def build_library(flags: list[str], library: Path) -> None:

@@ -1,10 +1,10 @@
-// Loops over flat arrays and small matrix products, on the compiler's portable vector type.
+// The compiler's portable vectors, and the few things that differ between instruction sets.
 #pragma once
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
-#include <vector>
+#include <utility>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -14,124 +14,143 @@
 #define UNROLL _Pragma("GCC unroll 32")
 
 using Index = std::int64_t;
+using Real = REAL;  // float or double, set when compiling
 
-template <class T> constexpr Index LANES = 32 / sizeof(T);
-template <class T> struct VectorOf { typedef T type __attribute__((vector_size(32))); };
-template <class T> using Vector = typename VectorOf<T>::type;
+#if defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64, REGISTERS = 32;
+#elif defined(__AVX2__)
+constexpr int VECTOR_BYTES = 32, REGISTERS = 16;
+#else
+constexpr int VECTOR_BYTES = 16, REGISTERS = 16;
+#endif
 
-inline Index round_up(Index n, Index step) { return (n + step - 1) / step * step; }
+constexpr int LANES = VECTOR_BYTES / sizeof(Real);
+constexpr int NARROW_LANES = VECTOR_BYTES == 64 ? LANES / 2 : LANES;  // for rows that would half fill a vector
+constexpr int LINE_BYTES = 64, LINE = LINE_BYTES / sizeof(Real);      // of the cache
 
-template <class T> inline Vector<T> load(const T* from) {
-  Vector<T> value;
+template <int N> struct VectorOf { typedef Real type __attribute__((vector_size(N * sizeof(Real)))); };
+template <int N = LANES> using Vector = typename VectorOf<N>::type;
+template <int N> using Constant = std::integral_constant<int, N>;
+
+inline Index divide_up(Index n, Index step) { return (n + step - 1) / step; }
+inline Index round_up(Index n, Index step) { return divide_up(n, step) * step; }
+
+template <int N = LANES> inline Vector<N> broadcast(Real value) { return value - Vector<N>{}; }
+
+template <int N = LANES> inline Vector<N> load(const Real* from) {
+  Vector<N> value;
   std::memcpy(&value, from, sizeof value);
   return value;
 }
 
-template <class T> inline void store(T* to, Vector<T> value) { std::memcpy(to, &value, sizeof value); }
+template <class V> inline void store(Real* to, V value) { std::memcpy(to, &value, sizeof value); }
 
-template <class T> inline T total(Vector<T> v) {
-  if constexpr (LANES<T> == 8) return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
-  else return (v[0] + v[2]) + (v[1] + v[3]);
-}
+inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // GCC would otherwise load a value again for each product that uses it.
 template <class V> inline V in_register(V value) {
 #ifdef __AVX2__
-  asm("" : "+x"(value));
+  asm("" : "+v"(value));
 #endif
   return value;
 }
 
-// out[k] += the total of vectors[k], for the first `count` of four.
-template <class T> inline void add_totals(T* out, const Vector<T> (&vectors)[4], Index count) {
-#ifdef __AVX2__
-  if constexpr (std::is_same_v<T, float>)
-    if (count >= 4) {
-      const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(vectors[0], vectors[1]), _mm256_hadd_ps(vectors[2], vectors[3]));
-      return _mm_storeu_ps(out, _mm_loadu_ps(out) + (_mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1)));
-    }
-#endif
-  UNROLL for (int k = 0; k < 4; ++k)
-    if (k < count) out[k] += total<T>(vectors[k]);
-}
-
-// Zeroed scratch memory that starts on a cache line.
-template <class T> class Buffer {
-  std::vector<T> storage;
+// A vector's first `count` lanes. Memory under the other lanes is never touched, and reads as zero.
+#ifdef __AVX512F__
+template <int N = LANES> class FirstLanes {
+  using V = Vector<N>;
+  const __mmask16 words;
 
  public:
-  T* const data;
-  explicit Buffer(Index size)
-      : storage(size + 64 / sizeof(T)),
-        data(reinterpret_cast<T*>(round_up(reinterpret_cast<std::intptr_t>(storage.data()), 64))) {}
-  Buffer(const Buffer&) = delete;
+  explicit FirstLanes(Index count) : words((1 << std::clamp<Index>(count, 0, N) * sizeof(Real) / 4) - 1) {}
+
+  V read(const Real* from) const {
+    if constexpr (N == LANES) return V(_mm512_maskz_loadu_ps(words, from));
+    else return V(_mm256_maskz_loadu_ps(words, from));
+  }
+
+  void write(Real* to, V value) const {
+    if constexpr (N == LANES) _mm512_mask_storeu_ps(to, words, __m512(value));
+    else _mm256_mask_storeu_ps(to, words, __m256(value));
+  }
+
+  V select(V inside, V outside) const {
+    if constexpr (N == LANES) return V(_mm512_mask_blend_ps(words, __m512(outside), __m512(inside)));
+    else return V(_mm256_mask_blend_ps(words, __m256(outside), __m256(inside)));
+  }
+};
+#else
+template <int N = LANES> class FirstLanes {
+  using V = Vector<N>;
+  const Index count;
+  decltype(V{} < V{}) chosen;
+
+ public:
+  explicit FirstLanes(Index count) : count(count) {
+    V lanes;
+    UNROLL for (int lane = 0; lane < N; ++lane) lanes[lane] = lane;
+    chosen = lanes < broadcast<N>(count);
+  }
+
+  V read(const Real* from) const {
+    if (count >= N) return load<N>(from);
+#ifdef __AVX2__
+    return V(_mm256_maskload_ps(reinterpret_cast<const float*>(from), __m256i(chosen)));
+#else
+    V value = {};
+    UNROLL for (int lane = 0; lane < N - 1; ++lane)
+      if (lane < count) value[lane] = from[lane];
+    return value;
+#endif
+  }
+
+  void write(Real* to, V value) const {
+    if (count >= N) return store(to, value);
+#ifdef __AVX2__
+    _mm256_maskstore_ps(reinterpret_cast<float*>(to), __m256i(chosen), __m256(value));
+#else
+    UNROLL for (int lane = 0; lane < N - 1; ++lane)
+      if (lane < count) to[lane] = value[lane];
+#endif
+  }
+
+  V select(V inside, V outside) const { return chosen ? inside : outside; }
+};
+#endif
+
+template <class Order, class V, int... LANE> inline V shuffle(V a, V b, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Order::source(LANE, sizeof...(LANE))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Order::source(LANE, sizeof...(LANE))...});
+#endif
+}
+
+// Each lane of the result is the lane that `Order` names, counting through a and then b.
+template <class Order, class V> inline V shuffle(V a, V b) {
+  return shuffle<Order>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(Real)>{});
+}
+
+template <int FIRST> struct EveryOther {
+  static constexpr int source(int lane, int) { return 2 * lane + FIRST; }
 };
 
-// In the next two, `formula(at)` reads its arrays through `at(array)`, which gives a vector or, in the
-// tail, one number. Each formula is thus written once.
-template <class T, class Formula> inline void assign(T* out, Index n, Formula formula) {
-  Index i = 0;
-#pragma GCC unroll 4
-  for (; i + LANES<T> <= n; i += LANES<T>) store(out + i, formula([=](const T* p) { return load(p + i); }));
-  for (; i < n; ++i) out[i] = formula([=](const T* p) { return p[i]; });
+template <int HALF> struct Interleaved {
+  static constexpr int source(int lane, int lanes) { return lane % 2 * lanes + (HALF * lanes + lane) / 2; }
+};
+
+// Lane k of the result is the total of vectors[k].
+template <int COUNT> INLINE inline Vector<> totals(const Vector<>* vectors) {
+  auto add_pairs = [](Vector<> a, Vector<> b) { return shuffle<EveryOther<0>>(a, b) + shuffle<EveryOther<1>>(a, b); };
+  Vector<> level[LANES] = {};
+  UNROLL for (int k = 0; k < COUNT; ++k) level[k] = vectors[k];
+  UNROLL for (int node = 0; node < LANES - 1; ++node)  // a binary tree, kept in a ring
+    level[node] = add_pairs(level[2 * node % LANES], level[(2 * node + 1) % LANES]);
+  return level[LANES - 2];
 }
 
-template <class T, class Formula> inline T sum_of(Index n, Formula formula) {
-  constexpr Index L = LANES<T>;
-  Vector<T> sums[4] = {};
-  Index i = 0;
-  for (; i + 4 * L <= n; i += 4 * L)
-    for (int k = 0; k < 4; ++k) sums[k] += formula([=](const T* p) { return load(p + i + k * L); });
-  for (; i + L <= n; i += L) sums[0] += formula([=](const T* p) { return load(p + i); });
-  T sum = total<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
-  for (; i < n; ++i) sum += formula([=](const T* p) { return p[i]; });
+inline double total(Vector<> vector) {
+  double sum = 0;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) sum += vector[lane];
   return sum;
-}
-
-// out[r] = Σ_k matrix[r·row_step + k·column_step] · in[k], on rows of `length`, a multiple of two vectors.
-template <class T>
-void multiply(T* out, Index out_pitch, Index rows, const T* matrix, Index row_step, Index column_step,
-              const T* in, Index in_pitch, Index columns, Index length) {
-  constexpr Index L = LANES<T>;
-  for (Index i = 0; i < length; i += 2 * L)
-    for (Index first = 0; first < rows; first += 4) {
-      Index row[4];
-      for (int r = 0; r < 4; ++r) row[r] = std::min(first + r, rows - 1);  // a short block repeats a row
-      Vector<T> left[4] = {}, right[4] = {};
-      for (Index k = 0; k < columns; ++k) {
-        const Vector<T> a = load(in + k * in_pitch + i), b = load(in + k * in_pitch + i + L);
-        for (int r = 0; r < 4; ++r) {
-          const T weight = matrix[row[r] * row_step + k * column_step];
-          left[r] += weight * a;
-          right[r] += weight * b;
-        }
-      }
-      for (int r = 0; r < 4; ++r) {
-        store(out + row[r] * out_pitch + i, left[r]);
-        store(out + row[r] * out_pitch + i + L, right[r]);
-      }
-    }
-}
-
-// out[r·columns + k] += a[r] · b[k], the dot products of rows of `length`, a multiple of one vector.
-template <class T>
-void add_dot_products(T* out, const T* a, Index rows, const T* b, Index columns, Index pitch, Index length) {
-  for (Index first = 0; first < columns; first += 4) {
-    const T* column[4];
-    for (int k = 0; k < 4; ++k) column[k] = b + std::min(first + k, columns - 1) * pitch;
-    for (Index row = 0; row < rows; row += 2) {
-      const T *a0 = a + row * pitch, *a1 = a + std::min(row + 1, rows - 1) * pitch;
-      Vector<T> upper[4] = {}, lower[4] = {};
-      for (Index i = 0; i < length; i += LANES<T>) {
-        const Vector<T> u = load(a0 + i), v = load(a1 + i);
-        UNROLL for (int k = 0; k < 4; ++k) {
-          const Vector<T> value = in_register(load(column[k] + i));
-          upper[k] += value * u;
-          lower[k] += value * v;
-        }
-      }
-      add_totals<T>(out + row * columns + first, upper, columns - first);
-      if (row + 1 < rows) add_totals<T>(out + (row + 1) * columns + first, lower, columns - first);
-    }
-  }
 }

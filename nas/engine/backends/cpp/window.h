@@ -1,186 +1,128 @@
-// A sliding window over one channel of one image.
+// Where a sliding window's taps lie, and the copies that put them there.
 //
-// The input is first copied into zero-padded planes, one for each (row, column) phase of the stride. Every
-// tap of the window is then a fixed offset into them, whatever the size, stride and dilation.
+// A channel is first copied into padded planes, one for each (row, column) phase of the stride. Every tap is then a
+// fixed offset into them, whatever the size, stride and dilation. Neighbouring rows and planes share their padding.
 #pragma once
-#include "vectors.h"
+#include "planes.h"
 
-template <class T> struct Window {
-  static constexpr Index L = LANES<T>;
-  static constexpr int ROWS = 8, LONGEST_RUN = 7;  // sums and weights that fit in the registers together
+constexpr int WINDOW_ROWS = 8, TALLEST_PATCH = 7;  // sums and weights that fit in the registers together
 
-  // Taps below one another, `gap` rows apart. Neighbouring output rows share what a run loads.
-  struct Run { Index offset, length, gap, first_weight, weight_step; };
+// A rectangle of taps that read one phase, `gap` pixels apart.
+struct Patch {
+  Index offset, rows, columns, gap;
+  Index first_weight, weight_row_step, weight_column_step;
+};
 
-  const Index height, width, stride, out_height, out_width, pixels, area;
-  Index pitch, origin, plane;  // of a padded plane: row length, place of pixel (0, 0), and size
-  std::vector<Index> taps;     // their offsets, in row-major order
-  std::vector<Run> runs;
-  std::vector<std::vector<Run>> transposed;  // for each phase, the runs that read it, reversed
-  Vector<T> inside = {};  // positive in the lanes of a row's last vector that lie inside the row
+struct Tap { Index offset, number; };
+
+// The taps that make one output plane, as rectangles for the filters and one by one for the maximum.
+struct Footprint {
+  std::vector<Patch> patches;
+  std::vector<Tap> taps;  // in row-major order
+};
+
+struct Window {
+  Index height, width, stride, phases, out_height, out_width, in_pixels, pixels, area;
+  Index lanes;                 // of the vectors that cover a row
+  Index pitch, plane, margin;  // the length of a padded row, the size of a plane, and the padding before the first
+  Footprint forward;
+  std::vector<Footprint> transposed;  // for each phase of the input, over the output's padded gradient
 
   Window(Index height, Index width, Index size, Index stride, Index dilation)
-      : height(height), width(width), stride(stride), out_height((height + stride - 1) / stride),
-        out_width((width + stride - 1) / stride), pixels(out_height * out_width), area(size * size),
-        transposed(stride * stride) {
-    const Index padding = (size - 1) / 2 * dilation, halo = (padding + stride - 1) / stride;
-    pitch = round_up(out_width + halo, L);  // one row's right padding is the next row's left
-    origin = halo * pitch + round_up(halo, L);
-    plane = 2 * origin + round_up(out_height, ROWS) * pitch;
+      : height(height), width(width), stride(stride), phases(stride * stride), out_height(divide_up(height, stride)),
+        out_width(divide_up(width, stride)), in_pixels(height * width), pixels(out_height * out_width),
+        area(size * size), lanes(out_width <= NARROW_LANES ? NARROW_LANES : LANES), transposed(phases) {
+    const Index padding = (size - 1) / 2 * dilation, halo = divide_up(padding, stride);
+    pitch = round_up(out_width + halo, lanes);
+    plane = (out_height + halo) * pitch;
+    margin = round_up(halo * pitch + halo, LINE);
     auto place = [&](Index tap) { return tap * dilation - padding + halo * stride; };
     auto phase = [&](Index y, Index x) { return place(y) % stride * stride + place(x) % stride; };
     auto shift = [&](Index y, Index x) { return (place(y) / stride - halo) * pitch + place(x) / stride - halo; };
-    for (Index tap = 0; tap < area; ++tap)
-      taps.push_back(phase(tap / size, tap % size) * plane + shift(tap / size, tap % size));
+    for (Index tap = 0; tap < area; ++tap) {
+      const Index y = tap / size, x = tap % size;
+      forward.taps.push_back({phase(y, x) * plane + shift(y, x), tap});
+      transposed[phase(y, x)].taps.push_back({-shift(y, x), tap});
+    }
 
-    const Index skip = dilation % stride ? stride : 1;  // to the next tap down that has the same phase
-    const Index gap = skip * dilation / stride, longest = gap <= 2 ? LONGEST_RUN : 1;
-    for (Index x = 0; x < size; ++x)
+    const Index skip = dilation % stride ? stride : 1;  // to the next tap that has the same phase
+    const Index gap = skip * dilation / stride, tallest = gap <= 2 ? TALLEST_PATCH : 1;
+    for (Index x = 0; x < std::min(skip, size); ++x)
       for (Index top = 0; top < skip; ++top)
-        for (Index y = top; y < size; y += skip * longest) {
-          const Index length = std::min((size - y + skip - 1) / skip, longest), last = y + (length - 1) * skip;
-          runs.push_back({taps[y * size + x], length, gap, y * size + x, skip * size});
-          transposed[phase(y, x)].push_back({-shift(last, x), length, gap, last * size + x, -skip * size});
+        for (Index y = top; y < size; y += skip * tallest) {
+          const Index rows = std::min(divide_up(size - y, skip), tallest), columns = divide_up(size - x, skip);
+          const Index last_y = y + (rows - 1) * skip, last_x = x + (columns - 1) * skip;
+          forward.patches.push_back(
+              {phase(y, x) * plane + shift(y, x), rows, columns, gap, y * size + x, skip * size, skip});
+          transposed[phase(y, x)].patches.push_back(
+              {-shift(last_y, last_x), rows, columns, gap, last_y * size + last_x, -skip * size, -skip});
         }
-    for (Index lane = 0; lane <= (out_width - 1) % L; ++lane) inside[lane] = 1;
   }
 
-  Index padded_size() const { return stride * stride * plane; }
-
-  // Copies an output-sized array, which has a vector of slack after it, into a padded plane.
-  void pad_output(T* padded, const T* packed, T fill = 0) const {
-    const Index last = (out_width - 1) / L * L, rows = out_height, from_step = out_width, to_step = pitch;
-    const auto keep = inside > 0;
-    const Vector<T> filler = Vector<T>{} + fill;
-    T* to = padded + origin;
-    for (Index y = 0; y < rows; ++y, to += to_step, packed += from_step) {
-      for (Index x = 0; x < last; x += L) store(to + x, load(packed + x));
-      store(to + last, keep ? load(packed + last) : filler);
-    }
+  // Calls `body` with `lanes` as a constant.
+  template <class Body> INLINE void with_lanes(Body body) const {
+    if (NARROW_LANES == LANES || lanes == LANES) body(Constant<LANES>{});
+    else body(Constant<NARROW_LANES>{});
   }
 
-  void pad_input(T* padded, const T* packed, T fill = 0) const {
-    if (stride == 1) return pad_output(padded, packed, fill);
-    for (Index y = 0; y < height; ++y) {
-      T* __restrict even = padded + y % 2 * 2 * plane + origin + y / 2 * pitch;
-      T* __restrict odd = even + plane;
-      const T* __restrict row = packed + y * width;
-      const Index pairs = width / 2;
-      for (Index x = 0; x < pairs; ++x) even[x] = row[2 * x], odd[x] = row[2 * x + 1];
-      if (width % 2) even[pairs] = row[width - 1];
-    }
-  }
-
-  // The inverse of pad_input, from planes that lie `plane_step` apart and have rows of `row_step`.
-  void merge_phases(T* packed, const T* planes, Index plane_step, Index row_step) const {
-    for (Index y = 0; y < height; ++y) {
-      const T* __restrict even = planes + y % stride * stride * plane_step + y / stride * row_step;
-      T* __restrict row = packed + y * width;
-      if (stride == 1) {
-        std::copy_n(even, width, row);
-        continue;
+  // Copies `transform` of an output-sized plane into a padded one, whose padding already holds `fill`.
+  template <class Transform> INLINE void pad_output(Real* padded, const Real* packed, Real fill, Transform transform) const {
+    const Index rows = out_height, columns = out_width, step = pitch;
+    with_lanes([&](auto n) INLINE {
+      for (Index x = 0; x < columns; x += n) {
+        const FirstLanes<n> inside(columns - x);
+        const Real* from = packed + x;
+        Real* to = padded + x;
+#pragma GCC unroll 4
+        for (Index y = 0; y < rows; ++y, from += columns, to += step)
+          store(to, inside.select(transform(inside.read(from)), broadcast<n>(fill)));
       }
-      const Index pairs = width / 2;
-      for (Index x = 0; x < pairs; ++x) row[2 * x] = even[x], row[2 * x + 1] = even[plane_step + x];
-      if (width % 2) row[width - 1] = even[pairs];
-    }
+    });
   }
 
-  // Sums weighted taps of `inputs` padded channels. A row's last vector spills into the next row, which is
-  // written later; `out` needs a vector of slack.
-  NOINLINE void correlate(T* out, const T* padded, Index inputs, const std::vector<Run>& used, const T* weights) const {
-    const Index step = pitch, row_length = out_width, rows = out_height;
-    for (Index y = 0; y < rows; y += ROWS)
-      for (Index x = (row_length - 1) / L * L; x >= 0; x -= L) {
-        Vector<T> sums[ROWS] = {};
-        for (Index input = 0; input < inputs; ++input)
-          for (const Run& run : used) {
-            const T* from = padded + input * padded_size() + origin + y * step + x + run.offset;
-            const T* kernel = weights + input * area + run.first_weight;
-            with_shape(run, [&](auto shape) INLINE {
-              constexpr int length = decltype(shape)::length, gap = decltype(shape)::gap;
-              Vector<T> weight[length];
-              UNROLL for (int k = 0; k < length; ++k) weight[k] = kernel[k * run.weight_step] - Vector<T>{};
-              UNROLL for (int row = 0; row < ROWS + (length - 1) * gap; ++row, from += step) {
-                const Vector<T> value = in_register(load(from));
-                UNROLL for (int k = 0; k < length; ++k)
-                  if (row >= k * gap && row - k * gap < ROWS) sums[row - k * gap] += weight[k] * value;
-              }
-            });
-          }
-        UNROLL for (int row = 0; row < ROWS; ++row)
-          if (y + row < rows) store(out + (y + row) * row_length + x, sums[row]);
-      }
-  }
-
-  // The gradient of one input channel, from the padded gradient of an output. `phases` is scratch.
-  void correlate_transposed(T* out, const T* padded_gradient, const T* weights, T* phases) const {
-    if (stride == 1) return correlate(out, padded_gradient, 1, transposed[0], weights);
-    for (Index phase = 0; phase < 4; ++phase)
-      correlate(phases + phase * (pixels + L), padded_gradient, 1, transposed[phase], weights);
-    merge_phases(out, phases, pixels + L, out_width);
-  }
-
-  // Adds each tap's gradient to its vector in `sums`. The lanes are added up once, after the last image.
-  NOINLINE void add_weight_gradient(T* sums, const T* padded, const T* padded_gradient) const {
-    const Index step = pitch;
-    for (Index y = 0; y < out_height; y += ROWS)
-      for (Index x = 0; x < out_width; x += L) {
-        const Index corner = origin + y * step + x;
-        Vector<T> gradient[ROWS];  // zero outside the image
-        UNROLL for (int row = 0; row < ROWS; ++row) gradient[row] = load(padded_gradient + corner + row * step);
-        for (const Run run : runs)
-          with_shape(run, [&](auto shape) INLINE {
-            constexpr int length = decltype(shape)::length, gap = decltype(shape)::gap;
-            const T* from = padded + corner + run.offset;
-            T* to = sums + run.first_weight * L;
-            Vector<T> sum[length] = {};
-            UNROLL for (int row = 0; row < ROWS + (length - 1) * gap; ++row, from += step) {
-              const Vector<T> value = in_register(load(from));
-              UNROLL for (int k = 0; k < length; ++k)
-                if (row >= k * gap && row - k * gap < ROWS) sum[k] += gradient[row - k * gap] * value;
-            }
-            UNROLL for (int k = 0; k < length; ++k, to += run.weight_step * L) store(to, load(to) + sum[k]);
-          });
-      }
-  }
-
-  void maximum(T* out, const T* padded) const {
-    for (Index y = 0; y < out_height; ++y)
-      for (Index x = 0; x < out_width; x += L) {
-        const T* from = padded + origin + y * pitch + x;
-        Vector<T> best = load(from + taps[0]);
-        auto invalid = best != best;
-        for (const Index tap : taps) {
-          const Vector<T> value = load(from + tap);
-          best = value > best ? value : best;
-          invalid |= value != value;
+  // The same for an input plane, which becomes `phases` padded ones.
+  template <class Transform> INLINE void pad_input(Real* padded, const Real* packed, Real fill, Transform transform) const {
+    if (stride == 1) return pad_output(padded, packed, fill, transform);
+    const Index rows = height, columns = width, step = pitch, next_phase = plane;
+    with_lanes([&](auto n) INLINE {
+      for (Index x = 0; 2 * x < columns; x += n) {
+        const FirstLanes<n> left(columns - 2 * x), right(columns - 2 * x - n);
+        const Real* from = packed + 2 * x;
+        for (Index y = 0; y < rows; ++y, from += columns) {
+          const auto a = left.select(transform(left.read(from)), broadcast<n>(fill));
+          const auto b = right.select(transform(right.read(from + n)), broadcast<n>(fill));
+          Real* const to = padded + (y & 1) * 2 * next_phase + (y >> 1) * step + x;
+          store(to, shuffle<EveryOther<0>>(a, b));
+          store(to + next_phase, shuffle<EveryOther<1>>(a, b));
         }
-        store(out + y * out_width + x, invalid ? Vector<T>{} + T(__builtin_nan("")) : best);
       }
+    });
   }
 
-  // Gives each output's gradient to the first tap that holds the maximum, as PyTorch does. `pending` starts
-  // as that gradient and is used up.
-  void route_to_maximum(T* padded_sums, const T* padded, const T* best, T* pending) const {
-    const Index end = origin + out_height * pitch;
-    for (const Index tap : taps)
-      for (Index here = origin; here < end; here += L) {
-        const Vector<T> gradient = load(pending + here);
-        const auto hit = load(padded + here + tap) == load(best + here);
-        store(padded_sums + here + tap, load(padded_sums + here + tap) + (hit ? gradient : Vector<T>{}));
-        store(pending + here, hit ? Vector<T>{} : gradient);
+  // Makes an input-sized plane from the four output-sized phases of a stride of 2.
+  NOINLINE void merge_phases(Real* packed, Image parts) const {
+    const Index rows = height, columns = width, step = out_width;
+    with_lanes([&](auto n) INLINE {
+      for (Index x = 0; x < step; x += n) {
+        const FirstLanes<n> inside(step - x), left(columns - 2 * x), right(columns - 2 * x - n);
+        Real* to = packed + 2 * x;
+        for (Index y = 0; y < rows; ++y, to += columns) {
+          const Real* const from = parts[(y & 1) * 2] + (y >> 1) * step + x;
+          const auto even = inside.read(from), odd = inside.read(from + parts.pitch);
+          left.write(to, shuffle<Interleaved<0>>(even, odd));
+          right.write(to + n, shuffle<Interleaved<1>>(even, odd));
+        }
       }
-  }
-
- private:
-  template <int LENGTH, int GAP> struct Shape { static constexpr int length = LENGTH, gap = GAP; };
-
-  // Calls `body` with the run's shape as a type, so that its loops unroll into registers.
-  template <int LENGTH = LONGEST_RUN, class Body> INLINE static inline void with_shape(const Run& run, Body body) {
-    if constexpr (LENGTH == 1) body(Shape<1, 1>{});
-    else if (run.length < LENGTH) with_shape<LENGTH - 1>(run, body);
-    else if (run.gap == 1) body(Shape<LENGTH, 1>{});
-    else body(Shape<LENGTH, 2>{});
+    });
   }
 };
+
+// Room for `channels` channels of `planes` padded planes each.
+class PaddedImage : Buffer, public Image {
+ public:
+  PaddedImage(const Window& window, Index channels, Index planes, Real fill = 0)
+      : Buffer(channels ? 2 * window.margin + channels * planes * window.plane + WINDOW_ROWS * window.pitch : 0, fill),
+        Image{Buffer::data + window.margin, planes * window.plane} {}
+};
+
+constexpr auto unchanged = [](auto value) { return value; };

@@ -1,0 +1,117 @@
+// Views of NCHW memory, and loops over one plane: a channel of an image.
+#pragma once
+#include <vector>
+
+#include "vectors.h"
+
+struct Image {
+  Real* data;
+  Index pitch;  // from one plane to the next
+
+  Real* operator[](Index channel) const { return data + channel * pitch; }
+  Image from(Index channel) const { return {(*this)[channel], pitch}; }
+};
+
+struct Batch {
+  Real* data;
+  Index image_step, pitch;
+
+  Image operator[](Index image) const { return {data + image * image_step, pitch}; }
+  Batch channels(Index first, Index step = 1) const { return {data + first * pitch, image_step, step * pitch}; }
+};
+
+// Uninitialised memory that starts on a cache line.
+class Buffer {
+  void* const memory;
+
+ public:
+  const Index size;
+  Real* const data;
+
+  explicit Buffer(Index size)
+      : memory(operator new(size * sizeof(Real) + LINE_BYTES)), size(size),
+        data(reinterpret_cast<Real*>(round_up(reinterpret_cast<std::intptr_t>(memory), LINE_BYTES))) {}
+  Buffer(Index size, Real value) : Buffer(size) {
+    if (value == 0) std::memset(data, 0, size * sizeof(Real));
+    else std::fill_n(data, size, value);
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { operator delete(memory); }
+};
+
+// Planes for the matrix products, which work on whole vectors: the lanes past a plane's end are zero.
+class ScratchImage : Buffer, public Image {
+  // An odd number of cache lines, so that a column of vectors does not crowd into one set of the cache.
+  static Index pitch_for(Index pixels) { return (divide_up(pixels, LINE) | 1) * LINE; }
+
+ public:
+  ScratchImage(Index channels, Index pixels)
+      : Buffer(channels * pitch_for(pixels)), Image{Buffer::data, pitch_for(pixels)} {
+    for (Index c = 0; pixels % LANES && c < channels; ++c) store((*this)[c] + pixels / LANES * LANES, Vector<>{});
+  }
+};
+
+// One channel's BN, or any other line. Centring first keeps float32 accurate when the mean is large.
+struct Affine {
+  Real centre = 0, gain = 1, offset = 0;
+
+  template <class V> V operator()(V x) const { return gain * (x - centre) + offset; }
+  Affine times(Real factor) const { return {centre, gain * factor, offset * factor}; }
+};
+
+// A formula reads its planes through `at(plane)`, so that it serves both whole vectors and the last few lanes.
+template <class Formula> INLINE inline void assign(Real* out, Index pixels, Formula formula) {
+  Index i = 0;
+#pragma GCC unroll 4
+  for (; i + LANES <= pixels; i += LANES) store(out + i, formula([=](const Real* plane) { return load(plane + i); }));
+  if (i == pixels) return;
+  const FirstLanes<> rest(pixels - i);
+  rest.write(out + i, formula([&](const Real* plane) { return rest.read(plane + i); }));
+}
+
+template <class Formula> INLINE inline void add(Real* out, Index pixels, Formula formula) {
+  assign(out, pixels, [=](auto at) { return at(out) + formula(at); });
+}
+
+// Σa and Σa·b in each of many slots, which is what BN needs in either direction. The lanes are added up last.
+class PairSums {
+  Buffer lanes;
+
+ public:
+  struct Totals { double plain = 0, product = 0; };
+
+  explicit PairSums(Index slots) : lanes(2 * slots * LANES, 0) {}
+
+  template <class A, class B> INLINE void add(Index slot, Index pixels, Real factor, A a, B b) {
+    constexpr int CHAINS = 4;  // independent sums, to hide the latency of each
+    Vector<> plain[CHAINS] = {}, product[CHAINS] = {};
+    Index i = 0;
+    for (; i + CHAINS * LANES <= pixels; i += CHAINS * LANES)
+      UNROLL for (int k = 0; k < CHAINS; ++k) {
+        auto at = [=](const Real* plane) { return load(plane + i + k * LANES); };
+        plain[k] += a(at), product[k] += a(at) * b(at);
+      }
+    for (; i < pixels; i += LANES) {
+      const FirstLanes<> rest(pixels - i);
+      auto at = [&](const Real* plane) { return rest.read(plane + i); };
+      const Vector<> value = rest.select(a(at), Vector<>{});
+      plain[0] += value, product[0] += value * b(at);
+    }
+    Real* const sums = lanes.data + 2 * slot * LANES;
+    store(sums, load(sums) + factor * ((plain[0] + plain[1]) + (plain[2] + plain[3])));
+    store(sums + LANES, load(sums + LANES) + factor * ((product[0] + product[1]) + (product[2] + product[3])));
+  }
+
+  std::vector<Totals> totals() const {
+    std::vector<Totals> slots(lanes.size / (2 * LANES));
+    const Real* sums = lanes.data;
+    for (Totals& slot : slots) slot = {total(load(sums)), total(load(sums + LANES))}, sums += 2 * LANES;
+    return slots;
+  }
+};
+
+// Memory that will soon be needed. Loops that are busy multiplying fetch it as they go, which hides the wait.
+struct Upcoming {
+  const Real* data = nullptr;
+  Index size = 0;
+};

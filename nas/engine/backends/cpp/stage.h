@@ -1,0 +1,74 @@
+// One stage of an op at one size, and what its kernels are handed for each image.
+#pragma once
+#include "window.h"
+#include "wiring.h"
+
+enum Kind : Index { IDENTITY, CONVOLUTION, MAX_POOL, AVERAGE_POOL };
+
+// Mirrored by `_StageSpec` in graph.py. See `Stage` in structure.py.
+struct StageSpec {
+  Kind kind;
+  Index in_channels, filters, out_channels, fan_in, kernel, stride, dilation;
+  Index source, source_channel;  // the state that its branch reads, and from which channel on
+  Index chained;                 // it reads the stage before it instead, normalised
+  Index filtered, normalised, sink_count;
+  double epsilon, momentum;
+  const Index* gather;  // valid only while the stage is built
+};
+
+template <class Pointer> struct Weights { Pointer spatial, pointwise, scale, shift; };
+
+// Mirrored by `TENSORS` in program.py. A pointer is null when the tensor is absent or its gradient unwanted.
+struct StageTensors {
+  Weights<const Real*> weights;
+  Weights<Real*> gradients;
+  Real *running_mean, *running_variance;
+  Index* batches_tracked;  // null also when BN is to use the running statistics, and update nothing
+
+  bool uses_running_statistics() const { return running_mean && !batches_tracked; }
+};
+
+struct Stage : StageSpec {
+  Window window;
+  Index pitch;  // of its result's planes, which are whole vectors
+  Wiring wiring, transposed_wiring;
+  Index first_sink = 0, first_norm = 0, result_offset = 0;  // its places in the graph
+
+  Stage(const StageSpec& spec, Index height, Index width)
+      : StageSpec(spec), window(height, width, kernel, stride, dilation), pitch(round_up(window.pixels, LANES)) {
+    if (kind == IDENTITY || (kind == CONVOLUTION && !filtered)) return;
+    std::vector<Links> reads(filtered ? filters : in_channels), is_read_by(in_channels);
+    for (Index filter = 0; filter < Index(reads.size()) * fan_in; ++filter) {
+      const Index input = filtered ? gather[filter] : filter, output = filter / fan_in;
+      reads[output].push_back({input, filter});
+      is_read_by[input].push_back({output, filter});
+    }
+    wiring = Wiring(reads, window.phases * window.plane);
+    transposed_wiring = Wiring(is_read_by, window.phases * window.plane);
+  }
+
+  Index result_size() const { return kind == IDENTITY ? 0 : out_channels * pitch; }  // for one image
+};
+
+struct Input {
+  Image planes;
+  const Affine* norm;  // the BN of the stage before, which is applied as the planes are read; or null
+
+  Affine affine(Index channel) const { return norm ? norm[channel] : Affine{}; }
+};
+
+struct Destination {
+  Image planes;
+  bool adding;  // to what other stages have left there
+
+  template <class Formula> INLINE void put(Index channel, Index pixels, Formula formula) const {
+    if (adding) add(planes[channel], pixels, formula);
+    else assign(planes[channel], pixels, formula);
+  }
+};
+
+// What a backward pass wants of a stage. The default is a forward pass.
+struct Wanted {
+  bool input = false;
+  Real *spatial = nullptr, *pointwise = nullptr;  // this thread's own sums
+};
