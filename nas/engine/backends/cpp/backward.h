@@ -1,204 +1,190 @@
-// The backward pass, stage by stage in reverse. BN's gradient needs two sums over the batch before it can begin.
+// The backward pass, bundle by bundle in reverse. BN's gradient needs two sums over the batch before it can begin.
 #pragma once
 #include "pass.h"
 
 class Backward : Pass {
-  // One of the gradients that add up to that of a stage's normalised result.
-  struct Outlet {
-    Batch gradient;
-    Sink sink;
-  };
-  using Outlets = std::vector<Outlet>;
-  using Totals = std::vector<PairSums::Totals>;  // Σg and Σg·(result - mean), for each channel and then each outlet
+  // Σg and Σg·(result - mean), where g is the gradient of a normalised result: for each part, term and channel.
+  using Totals = std::vector<std::vector<PairSums::Totals>>;
 
-  const Buffer inner_gradients, output_gradients;  // of the states
-  const Buffer chain_gradient;                     // passed from the second stage of a chain to the first
-  std::vector<char> state_wanted, result_wanted;   // whether any wanted gradient needs theirs
-  std::vector<Totals> totals;                      // each part's, for the stage whose turn is next
+  const Buffer inner_gradients, output_gradients;
+  const Buffer carried;  // the gradients of a bundle's pools, or of its chain's first stage
+  const StateMemory gradients, given;
+  std::vector<char> state_wanted, result_wanted;  // whether any wanted gradient needs theirs
+  Totals term_totals, chain_totals;
 
  public:
   Backward(const Graph& graph, const Call& call)
-      : Pass(graph, call), inner_gradients(call.images * graph.states_size),
-        output_gradients(call.images * graph.output_size), chain_gradient(call.images * graph.largest_result),
-        state_wanted(graph.states.size()), result_wanted(graph.stages.size()), totals(parts) {
+      : Pass(graph, call), inner_gradients(call.images * graph.inner_size),
+        output_gradients(call.images * graph.output_size), carried(call.images * graph.largest_bundle),
+        gradients{call.input_gradients, output_gradients.data, inner_gradients.data, graph.inner_size},
+        given{nullptr, call.output_gradient, nullptr, 0}, state_wanted(graph.states.size()),
+        result_wanted(graph.stages.size()), term_totals(parts), chain_totals(parts) {
     for (Index number = 0; number < graph.inputs; ++number) state_wanted[number] = !!call.input_gradients[number];
     for (Index i = 0; i < Index(graph.stages.size()); ++i) {
       const Stage& stage = graph.stages[i];
       const auto& weights = tensors(stage).gradients;
       result_wanted[i] = input_wanted(i) || weights.spatial || weights.pointwise || weights.scale || weights.shift;
-      for (Index k = 0; k < stage.sink_count; ++k) {
-        const Sink& sink = graph.sinks[stage.first_sink + k];
-        state_wanted[sink.target] |= result_wanted[i] || mixing_wanted(sink);
-      }
+      for (Index k = stage.first_term; k < stage.end_term(); ++k)
+        state_wanted[graph.terms[k].target] |= result_wanted[i] || mixing_wanted(graph.terms[k]);
     }
   }
 
   void run() {
+    auto bundle = graph.bundles.rbegin();
     for (Index number = graph.states.size(); number--;) {
-      const State& state = graph.states[number];
-      if (state_wanted[number]) start_gradient(number);
-      for (Index i = state.end_stage; i-- > state.first_stage;) run(i);
+      const bool is_read = bundle != graph.bundles.rend() && bundle->source == number;
+      if (state_wanted[number] && !(is_read && overwrites(graph.stages[bundle->first_stage]))) start_gradient(number);
+      for (; bundle != graph.bundles.rend() && bundle->source == number; ++bundle) run(*bundle);
     }
   }
 
  private:
-  bool mixing_wanted(const Sink& sink) const { return call.mix_gradient && sink.weight >= 0; }
+  bool mixing_wanted(const Term& term) const { return call.mix_gradient && term.weight >= 0; }
   bool input_wanted(Index i) const {
     return graph.stages[i].chained ? result_wanted[i - 1] : state_wanted[graph.stages[i].source];
   }
 
-  // A state that nothing reads has just the gradient that the caller gave.
-  static bool is_final(const State& state) { return state.output_channel >= 0 && !state.end_stage; }
-
-  // One stage then writes the whole of the state's gradient, which need not be cleared first.
-  bool has_one_reader(const State& state) const {
-    if (state.output_channel >= 0 || !state.end_stage) return false;
-    const Stage& first = graph.stages[state.first_stage];
-    for (Index i = state.first_stage + 1; i < state.end_stage; ++i)
-      if (!graph.stages[i].chained) return false;
-    return first.kind != IDENTITY && first.in_channels == state.channels;
+  // Whether the stage alone gives the gradient of all that it reads from, which then needs no clearing.
+  bool overwrites(const Stage& stage) const {
+    const State& source = graph.states[stage.source];
+    const bool alone = source.readers == 1 && source.output_channel < 0 && stage.in_channels == source.channels;
+    return stage.chained || (alone && stage.kind != IDENTITY);
   }
 
-  Batch given_gradient(Index number) const { return locate(number, nullptr, call.output_gradient, nullptr, 0); }
+  // A node that nothing reads has just the gradient that the caller gave.
+  static bool is_final(const State& state) { return state.output_channel >= 0 && !state.readers; }
+  Batch state_gradient(Index number) const { return locate(is_final(graph.states[number]) ? given : gradients, number); }
 
-  Batch state_gradient(Index number) const {
-    if (is_final(graph.states[number])) return given_gradient(number);
-    return locate(number, call.input_gradients, output_gradients.data, inner_gradients.data, call.images);
+  Batch carried_gradient(const Bundle& bundle, const Stage& stage) const {
+    const Index offset = stage.result_offset - graph.stages[bundle.first_stage].result_offset;
+    return {carried.data + call.images * offset, stage.result_size(), stage.pitch};
   }
 
   void start_gradient(Index number) const {
     const State& state = graph.states[number];
-    if (is_final(state) || has_one_reader(state)) return;
-    in_parallel([&](Index, Index begin, Index end) {
-      for (Index image = begin; image < end; ++image) {
-        Real* const to = state_gradient(number)[image].data;
-        if (state.output_channel < 0) std::memset(to, 0, state.size() * sizeof(Real));
-        else std::memcpy(to, given_gradient(number)[image].data, state.size() * sizeof(Real));
-      }
+    if (is_final(state)) return;
+    for_each_image([&](Index image) {
+      const Image to = state_gradient(number)[image];
+      if (state.output_channel < 0) clear(state, to);
+      else std::memcpy(to.data, locate(given, number)[image].data, state.size() * sizeof(Real));
     });
   }
 
-  Outlets outlets_of(const Stage& stage) const {
-    if (!stage.sink_count) return {{{chain_gradient.data, stage.result_size(), stage.pitch}, {0, 0, 1, -1, -1}}};
-    Outlets outlets;
-    for (Index k = 0; k < stage.sink_count; ++k) {
-      const Sink& sink = graph.sinks[stage.first_sink + k];
-      outlets.push_back({state_gradient(sink.target).channels(sink.first_channel, sink.channel_step), sink});
+  void run(const Bundle& bundle) {
+    const Routes outlets = routes(bundle, [&](Index number) { return state_gradient(number); });
+    in_parallel([&](Index part, Index begin, Index end) { term_totals[part] = collect(bundle, outlets, begin, end); });
+    for (Index i = bundle.end_stage; i-- > bundle.first_stage;) {
+      const Stage& stage = graph.stages[i];
+      const std::vector<Affine> corrections = apply_totals(bundle, i);
+      if (!result_wanted[i] || stage.kind == IDENTITY) continue;
+      const bool direct = stage.kind == CONVOLUTION && stage.sink_count;  // and then it has one sink
+      propagate(bundle, i, direct ? outlets[0][0] : carried_route(bundle, i), corrections);
     }
-    return outlets;
   }
 
-  void run(Index i) {
+  Route carried_route(const Bundle& bundle, Index i) const {
+    static const Term whole = {};
     const Stage& stage = graph.stages[i];
-    const Outlets outlets = outlets_of(stage);
-    std::vector<Affine> corrections(stage.out_channels, {0, 0, 0});
-    if ((result_wanted[i] && stage.normalised) || mixing_wanted(outlets[0].sink)) {
-      if (stage.sink_count) measure(stage, outlets);  // otherwise the next stage of its chain has done so
-      apply_totals(stage, outlets, corrections);
+    return {whole, stage, saved_result(stage), carried_gradient(bundle, stage), norm(stage), 1, nullptr};
+  }
+
+  INLINE static void add_sums(PairSums& sums, Index slot, const Route& route, Index image, Index c) {
+    auto gradient = [g = route.target[image][c]](auto at) { return at(g); };
+    auto centred = [y = route.result[image][c], mean = route.norm[c].centre](auto at) { return at(y) - mean; };
+    sums.add(slot, route.stage.window.pixels, route.kept(image), gradient, centred);
+  }
+
+  // Reads the targets' gradients once. It takes each term's sums, and adds up the terms of each pool and identity.
+  NOINLINE Totals::value_type collect(const Bundle& bundle, const Routes& outlets, Index begin, Index end) const {
+    const Index channels = outlets[0][0].stage.out_channels;
+    PairSums sums((bundle.end_term - bundle.first_term) * channels);
+    std::vector<Batch> collected;
+    for (Index i = bundle.first_stage; i < bundle.end_stage; ++i) {
+      const Stage& stage = graph.stages[i];
+      collected.push_back(stage.kind == IDENTITY ? source_of(stage, gradients) : carried_gradient(bundle, stage));
     }
-    if (!result_wanted[i]) return;
-    if (stage.kind == IDENTITY) pass_on(stage, outlets);
-    else propagate(i, outlets, corrections);
+    for (Index image = begin; image < end; ++image)
+      for_each_plane(outlets, [&](const Route& route, Index c) INLINE {
+        const Index term = &route.term - graph.terms.data();
+        const bool wanted = result_wanted[route.term.stage];
+        if (mixing_wanted(route.term) || (wanted && route.stage.normalised))
+          add_sums(sums, (term - bundle.first_term) * channels + c, route, image, c);
+        if (!wanted || route.stage.kind == CONVOLUTION) return;
+        const bool adding = route.stage.kind == IDENTITY || term != route.stage.first_term;
+        const Destination to = {collected[route.term.stage - bundle.first_stage][image], adding};
+        to.put(c, route.stage.window.pixels, [g = route.target[image][c], factor = route.factor(image)](auto at) {
+          return factor * at(g);
+        });
+      });
+    return sums.totals();
   }
 
-  NOINLINE void add_sums(PairSums& sums, const Stage& stage, const Outlets& outlets, Index image) const {
-    const Image result = saved_result(stage)[image];
-    Index slot = 0;
-    for (Index c = 0; c < stage.out_channels; ++c)
-      for (const Outlet& outlet : outlets)
-        sums.add(slot++, stage.window.pixels, kept(outlet.sink, image),
-                 [g = outlet.gradient[image][c]](auto at) { return at(g); },
-                 [y = result[c], mean = norm(stage)[c].centre](auto at) { return at(y) - mean; });
+  static PairSums::Totals over_parts(const Totals& totals, Index slot) {
+    PairSums::Totals sum;
+    for (const auto& part : totals) sum.plain += part[slot].plain, sum.product += part[slot].product;
+    return sum;
   }
 
-  void measure(const Stage& stage, const Outlets& outlets) {
-    in_parallel([&](Index part, Index begin, Index end) {
-      PairSums sums(stage.out_channels * outlets.size());
-      for (Index image = begin; image < end; ++image) add_sums(sums, stage, outlets, image);
-      totals[part] = sums.totals();
-    });
-  }
-
-  // Writes the gradients of the mixing weights and of BN's parameters. A correction is the part of the result's
-  // gradient that flows through the batch's mean and variance, which is affine in the result.
-  void apply_totals(const Stage& stage, const Outlets& outlets, std::vector<Affine>& corrections) const {
-    const StageTensors& own = tensors(stage);
-    const double count = call.images * stage.window.pixels;
-    Index slot = 0;
+  // Writes the gradients of the mixing weights and of BN's parameters. Returns the part of the result's gradient
+  // that flows through the batch's mean and variance, which is affine in the result.
+  std::vector<Affine> apply_totals(const Bundle& bundle, Index i) const {
+    const Stage& stage = graph.stages[i];
+    const auto& wanted = tensors(stage).gradients;
+    std::vector<Affine> corrections(stage.out_channels, {0, 0, 0});
     for (Index c = 0; c < stage.out_channels; ++c) {
       const Affine line = norm(stage)[c];
-      double plain = 0, centred = 0;
-      for (const Outlet& outlet : outlets) {
-        PairSums::Totals sum;
-        for (const Totals& part : totals) sum.plain += part[slot].plain, sum.product += part[slot].product;
-        if (mixing_wanted(outlet.sink))
-          call.mix_gradient[outlet.sink.weight] += line.offset * sum.plain + line.gain * sum.product;
-        plain += mixing(outlet.sink) * sum.plain, centred += mixing(outlet.sink) * sum.product;
-        ++slot;
+      auto [plain, centred] = !stage.sink_count && result_wanted[i] ? over_parts(chain_totals, c) : PairSums::Totals{};
+      for (Index k = stage.first_term; k < stage.end_term(); ++k) {
+        const Term& term = graph.terms[k];
+        const auto sum = over_parts(term_totals, (k - bundle.first_term) * stage.out_channels + c);
+        if (mixing_wanted(term)) call.mix_gradient[term.weight] += line.offset * sum.plain + line.gain * sum.product;
+        plain += mixing(term) * sum.plain, centred += mixing(term) * sum.product;
       }
       if (!stage.normalised) continue;
       const double inverse = inverse_deviations(stage)[c];
-      if (own.gradients.scale) own.gradients.scale[c] = centred * inverse;
-      if (own.gradients.shift) own.gradients.shift[c] = plain;
-      if (own.uses_running_statistics()) continue;
-      const double factor = -line.gain / count;
-      corrections[c] = {line.centre, Real(factor * inverse * inverse * centred), Real(factor * plain)};
+      if (wanted.scale) wanted.scale[c] = centred * inverse;
+      if (wanted.shift) wanted.shift[c] = plain;
+      const double factor = -double(line.gain) / (call.images * stage.window.pixels);
+      if (uses_batch_statistics(stage))
+        corrections[c] = {line.centre, Real(factor * inverse * inverse * centred), Real(factor * plain)};
+    }
+    return corrections;
+  }
+
+  NOINLINE static void back_through_norm(Image out, const Route& outlet, const Affine* corrections, Index image) {
+    const Image result = outlet.result[image], gradient = outlet.target[image];
+    const Index pixels = outlet.stage.window.pixels;
+    const Real factor = outlet.factor(image);
+    for (Index c = 0; c < outlet.stage.out_channels; ++c) {
+      const Real *const y = result[c], *const g = gradient[c], gain = factor * outlet.norm[c].gain;
+      assign(out[c], pixels, [=, correction = corrections[c]](auto at) { return correction(at(y)) + gain * at(g); });
     }
   }
 
-  void pass_on(const Stage& identity, const Outlets& outlets) const {
-    const Batch sums = state_gradient(identity.source).channels(identity.source_channel);
-    in_parallel([&](Index, Index begin, Index end) {
-      for (Index image = begin; image < end; ++image)
-        for (const Outlet& outlet : outlets) {
-          const Real factor = mixing(outlet.sink) * kept(outlet.sink, image);
-          for (Index c = 0; c < identity.out_channels; ++c)
-            add(sums[image][c], identity.window.pixels,
-                [=, g = outlet.gradient[image][c]](auto at) { return factor * at(g); });
-        }
-    });
-  }
-
-  NOINLINE void back_through_norm(Image out, const Stage& stage, const Outlets& outlets,
-                                  const std::vector<Affine>& corrections, Index image) const {
-    const Image result = saved_result(stage)[image];
-    const Affine* const lines = norm(stage);
-    const Index pixels = stage.window.pixels;
-    for (const Outlet& outlet : outlets) {
-      const Image gradient = outlet.gradient[image];
-      const Real factor = mixing(outlet.sink) * kept(outlet.sink, image);
-      for (Index c = 0; c < stage.out_channels; ++c) {
-        auto direct = [g = gradient[c], gain = factor * lines[c].gain](auto at) { return gain * at(g); };
-        if (&outlet != outlets.data()) add(out[c], pixels, direct);
-        else assign(out[c], pixels, [=, y = result[c], line = corrections[c]](auto at) { return line(at(y)) + direct(at); });
-      }
-    }
-  }
-
-  // From the result's gradient to those of the weights and of the input.
-  void propagate(Index i, const Outlets& outlets, const std::vector<Affine>& corrections) {
+  // From the gradient of a stage's normalised result to those of its weights and its input.
+  void propagate(const Bundle& bundle, Index i, const Route& outlet, const std::vector<Affine>& corrections) {
     const Stage& stage = graph.stages[i];
-    const bool measuring = stage.chained && input_wanted(i);  // for the stage before, while its result is in cache
-    const Outlets outlets_before = stage.chained ? outlets_of(previous(stage)) : Outlets{};
-    const Batch inputs = saved_input(stage), upcoming = saved_result(i ? previous(stage) : stage);
-    const Batch to = stage.chained ? outlets_before[0].gradient
-                                   : state_gradient(stage.source).channels(stage.source_channel);
-    const bool adding = !stage.chained && !has_one_reader(graph.states[stage.source]);
+    const Route before = carried_route(bundle, stage.chained ? i - 1 : i);
+    const Batch inputs = saved_input(stage), to = stage.chained ? before.target : source_of(stage, gradients);
+    const Batch upcoming = saved_result(i ? previous(stage) : stage);
+    // The sums of the stage before are taken here, while its result is in cache.
+    const Index measured = stage.chained && input_wanted(i) ? stage.in_channels : 0;
     in_parallel([&](Index part, Index begin, Index end) {
       auto own_sums = [&](Real* first) { return first ? first + part * call.weight_gradient_step : nullptr; };
       const auto& weights = tensors(stage).gradients;
       const Wanted wanted = {input_wanted(i), own_sums(weights.spatial), own_sums(weights.pointwise)};
       const ScratchImage gradient(stage.out_channels, stage.window.pixels);
-      PairSums sums(measuring ? stage.in_channels : 0);
+      PairSums sums(measured);
       with_kernels(stage, wanted, [&](const auto& kernels) {
         for (Index image = begin; image < end; ++image) {
-          back_through_norm(gradient, stage, outlets, corrections, image);
-          kernels.backward({to[image], adding}, {inputs[image], norm_before(stage)}, gradient, upcoming[image + 1].data);
-          if (measuring) add_sums(sums, previous(stage), outlets_before, image);
+          back_through_norm(gradient, outlet, corrections.data(), image);
+          const Input input = {inputs[image], norm_before(stage)};
+          kernels.backward({to[image], !overwrites(stage)}, input, gradient, upcoming[image + 1].data);
+          for (Index c = 0; c < measured; ++c) add_sums(sums, c, before, image, c);
         }
         kernels.finish();
       });
-      totals[part] = sums.totals();
+      chain_totals[part] = sums.totals();
     });
   }
 };

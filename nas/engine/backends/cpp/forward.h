@@ -10,20 +10,23 @@ class Forward : Pass {
   using Pass::Pass;
 
   void run() const {
-    for (Index number = 0; number < Index(graph.states.size()); ++number) {
-      const State& state = graph.states[number];
-      if (number >= graph.inputs)
-        in_parallel([&](Index, Index begin, Index end) {
-          for (Index image = begin; image < end; ++image)
-            gather(state, saved_state(number), image, [&](const Stage& stage) { return saved_result(stage)[image]; });
-        });
-      for (Index i = state.first_stage; i < state.end_stage; ++i) run(graph.stages[i]);
+    prefer_huge_pages(call.saved, saved_size(graph, call.images));
+    for (Index number = 0; number < Index(graph.states.size()); ++number)
+      if (graph.states[number].cleared)
+        for_each_image([&](Index image) { clear(graph.states[number], locate(values, number)[image]); });
+    for (const Bundle& bundle : graph.bundles) {
+      for (Index i = bundle.first_stage; i < bundle.end_stage; ++i) compute(graph.stages[i]);
+      const Routes terms = routes(bundle, [&](Index number) { return locate(values, number); });
+      for_each_image([&](Index image) {
+        for_each_plane(terms, [&](const Route& route, Index c) INLINE { route.deliver(image, c); });
+      });
     }
   }
 
  private:
-  void run(const Stage& stage) const {
-    const bool measuring = !set_fixed_norm(stage);
+  void compute(const Stage& stage) const {
+    const bool measuring = uses_batch_statistics(stage);
+    if (!measuring) set_fixed_norm(stage);
     if (stage.kind == IDENTITY) return;
     const Batch inputs = saved_input(stage), results = saved_result(stage);
     const Index channels = stage.out_channels, pixels = stage.window.pixels;

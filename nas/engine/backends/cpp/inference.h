@@ -10,26 +10,33 @@ class Inference : Pass {
   void run() const {
     for (const Stage& stage : graph.stages) set_fixed_norm(stage);
     in_parallel([&](Index, Index begin, Index end) {
-      const Buffer inner(graph.states_size), scratch(graph.largest_result);
+      const Buffer inner(graph.inner_size), scratch(graph.largest_bundle);
+      const StateMemory memory = {call.inputs, call.output, inner.data, 0};
       for (Index image = begin; image < end; ++image)
         for (Index number = graph.inputs; number < Index(graph.states.size()); ++number)
-          gather(graph.states[number], state(number, inner), image,
-                 [&](const Stage& stage) { return compute(stage, image, inner, scratch); });
+          make_state(number, image, memory, scratch);
     });
   }
 
  private:
-  Batch state(Index number, const Buffer& inner) const {
-    return locate(number, call.inputs, call.output, inner.data, 1);
+  void make_state(Index number, Index image, const StateMemory& memory, const Buffer& scratch) const {
+    const State& state = graph.states[number];
+    if (state.cleared) clear(state, locate(memory, number)[image]);
+    for (const Index i : state.terms) {
+      const Stage& stage = graph.stages[graph.terms[i].stage];
+      const Route way = route(graph.terms[i], compute(stage, image, memory, scratch), locate(memory, number));
+      for (Index c = 0; c < stage.out_channels; ++c) way.deliver(image, c);
+    }
   }
 
   // Runs a chain up to `stage`. Only a separable stage follows another, and it reads all its input before it writes.
-  Image compute(const Stage& stage, Index image, const Buffer& inner, const Buffer& scratch) const {
-    const Image input = stage.chained ? compute(previous(stage), image, inner, scratch)
-                                      : state(stage.source, inner).channels(stage.source_channel)[image];
+  Batch compute(const Stage& stage, Index image, const StateMemory& memory, const Buffer& scratch) const {
+    const Batch input = stage.chained ? compute(previous(stage), image, memory, scratch) : source_of(stage, memory);
     if (stage.kind == IDENTITY) return input;
-    const Image result = {scratch.data, stage.pitch};
-    with_kernels(stage, {}, [&](const auto& kernels) { kernels.forward(result, {input, norm_before(stage)}, {}); });
+    const Batch result = {scratch.data, 0, stage.pitch};
+    with_kernels(stage, {}, [&](const auto& kernels) {
+      kernels.forward(result[image], {input[image], norm_before(stage)}, {});
+    });
     return result;
   }
 };

@@ -1,4 +1,4 @@
-// What every pass over a graph shares: the caller's tensors, the threads, and the sums into states.
+// What every pass over a graph shares: the caller's tensors, the threads, and each stage's BN.
 #pragma once
 #include <cmath>
 
@@ -19,32 +19,68 @@ struct Call {
   Index weight_gradient_step;  // from one thread's sums to the next's
 };
 
+// Where the three kinds of state keep their values, or their gradients.
+struct StateMemory {
+  Real* const* inputs;
+  Real *output, *inner;
+  Index inner_step;  // from one image to the next
+};
+
+// A term with its indices looked up.
+struct Route {
+  const Term& term;
+  const Stage& stage;
+  Batch result, target;  // the latter has the term's channels only
+  const Affine* norm;
+  Real mixing;
+  const Real* keep;
+
+  Real kept(Index image) const { return keep ? keep[image] : 1; }
+  Real factor(Index image) const { return mixing * kept(image); }
+
+  INLINE void deliver(Index image, Index c) const {
+    const Affine line = norm[c].times(factor(image));
+    Destination{target[image], term.adding}.put(c, stage.window.pixels, [=, y = result[image][c]](auto at) {
+      return line(at(y));
+    });
+  }
+};
+
 class Pass {
  public:
   // `saved` holds each channel's BN and 1/deviation, and then for a whole batch the inner states and the results.
   static Index saved_size(const Graph& graph, Index images) {
-    return round_up(graph.norms * (sizeof(Affine) / sizeof(Real) + 1), LINE) +
-           images * (graph.states_size + graph.results_size);
+    return round_up(graph.channels * (AFFINE_SIZE + 1), LINE) + images * (graph.inner_size + graph.results_size);
   }
 
-  Pass(const Graph& graph, const Call& call) : graph(graph), call(call), parts(std::min(call.threads, call.images)) {}
+  Pass(const Graph& graph, const Call& call)
+      : graph(graph), call(call), parts(std::min(call.threads, call.images)),
+        values{call.inputs, call.output, call.saved + saved_size(graph, 0), graph.inner_size} {}
 
  protected:
+  static constexpr Index AFFINE_SIZE = sizeof(Affine) / sizeof(Real);
   const Graph& graph;
   const Call& call;
   const Index parts;
+  const StateMemory values;
 
   // Each part is a fixed run of images, so that a result depends only on the number of threads.
+  Index first_image(Index part) const { return part * call.images / parts; }
+
   template <class Body> void in_parallel(Body body) const {
     share_out(parts, call.threads, [&](Index part) { body(part, first_image(part), first_image(part + 1)); });
   }
 
-  Index first_image(Index part) const { return part * call.images / parts; }
+  template <class Body> void for_each_image(Body body) const {
+    in_parallel([&](Index, Index begin, Index end) {
+      for (Index image = begin; image < end; ++image) body(image);
+    });
+  }
 
   // Calls `body` with the stage's kernels, which own their scratch memory. An identity has none.
   template <class Body> void with_kernels(const Stage& stage, Wanted wanted, Body body) const {
-    if (stage.kind == MAX_POOL) body(MaxPool(stage, tensors(stage), wanted));
-    else if (stage.kind == AVERAGE_POOL) body(AveragePool(stage, tensors(stage), wanted));
+    if (stage.kind == MAX_POOL) body(MaxPool(stage, wanted));
+    else if (stage.kind == AVERAGE_POOL) body(AveragePool(stage, wanted));
     else if (stage.filtered) body(Separable(stage, tensors(stage), wanted));
     else body(Pointwise(stage, tensors(stage), wanted));
   }
@@ -52,76 +88,80 @@ class Pass {
   const StageTensors& tensors(const Stage& stage) const { return call.tensors[&stage - graph.stages.data()]; }
   static const Stage& previous(const Stage& stage) { return (&stage)[-1]; }
 
-  Affine* norm(const Stage& stage) const { return reinterpret_cast<Affine*>(call.saved) + stage.first_norm; }
+  Affine* norm(const Stage& stage) const { return reinterpret_cast<Affine*>(call.saved) + stage.first_channel; }
   const Affine* norm_before(const Stage& stage) const { return stage.chained ? norm(previous(stage)) : nullptr; }
   Real* inverse_deviations(const Stage& stage) const {
-    return call.saved + graph.norms * sizeof(Affine) / sizeof(Real) + stage.first_norm;
+    return call.saved + graph.channels * AFFINE_SIZE + stage.first_channel;
   }
 
-  // Sets the stage's BN, unless that needs the batch's statistics. Returns whether it did.
-  bool set_fixed_norm(const Stage& stage) const {
-    const StageTensors& own = tensors(stage);
-    if (stage.normalised && !own.uses_running_statistics()) return false;
-    for (Index c = 0; c < stage.out_channels; ++c)
-      if (stage.normalised) set_norm(stage, c, own.running_mean[c], own.running_variance[c]);
-      else norm(stage)[c] = Affine{};
-    return true;
+  bool uses_batch_statistics(const Stage& stage) const {
+    return stage.normalised && (!tensors(stage).running_mean || tensors(stage).batches_tracked);
   }
 
   void set_norm(const Stage& stage, Index c, double mean, double variance) const {
     const auto& weights = tensors(stage).weights;
     const Real inverse = inverse_deviations(stage)[c] = 1 / std::sqrt(variance + stage.epsilon);
-    norm(stage)[c] = {Real(mean), weights.scale ? inverse * weights.scale[c] : inverse,
-                      weights.shift ? weights.shift[c] : 0};
+    const Real scale = weights.scale ? weights.scale[c] : 1, shift = weights.shift ? weights.shift[c] : 0;
+    norm(stage)[c] = {Real(mean), inverse * scale, shift};
   }
 
-  // A state's values or gradients, given where the three kinds of state keep theirs.
-  Batch locate(Index number, Real* const* inputs, Real* output, Real* inner, Index inner_images) const {
+  // Of a stage that does not use the batch's statistics.
+  void set_fixed_norm(const Stage& stage) const {
+    for (Index c = 0; c < stage.out_channels; ++c)
+      if (stage.normalised) set_norm(stage, c, tensors(stage).running_mean[c], tensors(stage).running_variance[c]);
+      else norm(stage)[c] = Affine{};
+  }
+
+  Batch locate(const StateMemory& memory, Index number) const {
     const State& state = graph.states[number];
-    if (number < graph.inputs) return {inputs[number], state.size(), state.pixels()};
-    if (state.output_channel >= 0) return Batch{output, graph.output_size, state.pixels()}.channels(state.output_channel);
-    return {inner + state.offset * inner_images, inner_images > 1 ? state.size() : 0, state.pixels()};
+    if (number < graph.inputs) return {memory.inputs[number], state.size(), state.pixels()};
+    if (state.output_channel < 0) return {memory.inner + state.offset, memory.inner_step, state.pixels()};
+    return Batch{memory.output, graph.output_size, state.pixels()}.channels(state.output_channel);
   }
 
-  Batch saved_state(Index number) const {
-    return locate(number, call.inputs, call.output, call.saved + saved_size(graph, 0), call.images);
+  Batch source_of(const Stage& stage, const StateMemory& memory) const {
+    return locate(memory, stage.source).channels(stage.source_channel);
   }
 
   Batch saved_input(const Stage& stage) const {
-    return stage.chained ? saved_result(previous(stage)) : saved_state(stage.source).channels(stage.source_channel);
+    return stage.chained ? saved_result(previous(stage)) : source_of(stage, values);
   }
 
   // Before its BN.
   Batch saved_result(const Stage& stage) const {
-    if (stage.kind == IDENTITY) return saved_state(stage.source).channels(stage.source_channel);
-    Real* const results = call.saved + saved_size(graph, 0) + call.images * graph.states_size;
-    return {results + call.images * stage.result_offset, stage.result_size(), stage.pitch};
+    if (stage.kind == IDENTITY) return source_of(stage, values);
+    return {values.inner + call.images * (graph.inner_size + stage.result_offset), stage.result_size(), stage.pitch};
   }
 
-  Real mixing(const Sink& sink) const { return call.mix && sink.weight >= 0 ? call.mix[sink.weight] : 1; }
-  Real kept(const Sink& sink, Index image) const {
-    return call.keep && sink.keep >= 0 ? call.keep[sink.keep * call.images + image] : 1;
+  Real mixing(const Term& term) const { return call.mix && term.weight >= 0 ? call.mix[term.weight] : 1; }
+
+  Route route(const Term& term, Batch result, Batch state) const {
+    const Stage& stage = graph.stages[term.stage];
+    const Real* const keep = call.keep && term.keep >= 0 ? call.keep + term.keep * call.images : nullptr;
+    const Batch target = state.channels(term.first_channel, term.channel_step);
+    return {term, stage, result, target, norm(stage), mixing(term), keep};
   }
 
-  // Makes one image of a state: the sum of its terms, each being `result(stage)` normalised and weighted.
-  template <class Result> void gather(const State& state, Batch values, Index image, Result result) const {
-    const Index pixels = state.pixels();
-    bool started = false;
-    auto start = [&](bool overwriting) {
-      if (!overwriting) std::memset(values[image].data, 0, state.size() * sizeof(Real));
-      started = true;
-      return overwriting;
-    };
-    for (const Term term : state.terms) {
-      const Stage& stage = graph.stages[term.stage];
-      const Sink& sink = graph.sinks[term.sink];
-      const Image from = result(stage), to = values.channels(sink.first_channel, sink.channel_step)[image];
-      const Real factor = mixing(sink) * kept(sink, image);
-      const Destination sum = {to, started || !start(stage.out_channels == state.channels)};
-      const Affine* const affine = norm(stage);
-      for (Index c = 0; c < stage.out_channels; ++c)
-        sum.put(c, pixels, [y = from[c], line = affine[c].times(factor)](auto at) { return line(at(y)); });
+  // The routes of a bundle's terms, target by target. `state(number)` locates a target, or its gradient.
+  using Routes = std::vector<std::vector<Route>>;
+  template <class Locate> Routes routes(const Bundle& bundle, Locate state) const {
+    Routes groups;
+    for (const auto& group : bundle.terms_by_target) {
+      groups.emplace_back();
+      for (const Index i : group) {
+        const Term& term = graph.terms[i];
+        groups.back().push_back(route(term, saved_result(graph.stages[term.stage]), state(term.target)));
+      }
     }
-    if (!started) start(false);
+    return groups;
   }
+
+  // Calls `body(route, channel)` in the order of the targets' memory.
+  template <class Body> INLINE static void for_each_plane(const Routes& routes, Body body) {
+    for (const auto& group : routes)
+      for (Index c = 0; c < group[0].stage.out_channels; ++c)
+        for (const Route& route : group) body(route, c);
+  }
+
+  static void clear(const State& state, Image image) { std::memset(image.data, 0, state.size() * sizeof(Real)); }
 };

@@ -3,6 +3,9 @@
 #include <vector>
 
 #include "vectors.h"
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 struct Image {
   Real* data;
@@ -19,6 +22,16 @@ struct Batch {
   Image operator[](Index image) const { return {data + image * image_step, pitch}; }
   Batch channels(Index first, Index step = 1) const { return {data + first * pitch, image_step, step * pitch}; }
 };
+
+// With small pages, every plane that a pass streams through would begin with a walk of the page tables.
+inline void prefer_huge_pages([[maybe_unused]] Real* data, [[maybe_unused]] Index size) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index PAGE = 2 << 20;
+  const Index begin = round_up(reinterpret_cast<std::intptr_t>(data), PAGE);
+  const Index end = reinterpret_cast<std::intptr_t>(data + size) / PAGE * PAGE;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 // Uninitialised memory that starts on a cache line.
 class Buffer {

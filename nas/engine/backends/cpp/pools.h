@@ -13,7 +13,7 @@ class AveragePool {
   const Buffer ones, shares;  // a share is 1 / the number of pixels under the window
 
  public:
-  AveragePool(const Stage& stage, const StageTensors&, Wanted wanted)
+  AveragePool(const Stage& stage, Wanted wanted)
       : stage(stage), window(stage.window), padded(window, stage.wiring.most_planes, window.phases),
         unfilter(window, wanted.input ? stage.wiring.most_outputs : 0), ones(stage.in_channels * window.area, 1),
         shares(window.pixels) {
@@ -113,7 +113,7 @@ class MaxPool {
   }
 
  public:
-  MaxPool(const Stage& stage, const StageTensors&, Wanted wanted)
+  MaxPool(const Stage& stage, Wanted wanted)
       : stage(stage), window(stage.window), padded(window, 1, window.phases, LOWEST),
         padded_gradient(window, wanted.input, 1), padded_winners(window, wanted.input, 1),
         winners(wanted.input, window.pixels), unfilter(window, wanted.input) {}

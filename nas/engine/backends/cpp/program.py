@@ -1,6 +1,7 @@
 """States and the branches between them, as one call of the CPU kernels and one node of autograd."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nas.engine.backends.cpp.graph import Graph, Size
-from nas.engine.plan import Factors, State
+from nas.engine.plan import Branch, Factors, State
 from nas.engine.weights import StageWeights, has_filters
+from nas.space.structure import Kind
 
 _WEIGHTS = ("spatial", "pointwise", "scale", "shift")
 
@@ -23,7 +25,8 @@ class Program:
     """Computes the concatenation of the `outputs` from the first `inputs` states. Every branch has a chain."""
 
     def __init__(self, states: Sequence[State], inputs: int, outputs: Sequence[int]) -> None:
-        self.states, self.inputs, self.outputs = states, inputs, outputs
+        self.states = states = [replace(state, branches=sorted(state.branches, key=_order)) for state in states]
+        self.inputs, self.outputs = inputs, outputs
         self.graphs: dict[tuple[Size, ...], Graph] = {}
         self.stages = stages = [stage for state in states for branch in state.branches for stage in branch.chain or ()]
         self.stage_weights = StageWeights(stages)
@@ -106,6 +109,12 @@ class _Run(torch.autograd.Function):
         for i, piece in zip(wanted, sums.sum(dim=0).split(sizes), strict=True):
             weight_gradients[i] = piece.view_as(weights[i])
         return None, None, mix_gradient, None, *input_gradients, *weight_gradients
+
+
+def _order(branch: Branch) -> int:
+    """Pools and identities first, which the kernels bundle. Then target by target, while each is in cache."""
+    assert branch.chain
+    return branch.sinks[0].target if branch.chain[0].kind == Kind.CONVOLUTION else -1
 
 
 def _place(row: int, field: str) -> int:

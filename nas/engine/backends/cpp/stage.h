@@ -24,15 +24,13 @@ struct StageTensors {
   Weights<Real*> gradients;
   Real *running_mean, *running_variance;
   Index* batches_tracked;  // null also when BN is to use the running statistics, and update nothing
-
-  bool uses_running_statistics() const { return running_mean && !batches_tracked; }
 };
 
 struct Stage : StageSpec {
   Window window;
   Index pitch;  // of its result's planes, which are whole vectors
   Wiring wiring, transposed_wiring;
-  Index first_sink = 0, first_norm = 0, result_offset = 0;  // its places in the graph
+  Index first_term = 0, first_channel = 0, result_offset = 0;  // its places in the graph
 
   Stage(const StageSpec& spec, Index height, Index width)
       : StageSpec(spec), window(height, width, kernel, stride, dilation), pitch(round_up(window.pixels, LANES)) {
@@ -47,6 +45,7 @@ struct Stage : StageSpec {
     transposed_wiring = Wiring(is_read_by, window.phases * window.plane);
   }
 
+  Index end_term() const { return first_term + sink_count; }
   Index result_size() const { return kind == IDENTITY ? 0 : out_channels * pitch; }  // for one image
 };
 

@@ -45,7 +45,7 @@ template <int N = LANES> inline Vector<N> load(const Real* from) {
 
 template <class V> inline void store(Real* to, V value) { std::memcpy(to, &value, sizeof value); }
 
-inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // GCC would otherwise load a value again for each product that uses it.
 template <class V> inline V in_register(V value) {
