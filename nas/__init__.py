@@ -20,6 +20,7 @@ _EXPORTS = {
     "workflows.benchmarking": ("bench",),
     "workflows.costing": ("cost",),
     "workflows.deriving": ("derive",),
+    "workflows.doctoring": ("doctor",),
     "workflows.drawing": ("draw_kernels", "render", "report"),
     "workflows.evaluating": ("evaluate", "predict"),
     "workflows.exporting": ("export",),
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from nas.workflows.benchmarking import bench
     from nas.workflows.costing import cost
     from nas.workflows.deriving import derive
+    from nas.workflows.doctoring import doctor
     from nas.workflows.drawing import draw_kernels, render, report
     from nas.workflows.evaluating import evaluate, predict
     from nas.workflows.exporting import export

@@ -30,6 +30,12 @@ def loaded_plugins() -> list[str]:
     return list(_loaded)
 
 
+def plugin_files() -> list[Path]:
+    """The source of each loaded plugin that has one."""
+    files = (getattr(sys.modules.get(plugin), "__file__", plugin) for plugin in _loaded)
+    return [Path(file) for file in files if file and os.path.isfile(file)]
+
+
 def _import_file(file: Path) -> None:
     if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
         return

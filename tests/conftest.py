@@ -12,6 +12,14 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_configure():
+    """Without a card, the Triton kernels are tested in its interpreter, which is chosen when they are imported."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
 def pytest_collection_finish():
     """Spares the collector, which a search calls, from walking torch's million objects each time."""
     gc.freeze()

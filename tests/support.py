@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import inspect
 import json
 import subprocess
 import sys
@@ -13,7 +14,10 @@ from PIL import Image
 import nas
 from nas.data.batches import Batch, Piece
 from nas.data.catalog import NAMED_SETS, with_facts
-from nas.runtime.gradients import Compute
+from nas.engine.dispatch import PLAIN, Recomputing
+from nas.models.skeleton import plain_engine
+from nas.runtime.compute import Compute
+from nas.runtime.weights import with_gaps
 from nas.tensor_files import read_tensors
 
 ROOT = Path(__file__).parents[1]
@@ -28,8 +32,26 @@ TINY = (
 )
 
 
-def on(backend):
-    return Compute(torch.device("cpu"), backend=backend)
+def on(backend, precision=torch.float32):
+    return Compute(torch.device("cpu"), backend, precision)
+
+
+def backends_that_ran(engine):
+    """Told by the code that each cell was handed to, not by the engine's own label."""
+    engine = engine.engine if isinstance(engine, Recomputing) else engine
+    if engine is plain_engine:
+        return {PLAIN}
+    return {inspect.getmodule(runner).__name__.split(".")[3] for runner in engine.runners.values()}
+
+
+def assert_ran(engine, backend):
+    assert backends_that_ran(engine) == {backend}
+
+
+def without_gaps(weights, vector):
+    """The part of a flat gradient that belongs to the parameters."""
+    kept = with_gaps([torch.ones_like(weight) for weight in weights.parameters], weights.gaps)
+    return vector[: len(weights.values)][torch.cat(kept).bool()]
 
 
 def reference(name):
@@ -66,6 +88,10 @@ def random_batch(config, size=4, seed=0, dtype=torch.float32, device="cpu"):
 
 def stored(run, stage):
     return read_tensors(Path(run) / "checkpoints" / f"{stage}.safetensors")[0]
+
+
+def environment(run):
+    return json.loads((Path(run) / "environment.json").read_text())
 
 
 def metrics(run):

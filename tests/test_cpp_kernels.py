@@ -171,9 +171,13 @@ def test_a_supernet_in_evaluation_mode_uses_the_batchs_statistics():
 
 @pytest.mark.parametrize("trained", ["", "norm.bias", "depthwise", "pointwise", "cells.1.ops.3"])
 def test_any_part_can_be_trained_while_the_rest_is_frozen(trained):
-    network = with_random_norms(DerivedNetwork(Layout(5, 3, "small", 3), nas.load_genotype("pc_darts_circle_cifar10"))).double()
+    network = with_random_norms(
+        DerivedNetwork(Layout(5, 3, "small", 3), nas.load_genotype("pc_darts_circle_cifar10"))
+    ).double()
     network.cells[1].pre1.norm.eval()
-    wanted = [weight for name, weight in network.named_parameters() if weight.requires_grad_(trained in name).requires_grad]
+    wanted = [
+        weight for name, weight in network.named_parameters() if weight.requires_grad_(trained in name).requires_grad
+    ]
     x = torch.randn(3, 3, 9, 8).double()
     ours, theirs = (network(x, engine).square().sum() for engine in (FusedEngine("cpp"), plain_engine))
     torch.testing.assert_close(torch.autograd.grad(ours, wanted), torch.autograd.grad(theirs, wanted))

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import batch_of, distance, draw, draw_weight, on, reference, resolved
+from support import assert_ran, batch_of, distance, draw, draw_weight, on, reference, resolved, without_gaps
 from torch import nn
 
 import nas
-from nas.engine import FusedEngine
+from nas.engine import build_engine
 from nas.models.derived import DerivedNetwork
-from nas.models.skeleton import Layout, plain_engine
+from nas.models.skeleton import Layout
 from nas.searching.searcher import Searcher
 
 SUPERNETS = ["supernet_darts", "supernet_pc_darts", "supernet_pc_darts_circle", "supernet_pc_darts_large_stem"]
@@ -51,7 +51,6 @@ def images(label, setup):
 def build_searcher(setup, engine, order=1):
     keys = ("channels", "cells", "nodes", "stem", "channel_divisor", "edge_normalization")
     search = {key: setup[key] for key in keys} | {"space": setup["ops"], "order": order}
-    search["engine"] = "plain" if engine == "plain" else "fused"
     config = {"search": search | {"arch_lr": 6e-4}, "model": {"circular_layout": setup["circular_layout"]}}
     config = resolved(config, "data.name=cifar10", f"data.classes={setup['classes']}")
     searcher = Searcher(config, on(engine), torch.float64)
@@ -79,7 +78,8 @@ def test_supernet_pass(name, engine):
     loss, logits = searcher.loss(searcher.engine, *batch)
     count = len(searcher.weights.values)
     gradient = searcher.joint_gradient(batch_of(*batch))[0]
-    assert count == expected["parameters"]
+    assert_ran(searcher.engine, engine)
+    assert len(without_gaps(searcher.weights, gradient)) == expected["parameters"]
     assert distance(logits, expected["logits"]) < TOLERANCE
     assert distance(loss, expected["loss"]) < TOLERANCE
     assert distance(gradient[:count].norm(), expected["weight_gradient_norm"]) < TOLERANCE
@@ -97,6 +97,7 @@ def test_whole_search_steps(name, key, engine, monkeypatch):
         scores = searcher.step(batch_of(*images(f"train{step}", setup)), batch_of(*images(f"val{step}", setup)), 0.025)
         assert distance(seen[step], flat(expected["architecture_gradients"])) < TOLERANCE
         assert distance(scores[0, 0] / 4, expected["train_loss"]) < TOLERANCE
+    assert_ran(searcher.engine, engine)
 
 
 @pytest.mark.parametrize("name", ["network_cifar", "network_imagenet"])
@@ -112,7 +113,8 @@ def test_derived_network(name, engine):
         for number, op in enumerate(cell.ops):
             fill(op, f"cell{index}.op{number}")
     x, labels = images("train0", setup)
-    logits, auxiliary = network.training_logits(x, plain_engine if engine == "plain" else FusedEngine(engine))
+    logits, auxiliary = network.training_logits(x, built := build_engine(engine))
+    assert_ran(built, engine)
     loss = F.cross_entropy(logits, labels) + 0.4 * F.cross_entropy(auxiliary, labels)
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(network.parameters()))])
     assert len(gradient) == expected["parameters_with_auxiliary"]

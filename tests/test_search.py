@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import user_ops  # noqa: F401
-from support import CPU, TINY, distance, random_batch, resolved, stored
+from support import CPU, TINY, assert_ran, distance, on, random_batch, resolved, stored
 from torch.func import functional_call
 from torch.utils.data import TensorDataset
 
@@ -19,15 +19,15 @@ from nas.searching.searcher import Searcher
 from nas.space import SPACES
 
 
-def small_searcher(*changes):
+def small_searcher(*changes, backend="cpp"):
     config = resolved("quickstart", "search.nodes=2", "search.channels=4", "data.image_size=10", *changes)
     batches = [random_batch(config, seed=seed, dtype=torch.float64) for seed in (1, 2)]
-    return Searcher(config, CPU, torch.float64), *batches
+    return Searcher(config, on(backend), torch.float64), *batches
 
 
-@pytest.mark.parametrize("engine", ["plain", "fused"])
-def test_second_order_equals_the_exact_unrolled_gradient(engine):
-    searcher, training, held_out = small_searcher("search.order=2", "search.probe=1e-7", f"search.engine={engine}")
+@pytest.mark.parametrize("backend", ["plain", "cpp"])
+def test_second_order_equals_the_exact_unrolled_gradient(backend):
+    searcher, training, held_out = small_searcher("search.order=2", "search.probe=1e-7", backend=backend)
     searcher.step(training, None, 0.05)  # for some momentum
     network, rate, momentum = searcher.network, 0.05, searcher.weights.state()
 
@@ -46,6 +46,7 @@ def test_second_order_equals_the_exact_unrolled_gradient(engine):
     )
     assert distance(searcher.architecture_gradient(training, held_out, rate)[0], exact) < 1e-5
     assert distance(searcher.first_order_gradient(held_out)[0], exact) > 1e-2
+    assert_ran(searcher.engine, backend)
 
 
 @pytest.mark.parametrize("order", [1, 2])

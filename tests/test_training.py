@@ -1,10 +1,8 @@
 """The training step, and the benchmark's baseline."""
 
-import json
-
 import pytest
 import torch
-from support import CPU, distance, random_batch, resolved
+from support import CPU, distance, random_batch, resolved, without_gaps
 
 import nas
 from nas.benchmark.baseline import TextbookSearch, TextbookTraining
@@ -61,10 +59,8 @@ def test_accumulation_weights_each_piece_by_its_images():
     pieces = [Piece(images[:3], labels[:3], 3 / 7, 0), Piece(images[3:], labels[3:], 4 / 7, 0)]
     gradient, scores = trainer.gradient(Batch(pieces, 7))
     loss = (3 * trainer.loss(*pieces[0][:2])[0] + 4 * trainer.loss(*pieces[1][:2])[0]) / 7
-    assert (
-        distance(gradient, torch.cat([g.flatten() for g in torch.autograd.grad(loss, trainer.weights.parameters)]))
-        < 1e-5
-    )
+    expected = torch.cat([part.flatten() for part in torch.autograd.grad(loss, trainer.weights.parameters)])
+    assert distance(without_gaps(trainer.weights, gradient), expected) < 1e-5
     assert scores[[0, 2]].tolist() == pytest.approx([7 * loss.item(), 7])
 
 
@@ -113,14 +109,3 @@ def test_the_compiled_pass_is_one_graph_that_follows_the_schedule(monkeypatch):
         scores = [trainer.step(random_batch(config, 8), 0, epoch) for trainer in (eager, compiled)]
         assert distance(*scores) < 1e-4
     assert len(graphs) == 1
-
-
-def test_bench_reports_both_sides(cli):
-    small = ["search.cells=3", "search.nodes=1", "search.batch_size=2", "data.image_size=8", "device=cpu"]
-    (case,) = json.loads(cli("bench", "pc_darts_circle", *small, "--steps", 2, "--json").out)["cases"]
-    for side in (case["product"], case["baseline"]):
-        assert 0 < side["fastest"] <= side["seconds"] <= side["slowest"]
-        assert 35 < side["recipe_hours"] * 3600 / (12_500 * side["seconds"]) < 50  # 15 of 50 epochs are warm-up
-        assert side["peak_mb"] > 0
-    assert case["product"]["operators"] < case["baseline"]["operators"]
-    assert case["speedup"] == case["baseline"]["seconds"] / case["product"]["seconds"]

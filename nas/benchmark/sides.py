@@ -1,4 +1,4 @@
-"""One step of either side, on random images, as its separately timed halves."""
+"""One step of each side, on random images, as its separately timed halves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,47 +7,51 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nas.benchmark.baseline import TextbookSearch, TextbookTraining
-from nas.config import Config
-from nas.data.batches import Batch, Piece, Sharing
-from nas.genotype import load_genotype
-from nas.models.building import input_shape
-from nas.runtime.gradients import Compute
-from nas.searching.searcher import Searcher
-from nas.training.trainer import Trainer
-
-Halves = list[Callable[[], Any]]  # the architecture's update, if there is one, then the weights'
+from nas.benchmark.compiled import CompiledSearch, compile_network
+from nas.layers import fold_convolutions
+from nas.models.building import build_network, input_shape
+from nas.models.skeleton import CellNetwork, plain_engine
+from nas.runtime.compute import Compute
+from nas.selfcheck.jobs import Halves, Job
+from nas.training.scoring import classifier
 
 
-def build_side(side: str, stage: str, config: Config, device: torch.device) -> Halves:
-    settings = getattr(config, stage)
-    size = settings.batch_size
-    pairs = [
+def rival(job: Job, device: torch.device, compiled: bool) -> Halves:
+    """The textbook baseline; or its compiled form, which also has the product's mixed precision."""
+    config, size = job.config, job.batch_size
+    layout = torch.channels_last if compiled else torch.contiguous_format
+    training, held_out = (
         (
-            torch.randn(size, *input_shape(config), device=device),
+            torch.randn(size, *input_shape(config), device=device).contiguous(memory_format=layout),
             torch.randint(config.data.classes or 2, (size,), device=device),
         )
         for _ in range(2)
-    ]
-    pieces = Sharing(accumulation=settings.accumulation).pieces(size)
-    training, held_out = (
-        Batch([Piece(images[part], labels[part], share, number) for number, part, share in pieces], size)
-        for images, labels in pairs
     )
-    if stage == "train":
-        genotype = load_genotype(config.model.genotype or "")
-        if side == "baseline":
-            textbook = TextbookTraining(config, genotype, device)
-            return [lambda: textbook.update_weights(pairs[0])]
-        trainer = Trainer(config, genotype, Compute.of(config, device))
-        return [lambda: trainer.step(training, 0, settings.epochs // 2)]
-    if side == "baseline":
-        search = TextbookSearch(config, device)
-        return [lambda: search.update_architecture(*pairs), lambda: search.update_weights(pairs[0])]
-    searcher = Searcher(config, Compute.of(config, device))
-    return [
-        lambda: searcher.architecture.step(searcher.architecture_gradient(training, held_out, settings.lr)[0]),
-        lambda: searcher.step(training, None, settings.lr),
-    ]
+    halves: Halves
+    if job.stage == "search":
+        search = (CompiledSearch if compiled else TextbookSearch)(config, device)
+        halves = [lambda: search.update_architecture(training, held_out), lambda: search.update_weights(training)]
+    elif job.stage == "train":
+        assert job.genotype is not None
+        textbook = TextbookTraining(config, job.genotype, device)
+        if compiled:
+            compile_network(textbook.network)
+        halves = [lambda: textbook.update_weights(training)]
+    else:
+        network = fold_convolutions(build_network(config, job.genotype).eval()).to(device)
+        if compiled:
+            assert isinstance(network, CellNetwork)
+            compile_network(network)
+        halves = [lambda: classifier(network, plain_engine)(training[0])]
+    return [_lowered(half, Compute(device, "torch", job.precision(device))) for half in halves] if compiled else halves
+
+
+def _lowered(half: Callable[[], Any], compute: Compute) -> Callable[[], None]:
+    def run() -> None:
+        with compute.autocast():
+            half()
+
+    return run
 
 
 class OperatorCounter(TorchDispatchMode):

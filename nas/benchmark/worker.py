@@ -11,23 +11,28 @@ from typing import Any
 
 import torch
 
-from nas.benchmark.sides import Halves, OperatorCounter, build_side
-from nas.config import Config
+from nas.benchmark.sides import OperatorCounter, rival
 from nas.plugins import load_plugins
+from nas.runtime.compute import Compute
+from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, synchronise, tuned_for
+from nas.selfcheck.jobs import Halves, Job
 
 
 def serve() -> None:
     case = json.loads(input())
-    config = Config.model_validate(case["config"])
-    load_plugins(config.plugins)
-    device = choose_device(config.device)
-    with tuned_for(config, device):
-        halves = build_side(case["side"], case["stage"], config, device)
+    job = Job.from_dict(case["job"])
+    load_plugins(job.config.plugins)
+    device = choose_device(job.config.device)
+    with tuned_for(job.config, device):
+        if case["side"] == "product":
+            replayer = Replayer(device) if case["cuda_graphs"] else None
+            halves = job.workload(Compute(device, case["backend"], job.precision(device), replayer=replayer)).halves
+        else:
+            halves = rival(job, device, compiled=case["side"] == "compiled")
         for request in sys.stdin:
-            print(
-                json.dumps(_step(halves, device) if request.strip() == "step" else _finish(halves, device)), flush=True
-            )
+            answer = _step(halves, device) if request.strip() == "step" else _finish(halves, device, case["side"])
+            print(json.dumps(answer), flush=True)
 
 
 def _step(halves: Halves, device: torch.device) -> list[float]:
@@ -40,11 +45,13 @@ def _step(halves: Halves, device: torch.device) -> list[float]:
     return seconds
 
 
-def _finish(halves: Halves, device: torch.device) -> dict[str, Any]:
+def _finish(halves: Halves, device: torch.device, side: str) -> dict[str, Any]:
     if device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(device)
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if side == "compiled":  # counting would turn the compiler off
+        return {"peak_mb": round(peak / 2**20)}
     with OperatorCounter() as counter:
         _step(halves, device)
     return {"peak_mb": round(peak / 2**20), "operators": counter.count}

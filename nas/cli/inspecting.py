@@ -19,6 +19,7 @@ from nas.cli.app import (
     print_json,
 )
 from nas.errors import InputError, suggest
+from nas.reporting.machine import doctor_text
 
 _PANEL = "Inspect"
 
@@ -77,6 +78,24 @@ def kernels(
 ) -> None:
     """Draw the sample points of circular kernels of size 3, 5 and 7."""
     print(nas.draw_kernels(out, layout))
+
+
+@app.command(rich_help_panel=_PANEL)
+def doctor(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG] KEY=VALUE...", help="The config whose stages are checked, and settings."),
+    ] = None,
+    compile: Annotated[
+        str | None, typer.Option(metavar="CARD", help="Only compile the Triton kernels, for a card such as sm_90.")
+    ] = None,
+    json: JsonOption = False,
+) -> None:
+    """Show the devices and back ends, and check each back end against the plain modules."""
+    settings = list(words or ())
+    config = settings.pop(0) if settings and ("=" not in settings[0] or Path(settings[0]).is_file()) else None
+    result = nas.doctor(config, settings, compile=compile)
+    print_json(result) if json else print(doctor_text(result))
 
 
 @app.command("list", rich_help_panel=_PANEL)

@@ -18,7 +18,8 @@ from nas.cli.app import (
     named_genotype,
     print_json,
 )
-from nas.reporting.tables import bench_table, study_table
+from nas.reporting.machine import bench_text
+from nas.reporting.tables import study_table
 
 _PANEL = "Search and train"
 
@@ -92,9 +93,10 @@ def bench(
         typer.Argument(metavar="CASE... KEY=VALUE...", help="Cases to run (all by default), and settings for them."),
     ] = None,
     steps: Annotated[int, typer.Option(help="Timed steps of each side.")] = 5,
+    compiled: Annotated[bool, typer.Option(help="Also time torch.compile, which takes minutes a case.")] = True,
     json: JsonOption = False,
 ) -> None:
-    """Time steps against the textbook baseline."""
+    """Time steps against the textbook baseline and the compiled plain modules."""
     cases, settings = ([word for word in words or () if ("=" in word) == wanted] for wanted in (False, True))
-    result = nas.bench(cases, settings, steps=steps)
-    print_json(result) if json else print(result["hardware"], bench_table(result).text(), sep="\n")
+    result = nas.bench(cases, settings, steps=steps, compiled=compiled)
+    print_json(result) if json else print(bench_text(result))

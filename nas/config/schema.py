@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from nas import limits
 from nas.config.fields import (
@@ -64,17 +64,26 @@ class DataConfig(Section):
     """Image files that fit in this many megabytes, once resized, are held in memory. Others stream."""
 
 
+def _flag_or_auto(value: Any) -> Any:
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("should be auto, true or false") from None
+
+
 class RuntimeConfig(Section):
     ranks: Count | Literal["all"] = 1
     """Processes to start on this machine; `all` is one for each GPU. Ignored under torchrun, and by a study."""
     workers: Annotated[Whole, Field(le=1024)] | None = None
     """Loader processes for each rank, when images stream. Null shares the cores out, up to 12 each."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 autocast on cards that have it, and float32 elsewhere."""
+    backend: Literal["auto", "torch", "cpp", "triton"] = "auto"
+    """What runs the fused engine's cells. `auto` is the fastest that agrees with the plain modules."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is `bfloat16` on cards that have it, `float16` with loss scaling on older ones, else `float32`."""
     deterministic: bool = False
     """Use only deterministic CUDA algorithms. The CPU is always deterministic."""
-    cuda_graphs: bool = False
-    """Replay each forward and backward pass as a CUDA graph."""
+    cuda_graphs: Annotated[bool | Literal["auto"], BeforeValidator(_flag_or_auto)] = "auto"
+    """Replay each forward and backward pass as a CUDA graph, if that passes its check. `auto`, true or false."""
     pause_after_epochs: Count | None = None
     """Save and exit after this many epochs of one command. Schedules are unchanged."""
     pause_after_minutes: Positive | None = None

@@ -12,6 +12,8 @@ from nas.models.derived import DerivedCell
 from nas.models.skeleton import Engine, plain_engine
 from nas.models.supernet import SearchCell
 
+PLAIN = "plain"  # in place of a back end: the modules' own forward passes
+
 
 class FusedEngine:
     """It plans each cell at first sight, so the network must stay on its device and in its type."""
@@ -28,13 +30,19 @@ class FusedEngine:
         return self.runners[cell, backend](older, newer, Factors.of(argument))
 
 
-def build_engine(name: str, backend: str, recompute: bool = False) -> Engine:
-    """`recompute` keeps only each cell's inputs, and runs the cell again in the backward pass."""
-    engine: Engine = FusedEngine(backend) if name == "fused" else plain_engine
-    if not recompute:
-        return engine
+class Recomputing:
+    """Keeps only each cell's inputs, and runs the cell again in the backward pass."""
 
-    def alone(*arguments: Any) -> Tensor:
-        return engine(*arguments).clone()  # the output may be a view that would keep the whole cell's memory
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
 
-    return lambda *arguments: checkpoint(alone, *arguments, use_reentrant=False)
+    def __call__(self, *arguments: Any) -> Tensor:
+        return checkpoint(self._alone, *arguments, use_reentrant=False)
+
+    def _alone(self, *arguments: Any) -> Tensor:
+        return self.engine(*arguments).clone()  # the output may be a view that would keep the whole cell's memory
+
+
+def build_engine(backend: str, recompute: bool = False) -> Engine:
+    engine: Engine = plain_engine if backend == PLAIN else FusedEngine(backend)
+    return Recomputing(engine) if recompute else engine

@@ -50,9 +50,15 @@ class AveragePool(nn.AvgPool2d):
         super().__init__(3, stride, padding=1, count_include_pad=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_cuda and _CHANNELS_LAST_POOL_IS_WRONG and not input.is_contiguous():
-            return super().forward(input.contiguous()).contiguous(memory_format=torch.channels_last)
+        if input.is_cuda and _CHANNELS_LAST_POOL_IS_WRONG:
+            return self.pool_channels_first(input)
         return super().forward(input)
+
+    def pool_channels_first(self, input: Tensor) -> Tensor:
+        """One channel counts as both layouts, and CUDA's kernel goes by the strides. Three axes have only one."""
+        pooled = super().forward(input.flatten(0, -3)).unflatten(0, input.shape[:-2])
+        is_channels_last = input.dim() == 4 and not input.is_contiguous()
+        return pooled.contiguous(memory_format=torch.channels_last) if is_channels_last else pooled
 
 
 class Zero(nn.Module):

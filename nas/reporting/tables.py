@@ -84,23 +84,3 @@ def robustness_table(result: Result) -> Table:
         for kind, errors in group["errors"].items()
     ]
     return Table(("test error (%)", "", *(f"{angle}°" for angle in result["angles"])), rows)
-
-
-def bench_table(result: Result) -> Table:
-    def both(case: Result, show: Any) -> str:
-        return f"{show(case['product'])} / {show(case['baseline'])}"
-
-    rows = [
-        (
-            case["name"],
-            case["batch_size"],
-            *("{seconds:.3f} ({fastest:.3f}–{slowest:.3f})".format(**case[side]) for side in ("product", "baseline")),
-            f"{case['speedup']:.1f}×",
-            both(case, lambda side: f"{side['peak_mb']:,}") + f" = {case['memory_ratio']:.2f}",
-            both(case, lambda side: f"{side['operators']:,}"),
-            both(case, lambda side: f"{side['recipe_hours']:,.1f}"),
-        )
-        for case in result["cases"]
-    ]
-    header = ("case", "batch", "s/step", "baseline s/step", "speed", "peak MB", "operators", "recipe hours")
-    return Table(header, rows)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nas.errors import InputError, RunError
+from nas.runtime.precision import LOSS_SCALE
 from nas.runtime.session import Session
 from nas.tensor_files import read_tensors, write_tensors
 
@@ -38,6 +39,8 @@ def is_finished(path: Path) -> bool:
 
 
 def restore(live: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: Path) -> None:
+    # A run may continue in float16 although it began without a loss scale.
+    live = {name: tensor for name, tensor in live.items() if name in stored or not name.startswith(LOSS_SCALE)}
     for name, tensor in live.items():
         if name not in stored or stored[name].shape != tensor.shape:
             raise InputError(

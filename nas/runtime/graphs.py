@@ -4,12 +4,14 @@ Only the pass is captured. Seeding, collectives and the optimisers' few operator
 outside, so rates, the end of warm-up and resuming need no care here. What changes inside a pass (drop-path's
 rate, a method's schedule, the integrated kernels' choices) lives in tensors that are updated in place, and
 a replay reads the generator's seed afresh.
+
+A capture that CUDA breaks off leaves the process's allocators and generator unusable. So a run replays only
+what a child process has captured first.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -18,7 +20,7 @@ log = logging.getLogger("nas")
 
 Pass = Callable[..., Tensor]
 
-_EAGER_CALLS = 2  # real steps, in which cuDNN chooses its algorithms and the engine makes its plans
+EAGER_CALLS = 2  # real steps, in which cuDNN chooses its algorithms and the engine makes its plans
 
 
 class Replayer:
@@ -27,6 +29,10 @@ class Replayer:
         self.failed = False
         self.pool = torch.cuda.graph_pool_handle()  # safe to share, as each result is copied out at once
         self.stream = torch.cuda.Stream(device)
+
+    @staticmethod
+    def works_on(device: torch.device) -> bool:
+        return device.type == "cuda"
 
     def wrap(self, function: Pass) -> Pass:
         calls: Counter[tuple] = Counter()
@@ -37,7 +43,7 @@ class Replayer:
             calls[shapes] += 1
             if self.failed:
                 return function(*inputs)
-            if calls[shapes] <= _EAGER_CALLS:
+            if calls[shapes] <= EAGER_CALLS:
                 return self._warm_up(function, inputs)
             if shapes not in replays:
                 replays[shapes] = self._capture_or_fall_back(function, inputs)
@@ -55,28 +61,18 @@ class Replayer:
         return result.clone()
 
     def _capture_or_fall_back(self, function: Pass, inputs: tuple[Tensor, ...]) -> Pass:
-        generator = torch.cuda.default_generators[self.device.index]
-        random_state = generator.clone_state()
         try:
             return self._capture(function, inputs)
-        except RuntimeError as error:
-            # A capture that breaks off leaves the generator in its capturing state.
-            generator.graphsafe_set_state(random_state)
-            with suppress(RuntimeError):  # and the allocator still filling the graphs' pool
-                torch._C._cuda_endAllocateToPool(self.device.index, self.pool)
+        except torch.OutOfMemoryError:  # PyTorch's own error, after which the capture ends in good order
             self.failed = True
-            reason = str(error.__context__ or error).partition("\n")[0]  # ending a broken capture raises again
-            log.warning(f"CUDA graph capture failed, so steps run eagerly: {reason}")
+            log.warning("There is no memory for a CUDA graph, so steps run eagerly.")
             return function
 
     def _capture(self, function: Pass, inputs: tuple[Tensor, ...]) -> Pass:
         fixed_inputs = [tensor.clone() for tensor in inputs]
         graph = torch.cuda.CUDAGraph()
-        # The outer block restores the stream when a capture fails. The loader's thread pins memory meanwhile.
-        with (
-            torch.cuda.stream(torch.cuda.current_stream(self.device)),
-            torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
-        ):
+        # The loader's thread pins memory meanwhile.
+        with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
             fixed_result = function(*fixed_inputs)
 
         def replay(*values: Tensor) -> Tensor:

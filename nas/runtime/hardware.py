@@ -1,23 +1,26 @@
-"""The device, its precision, and the process-wide settings that a run needs."""
+"""The device, and the process-wide settings that a run needs."""
 
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 
 import torch
 
+import nas
 from nas.config import Config
 from nas.errors import InputError
+from nas.runtime.cards import card_count, driver_version, missing_code
 from nas.runtime.ranks import launched_ranks
 
 _MOST_WORKERS = 12
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    cards = card_count(name)
+    if name == "cpu" or (name == "auto" and not cards):
         return torch.device("cpu")
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if launched_ranks() > 1 and ":" in name:
         raise InputError(f"device is {name}, but each rank needs its own card. Set device=cuda.")
     index = int(name.partition(":")[2] or (os.environ.get("LOCAL_RANK", "0") if launched_ranks() > 1 else 0))
@@ -26,15 +29,10 @@ def choose_device(name: str) -> torch.device:
             f"device is {name}, which needs CUDA card {index}, but PyTorch sees {cards} card(s). "
             "Set device=cpu, or use fewer ranks."
         )
+    if problem := missing_code(index):
+        raise InputError(problem)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def uses_bfloat16(precision: str, device: torch.device) -> bool:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if precision == "bfloat16" and device.type == "cuda" and not native:
-        raise InputError("runtime.precision is bfloat16, which this card lacks. Set it to auto.")
-    return precision == "bfloat16" or (precision == "auto" and native)
 
 
 def loader_workers(requested: int | None) -> int:
@@ -53,6 +51,17 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} thread(s)"
+
+
+def software_versions(device: torch.device) -> dict[str, str]:
+    versions = {"nas": nas.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
+    if find_spec("triton"):
+        import triton
+
+        versions["triton"] = triton.__version__
+    if device.type == "cuda":
+        versions |= {"driver": driver_version(), "cudnn": str(torch.backends.cudnn.version())}
+    return versions
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
@@ -74,15 +83,4 @@ def tuned_for(config: Config, device: torch.device) -> Iterator[None]:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
-        yield
-
-
-@contextmanager
-def full_float32(device: torch.device) -> Iterator[None]:
-    """Turns off TF32, whose 10 bits would drown a finite difference."""
-    with ExitStack() as undo:
-        if device.type == "cuda":
-            for backend in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):  # type: ignore[attr-defined]
-                undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
         yield

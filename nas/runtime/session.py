@@ -2,7 +2,6 @@
 
 import logging
 import os
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,14 +9,13 @@ from typing import Any
 
 import torch
 
-import nas
 from nas.config import Config, StageConfig, refused_changes
 from nas.data.batches import Sharing
 from nas.data.catalog import NAMED_SETS, with_stored_choices
 from nas.data.opening import Data, open_data
 from nas.errors import InputError, RunError
 from nas.run_folder import RunFolder
-from nas.runtime.hardware import choose_device, describe_device, loader_workers, tuned_for, uses_bfloat16
+from nas.runtime.hardware import choose_device, describe_device, loader_workers, software_versions, tuned_for
 from nas.runtime.ranks import Ranks, joined_ranks
 from nas.runtime.stopping import Stopper
 
@@ -43,7 +41,6 @@ def open_session(
 ) -> Iterator[Session]:
     """`check` may refuse the resolved config, before anything in the folder changes."""
     device = choose_device(config.device)
-    uses_bfloat16(config.runtime.precision, device)
     workers = loader_workers(config.runtime.workers)
     data: Data | None = None
     with ExitStack() as stack:
@@ -88,8 +85,8 @@ def _record(folder: RunFolder, config: Config, data: Data, ranks: Ranks) -> None
     root = root or (os.path.abspath("data") if settings.name.startswith("cifar") else None)
     folder.write_config(config.updated({"data.root": root}))
     folder.write("data.json", {"classes": data.classes, "images": sizes, "notes": data.notes})
-    versions = {"nas": nas.__version__, "torch": torch.__version__, "python": platform.python_version()}
-    folder.write("environment.json", {**versions, "device": describe_device(data.device), "ranks": ranks.size})
+    machine = {**software_versions(data.device), "device": describe_device(data.device), "ranks": ranks.size}
+    folder.write("environment.json", folder.read("environment.json") | machine)
 
     log.info(f"Run folder {folder.path}, on {data.device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
     counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())

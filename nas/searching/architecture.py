@@ -6,6 +6,7 @@ from torch.optim.adam import adam
 
 from nas.config import SearchConfig
 from nas.models.supernet import cell_edges
+from nas.runtime.precision import LossScale
 
 
 def edge_softmax(beta: Tensor, nodes: int) -> Tensor:
@@ -16,8 +17,8 @@ def edge_softmax(beta: Tensor, nodes: int) -> Tensor:
 class Architecture:
     """`alpha` is (2, edges, ops) and `beta` (2, edges): the normal cell, then the reduction cell."""
 
-    def __init__(self, settings: SearchConfig, ops: int, like: Tensor) -> None:
-        self.settings = settings
+    def __init__(self, settings: SearchConfig, ops: int, like: Tensor, loss_scale: LossScale | None = None) -> None:
+        self.settings, self.loss_scale = settings, loss_scale
         edges = len(cell_edges(settings.nodes))
         sizes = [2 * edges * ops, 2 * edges * settings.edge_normalization]
         self.values = (1e-3 * torch.randn(sum(sizes))).to(like)
@@ -26,7 +27,8 @@ class Architecture:
         self.beta = beta.view(2, edges).detach().requires_grad_() if settings.edge_normalization else None
         self.parameters = [self.alpha] if self.beta is None else [self.alpha, self.beta]
         self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
-        self.steps = torch.zeros((), dtype=torch.float64)  # on the host, where Adam reads it
+        # Adam reads its count on the host, unless the device decides whether a step is taken.
+        self.steps = torch.zeros((), device=like.device) if loss_scale else torch.zeros((), dtype=torch.float64)
 
     def edge_weights(self) -> Tensor | None:
         return None if self.beta is None else edge_softmax(self.beta, self.settings.nodes)
@@ -47,6 +49,7 @@ class Architecture:
             weight_decay=self.settings.arch_weight_decay,
             eps=1e-8,
             maximize=False,
+            **(self.loss_scale.review(gradient) if self.loss_scale else {}),
         )
 
     def state(self) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from nas.config import Config
 from nas.data.batches import Batch, Stream
 from nas.models.supernet import CellMixing, Mixing, cell_edges
 from nas.progress import progress_bar
-from nas.runtime.gradients import Compute
+from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators
 from nas.searching.searcher import Searcher
 from nas.seeds import derive_seed, permutation

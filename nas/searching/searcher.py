@@ -10,12 +10,13 @@ from torch import Tensor
 
 from nas.config import Config, SearchConfig
 from nas.data.batches import Batch
-from nas.engine import build_engine
+from nas.engine import PLAIN, build_engine
 from nas.genotype import Genotype
 from nas.models.building import layout_of
 from nas.models.skeleton import Engine, plain_engine
 from nas.models.supernet import CellMixing, CellSpace, Mixing, Supernet
-from nas.runtime.gradients import Compute, Gradient
+from nas.runtime.compute import Compute
+from nas.runtime.gradients import Gradient
 from nas.runtime.hardware import seed_generators
 from nas.runtime.weights import FlatWeights
 from nas.searching.architecture import Architecture
@@ -44,20 +45,20 @@ class Searcher:
 
         seed_generators(derive_seed(config.seed, "search", "weights"), compute.device)
         self.network = Supernet(layout_of(config, settings), space).to(compute.device, dtype)
-        self.weights = FlatWeights(self.network)
-        self.architecture = Architecture(settings, len(self.ops), like=self.progress)
+        self.weights = FlatWeights(self.network, compute.loss_scale)
+        self.architecture = Architecture(settings, len(self.ops), self.progress, compute.loss_scale)
         self.budget = Budget.of(config, self.ops)
         self.expected_cost = self.budget and ExpectedCost(self.budget, like=self.progress)
 
-        self.engine = build_engine(settings.engine, compute.backend, settings.recompute)
+        self.engine = build_engine(compute.backend, settings.recompute)
         loss, weights, architecture = (
             partial(self.loss, self.engine),
             self.weights.parameters,
             self.architecture.parameters,
         )
-        self.weight_gradient = Gradient(loss, weights, compute, frozen=architecture)
+        self.weight_gradient = Gradient(loss, weights, compute, frozen=architecture, gaps=self.weights.gaps)
         self.first_order_gradient = Gradient(loss, architecture, compute, frozen=weights)
-        self.joint_gradient = Gradient(loss, [*weights, *architecture], compute)
+        self.joint_gradient = Gradient(loss, [*weights, *architecture], compute, gaps=self.weights.gaps)
         self.probe_gradient = Gradient(loss, architecture, compute, frozen=weights, exact=True)
 
     def step(self, training: Batch, held_out: Batch | None, rate: float) -> Tensor:
@@ -108,12 +109,15 @@ class Searcher:
             ahead = self.probe_gradient(training)[0]
         with self._moved(-epsilon * direction):
             behind = self.probe_gradient(training)[0]
-        return direct - rate * (ahead - behind) / (2 * epsilon), scores
+        gradient = direct - rate * (ahead - behind) / (2 * epsilon)
+        if self.compute.loss_scale:  # an overflow in either pass must reach the optimiser, which then skips the step
+            gradient = gradient + 0 * (descent.sum() + direction.sum())
+        return gradient, scores
 
     @contextmanager
     def _moved(self, offset: Tensor) -> Iterator[None]:
         original = self.weights.values.clone()  # subtracting the offset again would not give the same bits
-        self.weights.values += offset
+        self.weights.values += offset.nan_to_num(0, 0, 0) if self.compute.loss_scale else offset
         try:
             yield
         finally:
@@ -141,11 +145,11 @@ class Searcher:
             loss, logits = self.loss(plain_engine, images, labels)
             return torch.autograd.grad(loss, alpha, create_graph=True)[0].flatten() @ vector, logits
 
-        eager = Compute(self.compute.device, self.compute.ranks)
+        eager = Compute(self.compute.device, PLAIN, ranks=self.compute.ranks)
         return Gradient(slope, [alpha], eager, frozen=self.weights.parameters, exact=True)(batch)[0]
 
     def state(self) -> dict[str, Tensor]:
-        return self.weights.state() | self.architecture.state()
+        return self.weights.state() | self.architecture.state() | self.compute.state()
 
 
 def _sum(terms: list[Tensor | None]) -> Tensor | None:

@@ -18,7 +18,7 @@ from nas.files import write_atomically
 from nas.genotype import Genotype
 from nas.genotype.cells import KINDS
 from nas.models.supernet import cell_edges
-from nas.runtime.gradients import Compute
+from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
@@ -47,12 +47,11 @@ class SearchStage:
     name = "search"
     scored: tuple[str, ...] = ("", "val_")
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, compute: Compute) -> None:
         self.session, self.settings = session, session.config.search
-        session.data.hold_in_memory(["train"])
         self.training, self.held_out = search_streams(session.config, session.data, session.sharing(self.settings))
         self.steps_per_epoch = max(self.training.steps_per_pass, self.held_out.steps_per_pass)
-        self.searcher = Searcher(session.config, Compute.of(session.config, session.device, session.ranks))
+        self.searcher = Searcher(session.config, compute)
         self.collapse_reported = False
         for warning in twin_warnings(self.searcher.ops, self.settings):
             log.warning(warning)

@@ -16,7 +16,8 @@ SKIP = "skip_connect"
 
 
 def _pool_structure(kind: Kind, op: Any, channels: int) -> Chain:
-    window, norm = op if isinstance(op, nn.Sequential) else (op, None)
+    parts: Any = op if isinstance(op, nn.Sequential) else (op, None)
+    window, norm = parts
     return (pool(kind, channels, window.kernel_size, window.stride, norm),)
 
 

@@ -9,8 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.errors import InputError
-from nas.runtime.hardware import full_float32
+from nas.models.derived import DerivedNetwork
+from nas.models.skeleton import Engine
+from nas.runtime.precision import full_float32
 from nas.runtime.ranks import Ranks
+
+SCORING_BATCH = 64  # where no stage sets one
+
+Classifier = Callable[[Tensor], Tensor]  # normalised images to logits
 
 
 @dataclass(frozen=True)
@@ -29,21 +35,31 @@ class Scores:
         return accuracies | {"loss": loss / count, "images": int(count)}
 
 
-@torch.no_grad()
+def classifier(network: nn.Module, engine: Engine) -> Classifier:
+    """Always in float32, so that a loaded model gets the logged accuracy. `network` is in eval mode."""
+
+    @torch.no_grad()
+    def classify(images: Tensor) -> Tensor:
+        images = images.to(memory_format=torch.channels_last)
+        with full_float32(images.device):
+            return network(images, engine) if isinstance(network, DerivedNetwork) else network(images)
+
+    return classify
+
+
 def score(
-    network: nn.Module,
+    classify: Classifier,
     batches: Iterable[tuple[Tensor, Tensor]],
     prepare: Callable[[Tensor], Tensor],
     classes: int,
+    device: torch.device,
     ranks: Ranks | None = None,
 ) -> Scores:
-    """Always in float32, so that a loaded model gets the logged accuracy. `network` is in eval mode."""
-    sums = torch.zeros(classes, 4, dtype=torch.float64, device=next(network.parameters()).device)
+    sums = torch.zeros(classes, 4, dtype=torch.float64, device=device)
     for images, labels in batches:
         if not len(images):
             continue
-        with full_float32(images.device):
-            logits = network(prepare(images).to(memory_format=torch.channels_last))
+        logits = classify(prepare(images))
         hits = logits.topk(min(5, classes)).indices == labels[:, None]
         losses = F.cross_entropy(logits, labels, reduction="none")
         rows = torch.stack([torch.ones_like(losses), hits[:, 0], hits.any(dim=1), losses], dim=1)

@@ -9,10 +9,10 @@ from torch import Tensor
 from nas.data.batches import Stream, evaluation_batches
 from nas.genotype import Genotype
 from nas.run_folder import RunFolder
-from nas.runtime.gradients import Compute
+from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
 from nas.runtime.session import Session
-from nas.training.scoring import score
+from nas.training.scoring import classifier, score
 from nas.training.stored import start_from
 from nas.training.trainer import Trainer
 
@@ -21,11 +21,9 @@ class TrainStage:
     name = "train"
     scored: tuple[str, ...] = ("",)
 
-    def __init__(self, session: Session, genotype: Genotype | None) -> None:
+    def __init__(self, session: Session, genotype: Genotype | None, compute: Compute) -> None:
         self.session, self.settings = session, session.config.train
         data, settings = session.data, self.settings
-        data.hold_in_memory(list(data.splits))
-        compute = Compute.of(session.config, session.device, session.ranks, replayable=not settings.sync_bn)
         self.trainer = Trainer(session.config, genotype, compute)
         if settings.init_from and not session.folder.checkpoint(self.name).exists():
             start_from(self.trainer.network, RunFolder.existing(settings.init_from))
@@ -35,7 +33,7 @@ class TrainStage:
         self.steps_per_epoch = self.stream.steps_per_pass
 
     def state(self) -> dict[str, Tensor]:
-        return self.trainer.weights.state()
+        return self.trainer.state()
 
     def steps(self, first_step: int) -> Generator[Tensor]:
         with closing(self.stream.batches(first_step, self.settings.epochs * self.steps_per_epoch)) as batches:
@@ -50,10 +48,10 @@ class TrainStage:
         if every is not None and (epoch + 1 == self.settings.epochs or (every and (epoch + 1) % every == 0)):
             splits["test"] = "test"
         metrics: dict[str, Any] = {}
-        network.eval()
+        classify = classifier(network.eval(), self.trainer.engine)
         for prefix, split in splits.items():
             classes, normalise = len(self.session.data.classes), self.stream.augmentation.normalise
-            scores = score(network, self._batches(split), normalise, classes, self.session.ranks)
+            scores = score(classify, self._batches(split), normalise, classes, self.session.device, self.session.ranks)
             metrics |= {f"{prefix}_{key}": value for key, value in scores.summary().items()}
         network.train()
         return metrics

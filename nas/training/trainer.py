@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from nas.config import Config
 from nas.data.batches import Batch
 from nas.data.transfer import to_device
-from nas.engine import build_engine
+from nas.engine import PLAIN, build_engine
 from nas.genotype import Genotype
 from nas.layers import IntegratedConv2d
 from nas.models.building import build_network
 from nas.models.derived import DerivedNetwork
-from nas.runtime.gradients import Compute, Gradient, Loss
+from nas.runtime.compute import Compute
+from nas.runtime.gradients import Gradient, Loss
 from nas.runtime.hardware import seed_generators
 from nas.runtime.schedule import learning_rate
 from nas.runtime.weights import FlatWeights
@@ -27,6 +28,7 @@ log = logging.getLogger("nas")
 class Trainer:
     def __init__(self, config: Config, genotype: Genotype | None, compute: Compute) -> None:
         self.settings = settings = config.train
+        self.compute = compute
         self.seed, self.device = derive_seed(config.seed, "train"), compute.device
         seed_generators(derive_seed(self.seed, "weights"), self.device)
         network = build_network(config, genotype, auxiliary=settings.auxiliary_weight > 0)
@@ -36,7 +38,7 @@ class Trainer:
             else:
                 log.warning("train.sync_bn needs CUDA; each rank keeps its own BN statistics.")
         self.network = network.to(self.device)
-        self.weights = FlatWeights(self.network)
+        self.weights = FlatWeights(self.network, compute.loss_scale)
 
         # What changes between steps is held in tensors, so that a captured or compiled pass follows it.
         self.drop_path = torch.zeros((), device=self.device) if settings.drop_path else None
@@ -45,12 +47,10 @@ class Trainer:
         for index, layer in enumerate(integrated):
             layer.choice = self.choices[index]
 
-        # The compiler does its own fusing. The fused engine chooses the memory format of cells itself.
-        self.engine = build_engine("plain" if settings.compile else settings.engine, compute.backend)
-        by_engine = isinstance(network, DerivedNetwork) and not settings.compile and compute.backend != "torch"
-        self.channels_last = settings.engine == "fused" and not by_engine
+        self.engine = build_engine(PLAIN if settings.compile else compute.backend)
+        self.channels_last = compute.backend == "torch"  # the kernels have layouts of their own
         loss: Loss = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
-        self.gradient = Gradient(loss, self.weights.parameters, compute)
+        self.gradient = Gradient(loss, self.weights.parameters, compute, gaps=self.weights.gaps)
 
     def step(self, batch: Batch, step: int, epoch: int) -> Tensor:
         if self.drop_path is not None:
@@ -61,6 +61,9 @@ class Trainer:
         gradient, scores = self.gradient(batch)
         self.weights.step(gradient, learning_rate(self.settings, epoch), self.settings)
         return scores[None]
+
+    def state(self) -> dict[str, Tensor]:
+        return self.weights.state() | self.compute.state()
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         if self.channels_last:

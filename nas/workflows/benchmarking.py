@@ -3,19 +3,22 @@
 import json
 import logging
 import subprocess
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from importlib.util import find_spec
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from nas.config import Config, Overrides, load_config
+from nas.benchmark.launches import count_launches
+from nas.config import Overrides, load_config
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.errors import InputError, RunError, suggest
-from nas.plugins import loaded_plugins
 from nas.runtime.hardware import choose_device, describe_device
+from nas.runtime.processes import child_environment, python_module
+from nas.selfcheck import Chooser, Job
+from nas.training.scoring import SCORING_BATCH
 from nas.workflows.preparing import check_searchable, choose_genotype, prepare_config
 
 log = logging.getLogger("nas")
@@ -23,7 +26,7 @@ log = logging.getLogger("nas")
 
 class Case(NamedTuple):
     recipe: str
-    stage: str
+    stage: Literal["search", "train", "score"]
     cpu_batch: int
     cuda_batch: int
     changes: tuple[str, ...] = ()
@@ -37,77 +40,93 @@ CASES = {
     "full_space": Case("pc_darts_circle_cifar10", "search", 64, 256, ("search.space=full",)),
     "retrain_cifar": Case("pc_darts_circle_cifar10", "train", 32, 96),
     "retrain_imagenet": Case("pc_darts_circle_imagenet", "train", 16, 128),
+    "score_cifar": Case("pc_darts_circle_cifar10", "score", SCORING_BATCH, SCORING_BATCH),
 }
-_TRAINING_IMAGES = {"cifar10": 50_000, "imagenet": 1_281_167}
-_SIDES = ("product", "baseline")
+_IMAGES = {"cifar10": {"train": 50_000, "test": 10_000}, "imagenet": {"train": 1_281_167, "test": 50_000}}
 
 
-def bench(cases: Sequence[str] = (), overrides: Overrides = (), *, steps: int = 5) -> dict[str, Any]:
-    """Times steps of the product and of the textbook baseline in turn, each in its own process."""
+def bench(
+    cases: Sequence[str] = (), overrides: Overrides = (), *, steps: int = 5, compiled: bool = True
+) -> dict[str, Any]:
+    """Times steps of the product, the textbook baseline and the compiled plain modules, each in its own process.
+
+    Compiling takes minutes for each case; `compiled=False` leaves that side out.
+    """
     if steps < 1:
         raise InputError(f"--steps is {steps}, but must be at least 1.")
     cases = [cases] if isinstance(cases, str) else cases
     for name in cases:
         if name not in CASES:
             raise InputError(f"Unknown benchmark case '{name}'. {suggest(name, CASES)}")
-    configs = {name: _config(CASES[name], overrides) for name in cases or CASES}
-    device = choose_device(next(iter(configs.values())).device)
-    # Untimed: the first step makes plans; on CUDA, later ones tune cuDNN and capture graphs.
-    warm_up = 4 if device.type == "cuda" else 1
-    results = [_compare(name, config, warm_up, steps) for name, config in configs.items()]
-    return {"version": 1, "hardware": f"{describe_device(device)}, torch {torch.__version__}", "cases": results}
+    chosen = {name: CASES[name] for name in cases or CASES}
+    first = next(iter(chosen.values()))
+    chooser = Chooser(choose_device(prepare_config(first.recipe, overrides).device))
+    jobs = {name: _job(case, overrides, on_card=chooser.device.type == "cuda") for name, case in chosen.items()}
+    sides = ["product", "baseline", *["compiled"] * compiled]
+    results = []
+    for name, job in jobs.items():
+        log.info(f"Timing {name}")
+        on_card = count_launches(_job(chosen[name], overrides, on_card=True)) if find_spec("triton") else None
+        results.append({"name": name, **_compare(job, chooser, sides, steps), "on_card": on_card})
+    hardware = f"{describe_device(chooser.device)}, torch {torch.__version__}"
+    return {"version": 1, "hardware": hardware, "cases": results}
 
 
-def _config(case: Case, overrides: Overrides) -> Config:
-    config = load_config(case.recipe, case.changes)
-    on_cuda = choose_device(prepare_config(config, overrides).device).type == "cuda"
-    sized = config.updated({f"{case.stage}.batch_size": case.cuda_batch if on_cuda else case.cpu_batch})
+def _job(case: Case, overrides: Overrides, on_card: bool) -> Job:
+    config, section = load_config(case.recipe, case.changes), "search" if case.stage == "search" else "train"
+    sized = config.updated({f"{section}.batch_size": case.cuda_batch if on_card else case.cpu_batch})
     requested = load_config(sized, overrides)
     if requested.data.name != config.data.name or requested.model.family != "cells":
         raise InputError("A benchmark case keeps its data.name and model.family. Remove them.")
     if case.stage == "search":
         check_searchable(requested)
-    else:
-        choose_genotype(requested, None)
-    return with_facts(requested, NAMED_SETS[config.data.name]).updated({"plugins": loaded_plugins()})
+    genotype = None if case.stage == "search" else choose_genotype(requested, None)
+    return Job(case.stage, with_facts(requested, NAMED_SETS[config.data.name]), genotype)
 
 
-def _compare(name: str, config: Config, warm_up: int, steps: int) -> dict[str, Any]:
-    stage = CASES[name].stage
-    log.info(f"Timing {name}")
+def _compare(job: Job, chooser: Chooser, sides: list[str], steps: int) -> dict[str, Any]:
+    compute = chooser.compute(job)
+    how = {"backend": compute.backend, "cuda_graphs": compute.replayer is not None}
+    # Untimed: the first step makes plans or compiles; on CUDA, later ones tune cuDNN and capture graphs.
+    warm_up = 4 if chooser.device.type == "cuda" else 1
     with ExitStack() as stack:
-        workers = {
-            side: _Worker(stack, {"side": side, "stage": stage, "config": config.model_dump()}) for side in _SIDES
-        }
+        workers = {side: _Worker(stack, {"side": side, "job": job.to_dict(), **how}) for side in sides}
+        if "compiled" in workers:
+            try:
+                workers["compiled"].ask("step")  # its second step may compile again, for weights that have moved
+            except RunError:
+                log.warning("torch.compile failed with the error above, so that side is left out.")
+                del workers["compiled"]
         rounds = [{side: worker.ask("step") for side, worker in workers.items()} for _ in range(warm_up + steps)]
-        sides = {
-            side: _timing([times[side] for times in rounds[warm_up:]], config, stage) | worker.ask("finish")
+        timed = {
+            side: _timing([times[side] for times in rounds[warm_up:]], job) | worker.ask("finish")
             for side, worker in workers.items()
         }
-    product, baseline = sides.values()
+    product, baseline = timed["product"], timed["baseline"]
     ratios = {
         "speedup": baseline["seconds"] / product["seconds"],
         "memory_ratio": product["peak_mb"] / baseline["peak_mb"],
+        "compiled_speedup": timed["compiled"]["seconds"] / product["seconds"] if "compiled" in timed else None,
     }
-    return {"name": name, "batch_size": getattr(config, stage).batch_size, **ratios, **sides}
+    return {"batch_size": job.batch_size, **how, **ratios, **timed}
 
 
-def _timing(steps: list[list[float]], config: Config, stage: str) -> dict[str, float]:
+def _timing(steps: list[list[float]], job: Job) -> dict[str, float]:
     """The recipe's time takes the same seconds per image. Warm-up epochs have only a step's last half."""
-    settings, totals = getattr(config, stage), [sum(halves) for halves in steps]
-    images = _TRAINING_IMAGES[config.data.name] * getattr(settings, "weight_fraction", 1)
+    settings, totals = job.settings, [sum(halves) for halves in steps]
+    images = _IMAGES[job.config.data.name]["test" if job.stage == "score" else "train"]
     warm_up = getattr(settings, "warmup_epochs", 0)
     seconds = warm_up * median(halves[-1] for halves in steps) + (settings.epochs - warm_up) * median(totals)
-    hours = seconds * images / settings.batch_size / 3600
+    hours = seconds * images * getattr(settings, "weight_fraction", 1) / job.batch_size / 3600
     return {"seconds": median(totals), "fastest": min(totals), "slowest": max(totals), "recipe_hours": hours}
 
 
 class _Worker:
     def __init__(self, stack: ExitStack, case: dict[str, Any]) -> None:
         self.side = case["side"]
-        command = [sys.executable, "-m", "nas.benchmark.worker"]
+        command = python_module("nas.benchmark.worker")
         self.process = stack.enter_context(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            subprocess.Popen(command, env=child_environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         )
         stack.callback(self.process.kill)
         print(json.dumps(case), file=self.process.stdin, flush=True)

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -18,6 +17,8 @@ from nas.errors import ChildFailed, InputError, RunError
 from nas.genotype import Genotype
 from nas.plugins import loaded_plugins
 from nas.run_folder import RunFolder
+from nas.runtime.cards import card_count
+from nas.runtime.processes import child_environment, python_module
 from nas.runtime.ranks import RENDEZVOUS
 from nas.runtime.stopping import PARENT
 
@@ -38,14 +39,11 @@ class Children:
     ) -> subprocess.Popen:
         config_file = self.scratch / f"{len(self.processes)}.yaml"
         config_file.write_text(dump_config(config.updated({"plugins": loaded_plugins()})), encoding="utf-8")
-        arguments = [sys.executable, "-P", "-m", "nas", command, str(config_file), "--out", str(folder.path)]
+        arguments = [*python_module("nas"), command, str(config_file), "--out", str(folder.path)]
         if genotype is not None:
             arguments += ["--genotype", genotype.to_json()]
-        paths = map(os.path.abspath, sys.path)  # with -P, the child finds the very modules that we find
         threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // self.share_of_cores, 1))}
-        environment = (
-            threads | os.environ | {PARENT: str(os.getpid()), "PYTHONPATH": os.pathsep.join(paths)} | variables
-        )
+        environment = threads | child_environment() | {PARENT: str(os.getpid())} | variables
         self.processes.append(subprocess.Popen(arguments, env=environment, stdout=subprocess.DEVNULL))
         return self.processes[-1]
 
@@ -82,7 +80,7 @@ def local_ranks(config: Config) -> int:
     """How many ranks this process should start. Under a launcher it is a rank itself."""
     if "RANK" in os.environ or config.runtime.ranks == 1:
         return 1
-    cards = 0 if config.device == "cpu" else torch.cuda.device_count()
+    cards = card_count(config.device)
     if config.runtime.ranks == "all":
         return 1 if ":" in config.device else max(cards, 1)
     if 0 < cards < config.runtime.ranks:

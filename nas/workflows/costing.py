@@ -8,13 +8,11 @@ from typing import Any
 import torch
 
 from nas.config import Config, ConfigSource, Overrides
-from nas.data.catalog import NAMED_SETS, with_facts
-from nas.data.opening import open_data
 from nas.genotype import Genotype, GenotypeSource
 from nas.layers import fold_convolutions
 from nas.models.building import build_network, input_shape, network_cost
 from nas.runtime.hardware import choose_device, synchronise
-from nas.workflows.preparing import choose_genotype, prepare_config, with_source_model
+from nas.workflows.preparing import choose_genotype, prepare_config, with_data_facts, with_source_model
 
 _WARM_UP_PASSES, _TIMED_PASSES = 5, 30
 
@@ -30,11 +28,7 @@ def cost(
     if settings.data.classes is None:  # a run's own config already has its source's model
         settings = with_source_model(settings, None, genotype)
     cells = choose_genotype(settings, genotype)
-    data = settings.data
-    if data.name in NAMED_SETS or (data.image_size and data.channels and data.classes):
-        settings = with_facts(settings, NAMED_SETS.get(data.name, {}))
-    else:
-        settings = open_data(settings, torch.device("cpu"))[0]
+    settings = with_data_facts(settings)
     return asdict(network_cost(settings, cells)) | (_latency(settings, cells) if latency else {})
 
 

@@ -14,7 +14,6 @@ from nas.genotype.cells import KINDS
 from nas.models.building import network_cost
 from nas.run_folder import RunFolder, output_file
 from nas.runtime.checkpoints import is_finished, restore
-from nas.runtime.gradients import Compute
 from nas.runtime.hardware import tuned_for
 from nas.searching.budget import Budget
 from nas.searching.derivation import derive_genotype, op_scores
@@ -22,6 +21,7 @@ from nas.searching.method import build_methods
 from nas.searching.perturbation import PerturbedSearcher, perturbation_scores
 from nas.searching.searcher import candidate_ops
 from nas.searching.stage import search_streams
+from nas.selfcheck import Chooser, Job
 from nas.tensor_files import read_tensors
 from nas.workflows.preparing import check_limits
 from nas.workflows.reopening import stored_config, stored_data
@@ -86,7 +86,7 @@ def _perturb(folder: RunFolder, config: Config, device: torch.device, tuning_epo
     with tuned_for(config, device):
         data = stored_data(folder, config, device)
         data.hold_in_memory(["train"])
-        searcher = PerturbedSearcher(config, Compute.of(config, device))
+        searcher = PerturbedSearcher(config, Chooser(device).compute(Job("search", config)))
         restore(searcher.state(), read_tensors(checkpoint)[0], checkpoint)
         searcher.progress.fill_(folder.metrics("search")[-1]["epoch"] / config.search.epochs)
         streams = search_streams(config, data, Sharing(accumulation=config.search.accumulation))

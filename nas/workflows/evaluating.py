@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,18 @@ from nas.data.folders import held_out_folder, image_files, list_classes, subfold
 from nas.data.opening import Data
 from nas.data.sources import Unreadable
 from nas.data.splits import Split
+from nas.engine import build_engine
 from nas.errors import InputError
 from nas.files import PathLike, Paths, as_paths
 from nas.progress import progress_bar
 from nas.run_folder import RunFolder
 from nas.runtime.hardware import loader_workers
-from nas.training.scoring import Scores, score
-from nas.training.stored import load_model
+from nas.selfcheck import Chooser, Job
+from nas.training.scoring import SCORING_BATCH, Classifier, Scores, classifier, score
+from nas.training.stored import load_model, trained_setup
 from nas.workflows.reopening import stored_config, stored_data
 
 log = logging.getLogger("nas")
-
-_BATCH_SIZE = 64
 
 
 class TrainedRun:
@@ -40,6 +41,11 @@ class TrainedRun:
         self.network = load_model(run).to(self.device)
         self.normalise = Normalisation(self.config.data, self.device)
         self.classes = self.folder.classes()
+
+    @cached_property
+    def classify(self) -> Classifier:
+        job = Job("score", self.config, trained_setup(self.folder)[1])
+        return classifier(self.network, build_engine(Chooser(self.device).compute(job).backend))
 
     def test_data(self, root: PathLike | None = None) -> Data:
         """The run's own test split, or the class folders in `root`."""
@@ -63,10 +69,10 @@ class TrainedRun:
         )
 
     def batches(self, data: Data) -> Iterator[tuple[Tensor, Tensor]]:
-        return evaluation_batches(data, data.splits["test"], _BATCH_SIZE)
+        return evaluation_batches(data, data.splits["test"], SCORING_BATCH)
 
     def score(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Scores:
-        return score(self.network, batches, self.normalise, len(self.classes))
+        return score(self.classify, batches, self.normalise, len(self.classes), self.device)
 
 
 def evaluate(run: PathLike, overrides: Overrides = (), *, data: PathLike | None = None) -> dict[str, Any]:
@@ -93,7 +99,7 @@ def predict(run: PathLike, images: Paths, *, top: int = 3, device: str = "auto")
     trained = TrainedRun(run, {"device": device})
     decoded = _decode(as_paths(images), Decoder.of(trained.config.data))
     predictions = []
-    while chunk := list(islice(decoded, _BATCH_SIZE)):
+    while chunk := list(islice(decoded, SCORING_BATCH)):
         batch = torch.stack([image for _, image in chunk]).to(trained.device)
         best = trained.network(trained.normalise(batch)).softmax(dim=1).topk(min(top, len(trained.classes)))
         for (file, _), labels, chances in zip(chunk, best.indices.tolist(), best.values.tolist(), strict=True):

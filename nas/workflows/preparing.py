@@ -5,8 +5,11 @@ import os
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from nas.config import Config, ConfigSource, Overrides, load_config
+from nas.data.catalog import NAMED_SETS, with_facts
+from nas.data.opening import open_data
 from nas.errors import InputError
 from nas.genotype import Genotype, GenotypeSource, load_genotype
 from nas.models.supernet import cell_edges
@@ -29,6 +32,14 @@ def prepare_config(source: ConfigSource, overrides: Overrides) -> Config:
         keys = ", ".join(f"model.{key}" for key in ignored)
         log.warning(f"{keys}: ignored by model.family={config.model.family} with model.kernel={config.model.kernel}.")
     return config
+
+
+def with_data_facts(config: Config) -> Config:
+    """Fills in what is left to the data, which is opened only if nothing else tells."""
+    data = config.data
+    if data.name in NAMED_SETS or (data.image_size and data.channels and data.classes):
+        return with_facts(config, NAMED_SETS.get(data.name, {}))
+    return open_data(config, torch.device("cpu"))[0]
 
 
 def recipe_name(source: ConfigSource) -> str:

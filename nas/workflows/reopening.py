@@ -13,9 +13,9 @@ from nas.runtime.hardware import choose_device, loader_workers
 def stored_config(folder: RunFolder, overrides: Overrides, free: tuple[str, ...] = ()) -> tuple[Config, torch.device]:
     """Overrides may say how or where to run, or set the `free` keys.
 
-    The stored device is dropped, as the run may have moved, and so are the stored plugins.
+    The stored device and back end are dropped, as the run may have moved, and so are the stored plugins.
     """
-    stored = folder.config().updated({"device": "auto", "plugins": ()})
+    stored = folder.config().updated({"device": "auto", "plugins": (), "runtime.backend": "auto"})
     config = load_config(stored, overrides)
     if changes := [line for line in refused_changes(stored, config, ["study"]) if not line.startswith(free)]:
         raise InputError(f"These settings of {folder.path} cannot change here: {'; '.join(changes)}.")

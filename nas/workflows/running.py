@@ -16,10 +16,15 @@ from nas.reporting.diagram import draw_cell, render_cells
 from nas.reporting.page import write_report
 from nas.run_folder import RunFolder
 from nas.runtime.checkpoints import is_finished, read_position
+from nas.runtime.compute import Compute
+from nas.runtime.hardware import choose_device
 from nas.runtime.logbook import Logbook
 from nas.runtime.loop import run_stage
+from nas.runtime.precision import choose_precision, precision_name
 from nas.runtime.session import Session, open_session
 from nas.searching.stage import SearchStage
+from nas.selfcheck import Chooser, Job
+from nas.selfcheck.choosing import check_named_backend
 from nas.training.stage import TrainStage
 from nas.workflows import preparing
 from nas.workflows.children import local_ranks, run_on_ranks
@@ -108,17 +113,22 @@ def _execute(
             raise Paused("All ranks have stopped.", signal)
         return folder.read("result.json") | {"run": str(folder.path)}
 
+    device = choose_device(config.device)
+    check_named_backend(config, device, choose_precision(config.runtime.precision, device))
     with open_session(config, folder, check, datasets) as session:
+        chooser = Chooser(session.device, session.ranks)
         if "search" in stages:
-            genotype = _search(session)
+            genotype = _search(session, chooser)
         if "train" in stages:
-            _train(session, genotype)
+            _train(session, chooser, genotype)
         return session.ranks.from_leader(lambda: _conclude(session, genotype))
 
 
-def _search(session: Session) -> Genotype:
+def _search(session: Session, chooser: Chooser) -> Genotype:
     if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("search"))):
-        run_stage(SearchStage(session), session)
+        session.data.hold_in_memory(["train"])  # first, so that the check meets the memory that is really left
+        compute = _choose(session, chooser, Job("search", session.config, ranks=session.ranks.size))
+        run_stage(SearchStage(session, compute), session)
         gc.collect()  # the supernet and its graphs lie in reference cycles
     genotype = session.ranks.from_leader(lambda: load_genotype(session.folder.genotype_file))
     if session.ranks.leads:
@@ -131,12 +141,23 @@ def _search(session: Session) -> Genotype:
     return genotype
 
 
-def _train(session: Session, genotype: Genotype | None) -> None:
+def _train(session: Session, chooser: Chooser, genotype: Genotype | None) -> None:
     if genotype and session.ranks.leads and not session.folder.stages_begun():
         genotype.save(session.folder.genotype_file)
         _draw(session, genotype)
     if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("train"))):
-        run_stage(TrainStage(session, genotype), session)
+        session.data.hold_in_memory(list(session.data.splits))
+        compute = _choose(session, chooser, Job("train", session.config, genotype, session.ranks.size))
+        run_stage(TrainStage(session, genotype, compute), session)
+
+
+def _choose(session: Session, chooser: Chooser, job: Job) -> Compute:
+    compute = chooser.compute(job)
+    if session.ranks.leads:
+        how: dict[str, Any] = {"backend": compute.backend, f"{job.stage}_backend": compute.backend}
+        how |= {"precision": precision_name(compute.precision), "cuda_graphs": compute.replayer is not None}
+        session.folder.write("environment.json", session.folder.read("environment.json") | how)
+    return compute
 
 
 def _draw(session: Session, genotype: Genotype) -> None:

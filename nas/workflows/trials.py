@@ -7,12 +7,11 @@ import subprocess
 import time
 from dataclasses import dataclass
 
-import torch
-
 from nas.config import Config
 from nas.errors import Paused
 from nas.genotype import Genotype
 from nas.run_folder import RunFolder
+from nas.runtime.cards import card_count
 from nas.runtime.checkpoints import is_finished
 from nas.workflows import running
 from nas.workflows.children import check_exits, children
@@ -37,7 +36,7 @@ class TrialRunner:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self.folder, self.runtime = folder, config.runtime
         self.started, self.epochs_before = time.monotonic(), self._epochs_done()
-        cards = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
+        cards = card_count(config.device) if config.device in ("auto", "cuda") else 0
         places = [f"cuda:{card}" for card in range(cards)] or [config.device]
         self.devices = [places[slot % len(places)] for slot in range(config.study.parallel or len(places))]
 

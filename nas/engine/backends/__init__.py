@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor, device, dtype
 
-from nas.engine.backends import cpp, torch
+from nas.engine.backends import cpp, torch, triton
 from nas.engine.plan import Factors, Plan
 
 Runner = Callable[[Tensor, Tensor, Factors], Tensor]  # a cell's output, from its older and newer inputs
@@ -18,4 +18,4 @@ class Backend(Protocol):
         """Why it cannot run there, if it cannot."""
 
 
-BACKENDS: dict[str, Backend] = {"cpp": cpp, "torch": torch}  # the likeliest to be fastest first
+BACKENDS: dict[str, Backend] = {"triton": triton, "cpp": cpp, "torch": torch}  # the likeliest to be fastest first

@@ -12,7 +12,10 @@ import torch
 log = logging.getLogger("nas")
 
 SOURCES = Path(__file__).parent
-_INSTRUCTION_SETS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"]}
+_INSTRUCTION_SETS = {
+    "AVX2": ["-mavx2", "-mfma"],
+    "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"],
+}
 
 
 class BuildFailed(Exception):

@@ -35,7 +35,7 @@ class Program:
         self.norms = {row: stage.norm for row, stage in enumerate(stages) if stage.norm is not None}
         self.affine = {row: norm for row, norm in self.norms.items() if norm.affine}
         self.tracked = {row: norm for row, norm in self.norms.items() if norm.track_running_stats}
-        owners = zip(_WEIGHTS, (self.filtered, self.multiplied, self.affine, self.affine), strict=True)
+        owners = zip(_WEIGHTS, ([*self.filtered], [*self.multiplied], [*self.affine], [*self.affine]), strict=True)
         self.weight_places = np.array([_place(row, name) for name, rows in owners for row in rows], np.int64)
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[Size], factors: Factors) -> Tensor:
@@ -43,9 +43,11 @@ class Program:
         if (key := tuple(sizes)) not in self.graphs:
             self.graphs[key] = Graph(self.states, sizes, self.inputs, self.outputs, inputs[0].dtype)
         graph, weights = self.graphs[key], self._weights()
-        if torch.is_grad_enabled() or any(norm.training or not norm.track_running_stats for norm in self.norms.values()):
+        needs_batch = any(norm.training or not norm.track_running_stats for norm in self.norms.values())
+        if torch.is_grad_enabled() or needs_batch:
             return _Run.apply(self, graph, *factors, *inputs, *weights)
-        output, norms = inputs[0].new_empty(len(inputs[0]), *graph.output_shape), inputs[0].new_empty(graph.saved_size(0))
+        output = inputs[0].new_empty(len(inputs[0]), *graph.output_shape)
+        norms = inputs[0].new_empty(graph.saved_size(0))
         graph.run("infer", self.table(weights), inputs, output=output, saved=norms, **factors._asdict())
         return output
 

@@ -1,0 +1,33 @@
+"""The best that PyTorch alone offers: the plain modules, channels-last, under `torch.compile`."""
+
+import torch
+from torch import nn
+
+from nas.benchmark.baseline import Pair, TextbookSearch
+from nas.config import Config
+from nas.models.skeleton import CellNetwork
+from nas.models.supernet import SearchCell
+from nas.runtime.gradients import frozen
+
+
+def compile_network(network: CellNetwork) -> None:
+    """Block by block, so that equal blocks share their code. A supernet's thousand convolutions are not one graph."""
+    torch._dynamo.config.recompile_limit = 64  # one for each shape, or the rest would silently run eagerly
+    network.to(memory_format=torch.channels_last)
+    blocks: list[nn.Module] = [network.stem]
+    for cell in network.cells:
+        blocks += [cell.pre0, cell.pre1, *cell.edges] if isinstance(cell, SearchCell) else [cell]
+    for block in blocks:
+        block.compile(dynamic=False)
+
+
+class CompiledSearch(TextbookSearch):
+    """It also spares a first-order update of the architecture the weights' gradients."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device)
+        compile_network(self.network)
+
+    def update_architecture(self, training: Pair, held_out: Pair) -> None:
+        with frozen(self.weights.tensors if self.settings.order == 1 else ()):
+            super().update_architecture(training, held_out)

@@ -1,0 +1,36 @@
+"""Cells on a CUDA card, or in Triton's interpreter: kernels, and the tables that drive them."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+
+from nas.engine.plan import Factors, Plan
+
+OLDEST_CARD = 7, 5
+
+
+def runner(plan: Plan) -> Callable[[torch.Tensor, torch.Tensor, Factors], torch.Tensor]:
+    from nas.engine.backends.triton.cells import TritonCell  # Triton may be missing
+
+    return TritonCell(plan)
+
+
+def obstacle(device: torch.device, precision: torch.dtype) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed; it comes with PyTorch's CUDA builds for Linux"
+    if device.type != "cuda":
+        if not is_interpreted():
+            return "it needs a CUDA card, or TRITON_INTERPRET=1"
+        return "Triton's interpreter computes bfloat16 wrongly" if precision == torch.bfloat16 else None
+    if is_interpreted():
+        return "TRITON_INTERPRET is set; unset it, or set device=cpu"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_CARD:
+        return "it needs an NVIDIA card of compute capability {}.{} or later".format(*OLDEST_CARD)
+    return None
+
+
+def is_interpreted() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)

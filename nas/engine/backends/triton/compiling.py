@@ -1,0 +1,56 @@
+"""Compiling the kernels for a named card, without one, to see what they would need of it."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from nas.engine.backends.triton.launching import OPTIONS, Launch
+
+
+class Variant(NamedTuple):
+    """What tells one compilation from another."""
+
+    kernel: Any
+    signature: tuple[tuple[str, str], ...]
+    constants: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, launch: Launch, arguments: dict[str, Any]) -> "Variant":
+        constants = {param.name: arguments[param.name] for param in launch.kernel.params if param.is_constexpr}
+        types = {
+            name: "constexpr" if name in constants else mangle_type(value) if isinstance(value, Tensor) else "i32"
+            for name, value in arguments.items()
+        }
+        return cls(launch.kernel, tuple(types.items()), tuple(constants.items()))
+
+    @property
+    def name(self) -> str:
+        settings = [self.signature[0][1].removeprefix("*"), *(f"{key}={value}" for key, value in self.constants)]
+        return f"{self.kernel.__name__}({', '.join(settings)})"
+
+    def compile(self, capability: int) -> Any:
+        # As at a real launch, where every buffer is aligned.
+        aligned = {(i,): [["tt.divisibility", 16]] for i, (_, kind) in enumerate(self.signature) if kind[0] == "*"}
+        source = ASTSource(self.kernel, dict(self.signature), dict(self.constants), aligned)
+        return triton.compile(source, GPUTarget("cuda", capability, 32), OPTIONS)
+
+    def needs(self, capability: int) -> dict[str, Any]:
+        compiled = self.compile(capability)
+        with tempfile.TemporaryDirectory() as scratch:
+            (path := Path(scratch, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+            report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+        usage = {key: int(number) for key, number in re.findall(r"(\w+):(\d+)", report)}
+        return {
+            "name": self.name,
+            "registers": usage["REG"],
+            "spill_bytes": usage["STACK"] + usage["LOCAL"],
+            "shared_bytes": compiled.metadata.shared + usage["SHARED"],
+        }

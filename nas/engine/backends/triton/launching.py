@@ -1,0 +1,47 @@
+"""One launch of a kernel. On the `meta` device it is only rehearsed, for whoever is listening."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Buffers = dict[str, Any]  # of one pass, under the names that the kernels give their arguments
+Step = Callable[[Buffers], None]
+Listener = Callable[["Launch", dict[str, Any]], None]
+
+OPTIONS = {"num_warps": 4, "num_stages": 1}
+
+_listeners: list[Listener] = []  # not thread-local: autograd has threads of its own
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    programs: int
+    fixed: dict[str, Any]  # tables and numbers
+    aliases: Mapping[str, str]  # for the arguments that are not named after their buffer
+    elements: int  # of activations and their gradients, each counted once if read and once if written
+
+    def __call__(self, buffers: Buffers) -> None:
+        arguments = {
+            name: self.fixed[name] if name in self.fixed else buffers[self.aliases.get(name, name)]
+            for name in self.kernel.arg_names
+        }
+        for listener in _listeners:
+            listener(self, arguments)
+        if buffers["values"].is_meta:
+            return
+        # The interpreter computes with NumPy, which would warn of what masked lanes hold.
+        with np.errstate(all="ignore"):
+            self.kernel[(self.programs,)](**arguments, **OPTIONS)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)

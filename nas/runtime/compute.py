@@ -1,0 +1,34 @@
+"""Where and how a stage's passes run."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nas.runtime.graphs import Replayer
+from nas.runtime.precision import LossScale
+from nas.runtime.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    backend: str  # or `PLAIN`
+    precision: torch.dtype = torch.float32
+    ranks: Ranks = field(default_factory=Ranks)
+    replayer: Replayer | None = None
+
+    @cached_property
+    def loss_scale(self) -> LossScale | None:
+        return LossScale(self.device) if self.precision == torch.float16 else None
+
+    def autocast(self) -> AbstractContextManager:
+        if self.precision == torch.float32:
+            return nullcontext()
+        # Without the cache of cast weights, which a captured graph could not refresh.
+        return torch.autocast(self.device.type, self.precision, cache_enabled=False)
+
+    def state(self) -> dict[str, Tensor]:
+        return self.loss_scale.state() if self.loss_scale else {}

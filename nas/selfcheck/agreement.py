@@ -1,0 +1,157 @@
+"""Whether a back end computes what the plain modules do.
+
+Cells are compared one at a time: through a whole network, rounding grows until it hides real faults.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nas.engine import FusedEngine
+from nas.engine.plan import plan_cell
+from nas.models.derived import DerivedCell
+from nas.models.skeleton import CellNetwork, Engine, plain_engine
+from nas.models.supernet import CellMixing, SearchCell
+from nas.runtime.compute import Compute
+from nas.runtime.gradients import frozen
+from nas.runtime.hardware import seed_generators
+from nas.runtime.precision import full_float32, precision_name
+
+IMAGES = 9  # odd, so that no tile is full by luck
+
+# Shares of the right answer's norm. Even in float32, a few values land on the other side of a ReLU or a
+# maximum, which moves a gradient far more than rounding does, and a small tensor's most of all.
+_VALUE_TOLERANCE, _GRADIENT_TOLERANCE, _ONE_GRADIENT_TOLERANCE = 1e-4, 2e-2, 0.1
+_ROUNDING_ALLOWANCE = 4  # times the plain modules' own error in half precision
+
+Results = dict[str, dict[str, Tensor]]  # by kind, then by name
+
+
+class _Sample(NamedTuple):
+    name: str
+    cell: Any
+    older: Tensor
+    newer: Tensor
+    argument: Any
+    direction: Tensor  # the output's gradient
+
+
+def disagreement(
+    network: CellNetwork, images: Tensor, compute: Compute, dropping: bool, progress: Callable[[], None]
+) -> str | None:
+    """The first difference found. A network in eval mode is only scored. Its BNs are left with random values."""
+    engine, exact = FusedEngine(compute.backend), replace(compute, precision=torch.float32)
+    passes = [_scoring] if not network.training else [_learning, _scoring]
+    with full_float32(compute.device):
+        for sample in _samples(network, images, dropping):
+            searching = isinstance(sample.cell, SearchCell)
+            for run in [_learning, _mixing_alone] if searching else passes:
+                right = _results(run, sample, plain_engine, exact)
+                # Scoring is always in float32, and so are a second-order search's probes.
+                for how in dict.fromkeys([exact] if run is _scoring else [exact, compute]):
+                    rounded = right if how == exact else _results(run, sample, plain_engine, how)
+                    if problem := _difference(_results(run, sample, engine, how), rounded, right):
+                        return f"in {precision_name(how.precision)}, {sample.name}'s {problem}"
+                    progress()
+    return None
+
+
+@torch.no_grad()
+def _samples(network: CellNetwork, images: Tensor, dropping: bool) -> list[_Sample]:
+    """One cell of each shape, with the inputs that it gets in the network."""
+    for norm in (module for module in network.cells.modules() if isinstance(module, nn.BatchNorm2d)):
+        for tensor in (norm.weight, norm.running_var):  # ones and zeros would hide a mix-up
+            tensor is None or tensor.uniform_(0.5, 1.5)
+        for tensor in (norm.bias, norm.running_mean):
+            tensor is None or tensor.uniform_(-0.5, 0.5)
+    samples: dict[tuple, _Sample] = {}
+    older, newer = network.stem(images)
+    for index, cell in enumerate(network.cells):
+        argument: Any = None
+        if isinstance(cell, SearchCell):
+            weights = torch.rand(len(cell.edges), len(cell.space.candidates) + 1, device=images.device) + 0.1
+            argument = CellMixing(weights[:, 1:] / weights.shape[1], weights[:, 0])
+        elif dropping and isinstance(cell, DerivedCell):
+            argument = (torch.rand(len(cell.ops), len(images), device=images.device) > 0.3) / 0.7
+        output = cell(older, newer, argument)
+        sample = _Sample(f"cell {index}", cell, older, newer, argument, torch.randn_like(output))
+        samples.setdefault((cell.slot, older.shape, newer.shape), sample)
+        older, newer = newer, output / output.std()
+    return list(samples.values())
+
+
+def _results(run: Callable[..., Results], sample: _Sample, engine: Engine, how: Compute) -> Results:
+    def forward(older: Tensor, newer: Tensor, argument: Any) -> Tensor:
+        with how.autocast():
+            return engine(sample.cell, older.to(how.precision), newer.to(how.precision), argument).float()
+
+    with _repeatable(sample.cell, how.device):
+        return run(sample, forward)
+
+
+def _learning(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
+    older, newer = (x.detach().requires_grad_() for x in (sample.older, sample.newer))
+    weights = {name: weight for name, weight in sample.cell.named_parameters() if weight.requires_grad}
+    output = forward(older, newer, sample.argument)
+    found = torch.autograd.grad(output, [older, newer, *weights.values()], sample.direction, materialize_grads=True)
+    return {
+        "output": {"": output.detach()},
+        "running statistics": {name: x.clone() for name, x in sample.cell.named_buffers() if "running_" in name},
+        "input gradient": {"older": found[0], "newer": found[1]},
+        "weight gradient": dict(zip(weights, found[2:], strict=True)),
+    }
+
+
+def _mixing_alone(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
+    mixing = [weights.detach().requires_grad_() for weights in sample.argument]
+    with frozen([weight for weight in sample.cell.parameters() if weight.requires_grad]):
+        found = torch.autograd.grad(forward(sample.older, sample.newer, CellMixing(*mixing)), mixing, sample.direction)
+    return {"mixing gradient": dict(zip(CellMixing._fields, found, strict=True))}
+
+
+@torch.no_grad()
+def _scoring(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
+    sample.cell.eval()
+    return {"output when scoring": {"": forward(sample.older, sample.newer, None)}}
+
+
+@contextmanager
+def _repeatable(cell: Any, device: torch.device) -> Iterator[None]:
+    """Leaves the cell as it was. A user's op draws the same numbers in whatever order an engine calls it."""
+
+    def seed(number: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        seed_generators(number, device)
+        return inputs[0].clone(memory_format=torch.contiguous_format)
+
+    with ExitStack() as undo:
+        undo.callback(cell.train, cell.training)
+        for buffer in cell.buffers():
+            undo.callback(buffer.copy_, buffer.clone())
+        called = [branch for state in plan_cell(cell).states for branch in state.branches if branch.chain is None]
+        for number, branch in enumerate(called):
+            undo.enter_context(branch.module.register_forward_pre_hook(partial(seed, number)))
+        yield
+
+
+def _difference(ours: Results, rounded: Results, right: Results) -> str | None:
+    for kind, tensors in right.items():
+        if not tensors:
+            continue
+        sizes, errors, roundings = (
+            torch.stack([(tensor - (results[kind][name] if results else 0)).norm() for name, tensor in tensors.items()])
+            for results in ({}, ours, rounded)
+        )
+        whole, each = (_GRADIENT_TOLERANCE, _ONE_GRADIENT_TOLERANCE) if "gradient" in kind else [_VALUE_TOLERANCE] * 2
+        # BN makes some gradients all but zero, so none is held to less than a typical one's size.
+        allowed = _ROUNDING_ALLOWANCE * roundings + each * sizes.clamp(min=sizes.median())
+        for name, error, size, limit in zip(tensors, errors.tolist(), sizes.tolist(), allowed.tolist(), strict=True):
+            if not error <= limit:
+                return f"{kind}{name and f' ({name})'} is off by {error:.2g}, in a norm of {size:.2g}"
+        if not errors.norm() <= _ROUNDING_ALLOWANCE * roundings.norm() + whole * sizes.norm():
+            return f"{kind} is off by {errors.norm():.2g}, in a norm of {sizes.norm():.2g}"
+    return None

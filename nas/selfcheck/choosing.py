@@ -1,0 +1,139 @@
+"""Which back end a stage takes, and whether it replays its passes as graphs."""
+
+import logging
+from dataclasses import dataclass, field
+
+import torch
+
+from nas.config import Config
+from nas.engine import PLAIN
+from nas.engine.backends import BACKENDS
+from nas.errors import InputError
+from nas.runtime.compute import Compute
+from nas.runtime.graphs import Replayer
+from nas.runtime.precision import precision_name
+from nas.runtime.ranks import Ranks
+from nas.selfcheck.jobs import Job
+from nas.selfcheck.verdicts import Check, Verdict
+
+log = logging.getLogger("nas")
+
+
+def is_proven(device: torch.device) -> bool:
+    """The CPU's back ends are tested before each release. No test has met the user's card and driver."""
+    return device.type == "cpu"
+
+
+def obstacles(device: torch.device, precision: torch.dtype) -> dict[str, str | None]:
+    return {name: backend.obstacle(device, precision) for name, backend in BACKENDS.items()}
+
+
+def check_named_backend(config: Config, device: torch.device, precision: torch.dtype) -> None:
+    name = config.runtime.backend
+    if name != "auto" and (obstacle := BACKENDS[name].obstacle(device, precision)):
+        raise _refusal(name, obstacle)
+
+
+@dataclass
+class Chooser:
+    """Serves one run, so that a back end that has failed costs it one check and one warning."""
+
+    device: torch.device
+    ranks: Ranks = field(default_factory=Ranks)
+    failed: set[str] = field(default_factory=set)
+    warnings: set[str] = field(default_factory=set)
+
+    def compute(self, job: Job) -> Compute:
+        precision = job.precision(self.device)
+        check_named_backend(job.config, self.device, precision)
+        forced = self._without_choice(job)
+        names, reason = ([forced[0]], forced[1]) if forced else self._candidates(job, precision)
+        backend, replay = names[0], self._wants_replay(job)
+        if not is_proven(self.device) and (replay or not forced):
+            verdicts = [self._verdict(Check(job, self.device, name, not forced, replay)) for name in names]
+            chosen = self._choose(job, verdicts, compared=not forced)
+            backend, replay = chosen.backend, chosen.replay_seconds is not None
+            reason = reason if forced else _standing(verdicts, chosen)
+        how = precision_name(precision) + (", replayed as CUDA graphs" if replay else "")
+        route = "the plain modules" if backend == PLAIN else f"the {backend} back end"
+        log.info(f"To {job.stage}: {route}, in {how}, since {reason}.")
+        return Compute(self.device, backend, precision, self.ranks, Replayer(self.device) if replay else None)
+
+    def _without_choice(self, job: Job) -> tuple[str, str] | None:
+        """What a job runs on, and why, if it has no use for kernels."""
+        if job.settings.engine == "plain":
+            return PLAIN, f"{'search' if job.stage == 'search' else 'train'}.engine is plain"
+        if job.stage != "search" and job.config.model.family != "cells":
+            return "torch", "the kernels run cells only"
+        if job.stage == "train" and job.config.train.compile:
+            return "torch", "torch.compile does its own fusing"
+        if job.shares_statistics(self.device):
+            if job.config.runtime.backend not in ("auto", "torch"):
+                raise _refusal(job.config.runtime.backend, "train.sync_bn needs PyTorch's own BN")
+            return "torch", "train.sync_bn needs PyTorch's own BN"
+        return None
+
+    def _candidates(self, job: Job, precision: torch.dtype) -> tuple[list[str], str]:
+        if job.config.runtime.backend != "auto":
+            return [job.config.runtime.backend], "runtime.backend names it"
+        own = obstacles(self.device, precision)
+        if is_proven(self.device):
+            own["triton"] = "its interpreter is for tests"
+        blocked = {name: why for rank in self.ranks.gather(own) for name, why in rank.items() if why}
+        native = "triton" if self.device.type == "cuda" else "cpp"
+        if native in blocked:
+            self._warn(f"The {native} back end cannot run, so slower PyTorch operators stand in: {blocked[native]}.")
+        names = [name for name in BACKENDS if name not in {*blocked, *self.failed}] or ["torch"]
+        return names, "it is the fastest that runs here"
+
+    def _wants_replay(self, job: Job) -> bool:
+        asked = job.config.runtime.cuda_graphs
+        if not asked or job.stage == "score":
+            return False
+        possible = Replayer.works_on(self.device) and not job.shares_statistics(self.device)
+        if asked is True and not possible:
+            log.info("Steps run eagerly: CUDA graphs need a CUDA device, and cannot hold synchronised BN.")
+        return possible
+
+    def _verdict(self, check: Check) -> Verdict:
+        """Each rank checks its own card, and the worst verdict stands for all."""
+
+        def badness(verdict: Verdict) -> tuple:
+            is_at_fault = verdict.conclusive and bool(verdict.problem)
+            return is_at_fault, bool(verdict.problem), bool(verdict.replay_problem), verdict.best_seconds
+
+        return max(self.ranks.gather(check.verdict()), key=badness)
+
+    def _choose(self, job: Job, verdicts: list[Verdict], compared: bool) -> Verdict:
+        passed = [verdict for verdict in verdicts if not verdict.problem]
+        self.failed |= {verdict.backend for verdict in verdicts if verdict.problem and verdict.conclusive}
+        if passed:
+            chosen = min(passed, key=lambda verdict: verdict.best_seconds)
+        elif compared and job.config.runtime.backend == "auto":
+            chosen = Verdict(PLAIN if "torch" in self.failed else "torch")
+        elif compared and verdicts[0].conclusive:
+            raise _refusal(verdicts[0].backend, f"it failed its check ({verdicts[0].problem})")
+        else:
+            chosen = Verdict(verdicts[0].backend)  # there is no other to take
+        problems = [f"The {own.backend} back end failed its check: {own.problem}." for own in verdicts if own.problem]
+        if chosen.replay_problem:
+            problems.append(f"CUDA graph capture failed its check, so steps run eagerly: {chosen.replay_problem}.")
+        if problems:
+            self._warn(f"{' '.join(problems)} `nas doctor` checks afresh.")
+        return chosen
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.add(message)
+            log.warning(message)
+
+
+def _standing(verdicts: list[Verdict], chosen: Verdict) -> str:
+    if chosen not in verdicts:
+        return "no back end passed its check"
+    times = ", ".join(f"{own.backend} {1000 * own.best_seconds:,.0f} ms" for own in verdicts if not own.problem)
+    return f"it is the fastest that agrees with the plain modules (a step: {times})"
+
+
+def _refusal(name: str, why: str) -> InputError:
+    return InputError(f"runtime.backend is {name}, which cannot run here: {why}. Or set runtime.backend=auto.")

@@ -1,0 +1,102 @@
+"""`nas doctor`."""
+
+from dataclasses import asdict
+from importlib.util import find_spec
+from itertools import cycle
+from typing import Any
+
+import torch
+
+from nas.config import Config, ConfigSource, Overrides, load_config
+from nas.errors import InputError, suggest
+from nas.genotype import Genotype
+from nas.runtime.cards import card_count, missing_code
+from nas.runtime.graphs import Replayer
+from nas.runtime.hardware import choose_device, describe_device, software_versions
+from nas.runtime.precision import choose_precision, precision_name
+from nas.searching.searcher import candidate_ops
+from nas.selfcheck import Job
+from nas.selfcheck.building import build_kernels
+from nas.selfcheck.choosing import obstacles
+from nas.selfcheck.verdicts import Check
+from nas.workflows.preparing import check_searchable, choose_genotype, prepare_config, with_data_facts
+
+_CARD_RECIPE, _CPU_RECIPE = "pc_darts_circle_cifar10", "quickstart"
+
+# The kilobytes of shared memory that one block may use, as NVIDIA publishes them.
+_CARDS = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
+
+
+def doctor(
+    config: ConfigSource | None = None, overrides: Overrides = (), *, compile: str | None = None
+) -> dict[str, Any]:
+    """The devices, the back ends, and a fresh self-check of each on the config's stages, which later runs trust.
+
+    With `compile`, such as "sm_90", it instead builds the config's Triton kernels for that card.
+    """
+    if config is None:
+        has_card = compile is not None or card_count(load_config(_CPU_RECIPE, overrides).device)
+        config = _CARD_RECIPE if has_card else _CPU_RECIPE
+    settings = prepare_config(config, overrides)
+    check_searchable(settings)
+    jobs = _jobs(with_data_facts(settings))
+    return {"version": 1, **(_examine(jobs) if compile is None else _compile(jobs, compile))}
+
+
+def _jobs(config: Config) -> list[Job]:
+    genotype = choose_genotype(config, None) if config.model.genotype else _with_every_op(config)
+    return [Job("search", config), Job("train", config, genotype), Job("score", config, genotype)]
+
+
+def _with_every_op(config: Config) -> Genotype:
+    """Stands for whatever the search will find, with each op at both strides."""
+    ops = candidate_ops(config.search)
+    nodes = -(-len(ops) // 2)
+    edges = [(op, edge % 2) for edge, op in zip(range(2 * nodes), cycle(ops))]
+    concat = range(2, 2 + min(nodes, config.search.nodes))
+    return Genotype(edges, concat, edges, concat)
+
+
+def _examine(jobs: list[Job]) -> dict[str, Any]:
+    config = jobs[0].config
+    device = choose_device(config.device)
+    precision = choose_precision(config.runtime.precision, device)
+    blocked = obstacles(device, precision)
+    names = [name for name, obstacle in blocked.items() if not obstacle and config.runtime.backend in ("auto", name)]
+    replay = bool(config.runtime.cuda_graphs) and Replayer.works_on(device)
+    checks = [
+        {"stage": job.stage, **asdict(Check(job, device, name, True, replay and job.stage != "score").fresh_verdict())}
+        for job in jobs
+        for name in names
+    ]
+    return {
+        "software": software_versions(device),
+        "devices": _devices(),
+        "device": str(device),
+        "precision": precision_name(precision),
+        "backends": [{"name": name, "problem": obstacle} for name, obstacle in blocked.items()],
+        "checks": checks,
+    }
+
+
+def _devices() -> list[dict[str, Any]]:
+    devices: list[dict[str, Any]] = [{"device": "cpu", "name": describe_device(torch.device("cpu")), "problem": None}]
+    for index in range(card_count("cuda")):
+        card = torch.cuda.get_device_properties(index)
+        name = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GB"
+        devices.append({"device": f"cuda:{index}", "name": name, "problem": missing_code(index)})
+    return devices
+
+
+def _compile(jobs: list[Job], card: str) -> dict[str, Any]:
+    if card not in _CARDS:
+        raise InputError(f"Unknown card '{card}' for --compile. {suggest(card, _CARDS)}")
+    if find_spec("triton") is None:
+        raise InputError("--compile needs Triton, which comes with PyTorch's CUDA builds for Linux. Install one.")
+    capability, precision = int(card.removeprefix("sm_")), jobs[0].config.runtime.precision
+    if precision == "bfloat16" and capability < 80:
+        raise InputError(f"runtime.precision is bfloat16, which {card} lacks. Set it to auto.")
+    if precision == "auto":
+        precision = "bfloat16" if capability >= 80 else "float16"
+    kernels = build_kernels(jobs, capability, precision)
+    return {"card": card, "precision": precision, "shared_limit_bytes": 1024 * _CARDS[card], "kernels": kernels}
