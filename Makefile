@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
+OLD_TRITON := .venv/triton-3.6
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-slow gpu-check lint
 
 install: .venv/.installed
 
@@ -15,7 +17,18 @@ quickstart: install
 	@echo "The cells are in runs/quickstart/cells, and the report is runs/quickstart/report.html" >&2
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --dist loadfile -m 'not slow'
+
+# Then the kernels again under the Triton of torch 2.11, the oldest that we support.
+test-slow: install $(OLD_TRITON)
+	$(PYTEST) --dist worksteal -m slow
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(PYTEST) --dist worksteal -m 'not slow or compiles' tests/test_triton_*.py
+
+$(OLD_TRITON): | install
+	$(BIN)/pip install --no-deps --target $@ triton==3.6.0
+
+gpu-check: install
+	$(BIN)/python scripts/gpu_check.py $(if $(CIFAR10),--cifar10 '$(CIFAR10)')
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,12 +2,15 @@
 
 import inspect
 import json
+import os
 import subprocess
 import sys
 import zlib
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -23,6 +26,11 @@ from nas.tensor_files import read_tensors
 ROOT = Path(__file__).parents[1]
 CPU = Compute(torch.device("cpu"), backend="cpp")
 NAS = [sys.executable, "-m", "nas"]
+
+needs_interpreter = pytest.mark.skipif(
+    not find_spec("triton") or os.environ.get("TRITON_INTERPRET") != "1",
+    reason="needs Triton's interpreter; beside a card, set TRITON_INTERPRET=1",
+)
 
 # Shrinks a recipe until a run takes a second or so.
 TINY = (

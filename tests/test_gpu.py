@@ -6,8 +6,10 @@ from support import (
     CPU,
     NAS,
     TINY,
+    assert_ran,
     assert_same_bits,
     distance,
+    environment,
     make_images,
     metrics,
     random_batch,
@@ -17,8 +19,9 @@ from support import (
 from torch import nn
 
 import nas
-from nas.runtime.gradients import Compute
-from nas.runtime.hardware import choose_device, full_float32
+from nas.runtime.compute import Compute
+from nas.runtime.hardware import choose_device
+from nas.runtime.precision import choose_precision, full_float32
 from nas.searching.searcher import Searcher
 from nas.training.trainer import Trainer
 
@@ -26,6 +29,7 @@ pytestmark = pytest.mark.gpu
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
 
 EXACT = (*TINY, "device=cuda", "runtime.deterministic=true", "search.epochs=4", "train.epochs=4")
+BACKENDS = ["torch", "triton"]
 CELLS = ("run", "quickstart", *EXACT, "search.warmup_epochs=1", "train.drop_path=0.3", "train.auxiliary_weight=0.4")
 COMMANDS = {
     "second order": (*CELLS, "search.order=2", "search.methods=[darts_minus, beta_darts]"),
@@ -41,35 +45,51 @@ COMMANDS = {
 }
 
 
-@pytest.mark.parametrize("engine", ["plain", "fused"])
-def test_cuda_steps_equal_the_cpus(engine):
-    config = resolved("quickstart", "search.order=2", f"search.engine={engine}", "data.image_size=[13, 18]")
-    searchers = [Searcher(config, compute, torch.float64) for compute in (CPU, Compute(choose_device("cuda")))]
+@pytest.mark.parametrize("backend", ["plain", "torch"])
+def test_cuda_steps_equal_the_cpus(backend):
+    config = resolved("quickstart", "search.order=2", "data.image_size=[13, 18]")
+    searchers = [Searcher(config, how, torch.float64) for how in (CPU, Compute(choose_device("cuda"), backend))]
     for searcher in searchers:
         batches = [random_batch(config, 4, seed, torch.float64, searcher.compute.device) for seed in range(2)]
         searcher.step(*batches, 0.05)
+    assert_ran(searchers[1].engine, backend)
     assert distance(searchers[1].weights.values, searchers[0].weights.values) < 1e-9
     assert distance(searchers[1].architecture.values, searchers[0].architecture.values) < 1e-5
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("genotype", ["amoebanet", "o_darts", "pc_darts_circle_cifar10"])
-def test_cuda_retraining_gradients_equal_the_cpus(genotype):
+def test_cuda_retraining_gradients_equal_the_cpus(genotype, backend):
     config = resolved("quickstart", "train.auxiliary_weight=0.4", "model.channels=23")
     gradients = []
-    for device in (CPU.device, choose_device("cuda")):
-        with full_float32(device):
-            trainer = Trainer(config, nas.load_genotype(genotype), Compute(device))
-            gradients.append(trainer.gradient(random_batch(config, 16, device=device))[0])
+    for compute in (CPU, Compute(choose_device("cuda"), backend)):
+        with full_float32(compute.device):
+            trainer = Trainer(config, nas.load_genotype(genotype), compute)
+            gradients.append(trainer.gradient(random_batch(config, 16, device=compute.device))[0])
+        assert_ran(trainer.engine, compute.backend)
     assert distance(*gradients) < 2e-2
 
 
-def test_bfloat16_gradients_point_the_same_way():
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("precision", ["auto", "float16"])
+def test_half_precision_gradients_point_the_same_way(precision, backend):
     config, device = resolved("quickstart"), choose_device("cuda")
-    batch = random_batch(config, 64, device=device)
-    lowered, full = (
-        Searcher(config, how).joint_gradient(batch)[0] for how in (Compute.of(config, device), Compute(device))
+    batch, lowered = (
+        random_batch(config, 64, device=device),
+        Compute(device, backend, choose_precision(precision, device)),
     )
-    assert torch.cosine_similarity(lowered, full, dim=0) > 0.9
+    if lowered.loss_scale:
+        lowered.loss_scale.value.fill_(256)
+    searchers = [Searcher(config, how) for how in (lowered, Compute(device, "plain"))]
+    assert torch.cosine_similarity(*(searcher.joint_gradient(batch)[0] for searcher in searchers), dim=0) > 0.9
+    assert_ran(searchers[0].engine, backend)
+
+
+def test_every_back_end_and_its_replay_pass_the_self_check():
+    checks = nas.doctor("quickstart", ["device=cuda"])["checks"]
+    assert {check["backend"] for check in checks} == set(BACKENDS)
+    assert [check for check in checks if check["problem"] or check["replay_problem"]] == []
+    assert all(check["replay_seconds"] for check in checks if check["stage"] != "score")
 
 
 def test_the_probes_have_no_tf32():
@@ -79,9 +99,10 @@ def test_the_probes_have_no_tf32():
     assert distance(result, conv.double()(x.double())) < 1e-5
 
 
-def test_a_step_never_waits_for_the_gpu():
-    config = resolved("quickstart", "search.order=2")
-    searcher, batch = Searcher(config, Compute.of(config, choose_device("cuda"))), random_batch(config, device="cuda")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_step_never_waits_for_the_gpu(backend):
+    config, device = resolved("quickstart", "search.order=2"), choose_device("cuda")
+    searcher, batch = Searcher(config, Compute(device, backend, torch.float16)), random_batch(config, device="cuda")
     searcher.step(batch, batch, 0.1)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -89,19 +110,21 @@ def test_a_step_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert scores.isfinite().all()
+    assert_ran(searcher.engine, backend)
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_replayed_and_resumed_runs_equal_an_eager_one(name, cli, tmp_path):
-    command = COMMANDS[name]
-    stages = ["search", "train"] if command[0] == "run" else ["train"]
-    cli(*command, "--out", tmp_path / "eager")
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "torch") for name in COMMANDS), ("second order", "triton"), ("sampling", "triton")]
+)
+def test_replayed_and_resumed_runs_equal_an_eager_one(name, backend, cli, tmp_path):
+    command = (*COMMANDS[name], f"runtime.backend={backend}")
+    cli(*command, "runtime.cuda_graphs=false", "--out", tmp_path / "eager")
     for _ in range(3):
-        output = cli(
-            *command, "runtime.cuda_graphs=true", "runtime.pause_after_epochs=3", "--out", tmp_path / "replayed"
-        )
-        assert "capture failed" not in output.err
-    assert_same_bits(tmp_path / "eager", tmp_path / "replayed", stages)
+        cli(*command, "runtime.pause_after_epochs=3", "--out", tmp_path / "replayed")
+        assert environment(tmp_path / "replayed").items() >= {"backend": backend, "cuda_graphs": True}.items()
+    assert_same_bits(
+        tmp_path / "eager", tmp_path / "replayed", ["search", "train"] if command[0] == "run" else ["train"]
+    )
 
 
 def test_a_failed_capture_falls_back_and_says_why(tmp_path):
@@ -120,25 +143,26 @@ def test_a_failed_capture_falls_back_and_says_why(tmp_path):
         *EXACT,
         f"plugins={tmp_path / 'waiting.py'}",
         "search.space=[waits, sep_conv_3x3]",
+        "runtime.backend=torch",
     ]
-    run_process(*command, "--out", tmp_path / "eager")
-    assert "capture failed" in run_process(*command, "runtime.cuda_graphs=true", "--out", tmp_path / "tried").stderr
+    run_process(*command, "runtime.cuda_graphs=false", "--out", tmp_path / "eager")
+    assert "capture failed" in run_process(*command, "--out", tmp_path / "tried").stderr
     assert_same_bits(tmp_path / "eager", tmp_path / "tried", ["search"])
 
 
-@pytest.mark.parametrize("changes", [[], ["train.compile=true"], ["search.recompute=true", "runtime.cuda_graphs=true"]])
+@pytest.mark.parametrize("changes", [[], ["train.compile=true"], ["search.recompute=true"]])
 def test_streamed_images_train_with_the_cuda_defaults_and_load_on_the_cpu(changes, tmp_path, caplog):
     root = make_images(tmp_path / "images", {f"{split}/{name}": 16 for split in ("train", "test") for name in "ab"})
     settings = [*TINY, "device=auto", f"data.root={root}", "data.memory_mb=0", "runtime.workers=2", "train.epochs=12"]
     assert nas.run("folder", [*settings, *changes], out=tmp_path / "run")["top1"] == 100
-    assert "capture failed" not in caplog.text
+    assert "failed its check" not in caplog.text
     assert nas.evaluate(tmp_path / "run", ["device=cpu"])["top1"] == 100
 
 
 @two_cards
 def test_nccl_ranks_equal_one_card_that_accumulates(tmp_path):
-    command = [*NAS, *COMMANDS["second order"], "--out"]
-    run_process(*command, tmp_path / "two", "runtime.ranks=2", "runtime.cuda_graphs=true")
+    command = [*NAS, *COMMANDS["second order"], "runtime.backend=triton", "--out"]
+    run_process(*command, tmp_path / "two", "runtime.ranks=2")
     run_process(*command, tmp_path / "one", "search.accumulation=2", "train.accumulation=2")
     assert_same_bits(
         tmp_path / "one", tmp_path / "two", ignoring=("running_mean", "running_var", "num_batches_tracked")

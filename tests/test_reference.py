@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_ran, batch_of, distance, draw, draw_weight, on, reference, resolved, without_gaps
+from support import (
+    assert_ran,
+    batch_of,
+    distance,
+    draw,
+    draw_weight,
+    needs_interpreter,
+    on,
+    reference,
+    resolved,
+    without_gaps,
+)
 from torch import nn
 
 import nas
@@ -87,17 +98,30 @@ def test_supernet_pass(name, engine):
     assert searcher.genotype().to_dict() == expected["genotype"]
 
 
-@pytest.mark.parametrize(("name", "key"), STEPS)
-def test_whole_search_steps(name, key, engine, monkeypatch):
+def assert_steps_match(name, key, engine, monkeypatch, steps=None):
     setup = reference(name)["setup"]
     searcher = build_searcher(setup, engine, order=2 if "second" in key else 1)
     seen, update = [], searcher.architecture.step
     monkeypatch.setattr(searcher.architecture, "step", lambda gradient: (seen.append(gradient), update(gradient)))
-    for step, expected in enumerate(reference(name)[key]):
+    for step, expected in enumerate(reference(name)[key][:steps]):
         scores = searcher.step(batch_of(*images(f"train{step}", setup)), batch_of(*images(f"val{step}", setup)), 0.025)
         assert distance(seen[step], flat(expected["architecture_gradients"])) < TOLERANCE
         assert distance(scores[0, 0] / 4, expected["train_loss"]) < TOLERANCE
     assert_ran(searcher.engine, engine)
+    return searcher
+
+
+@pytest.mark.parametrize(("name", "key"), STEPS)
+def test_whole_search_steps(name, key, engine, monkeypatch):
+    assert_steps_match(name, key, engine, monkeypatch)
+
+
+@needs_interpreter
+@pytest.mark.slow
+def test_a_whole_search_step_on_the_triton_kernels(monkeypatch):
+    name, key = "supernet_pc_darts_circle", "first_order_steps"
+    searcher, twin = (assert_steps_match(name, key, engine, monkeypatch, steps=1) for engine in ("triton", "plain"))
+    assert distance(searcher.weights.momentum, twin.weights.momentum) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["network_cifar", "network_imagenet"])

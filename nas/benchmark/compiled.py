@@ -1,12 +1,12 @@
 """The best that PyTorch alone offers: the plain modules, channels-last, under `torch.compile`."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nas.benchmark.baseline import Pair, TextbookSearch
 from nas.config import Config
 from nas.models.skeleton import CellNetwork
-from nas.models.supernet import SearchCell
+from nas.models.supernet import MixedOp, SearchCell
 from nas.runtime.gradients import frozen
 
 
@@ -15,10 +15,17 @@ def compile_network(network: CellNetwork) -> None:
     torch._dynamo.config.recompile_limit = 64  # one for each shape, or the rest would silently run eagerly
     network.to(memory_format=torch.channels_last)
     blocks: list[nn.Module] = [network.stem]
+    for edge in network.modules():
+        if isinstance(edge, MixedOp) and edge.divisor > 1:  # its shuffle would hand on channels-first tensors
+            edge.register_forward_hook(_keep_channels_last)
     for cell in network.cells:
         blocks += [cell.pre0, cell.pre1, *cell.edges] if isinstance(cell, SearchCell) else [cell]
     for block in blocks:
         block.compile(dynamic=False)
+
+
+def _keep_channels_last(module: nn.Module, inputs: tuple, output: Tensor) -> Tensor:
+    return output.contiguous(memory_format=torch.channels_last)
 
 
 class CompiledSearch(TextbookSearch):

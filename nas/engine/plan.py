@@ -110,8 +110,8 @@ def _plan_derived(cell: DerivedCell) -> Plan:
     states, channels = _states(cell, len(cell.ops) // 2), cell.slot.channels
     for edge, (name, op, source) in enumerate(zip(cell.names, cell.ops, cell.sources, strict=True)):
         sink = Sink(FIRST_NODE + edge // 2, keep=edge if cell.droppable(edge) else -1)
-        if (chain := op_structure(name, op, channels)) != ():
-            states[INPUTS + source].branches.append(Branch(op, chain, [sink], channels, cell.slot.stride(source)))
+        branch = Branch(op, op_structure(name, op, channels), [sink], channels, cell.slot.stride(source))
+        states[INPUTS + source].branches.append(branch)
     return Plan(cell, states, tuple(INPUTS + node for node in cell.concat))
 
 

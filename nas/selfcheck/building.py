@@ -7,7 +7,6 @@ import json
 import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -50,8 +49,7 @@ def _serve() -> None:
     jobs, capability = [Job.from_dict(job) for job in request["jobs"]], request["capability"]
     load_plugins(jobs[0].config.plugins)
     variants = needed_variants(jobs, capability, getattr(torch, request["precision"]))
-    with ThreadPoolExecutor(4) as pool:
-        print(json.dumps(list(pool.map(lambda variant: variant.needs(capability), variants))))
+    print(json.dumps([variant.needs(capability) for variant in variants]))
 
 
 if __name__ == "__main__":

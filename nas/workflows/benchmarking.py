@@ -65,7 +65,7 @@ def bench(
     sides = ["product", "baseline", *["compiled"] * compiled]
     results = []
     for name, job in jobs.items():
-        log.info(f"Timing {name}")
+        log.info(f"Timing {name}" + ". The first time, torch.compile takes many minutes (see --no-compiled)" * compiled)
         on_card = count_launches(_job(chosen[name], overrides, on_card=True)) if find_spec("triton") else None
         results.append({"name": name, **_compare(job, chooser, sides, steps), "on_card": on_card})
     hardware = f"{describe_device(chooser.device)}, torch {torch.__version__}"
@@ -88,15 +88,17 @@ def _compare(job: Job, chooser: Chooser, sides: list[str], steps: int) -> dict[s
     compute = chooser.compute(job)
     how = {"backend": compute.backend, "cuda_graphs": compute.replayer is not None}
     # Untimed: the first step makes plans or compiles; on CUDA, later ones tune cuDNN and capture graphs.
-    warm_up = 4 if chooser.device.type == "cuda" else 1
+    warm_up = 3 if chooser.device.type == "cuda" else 0
     with ExitStack() as stack:
         workers = {side: _Worker(stack, {"side": side, "job": job.to_dict(), **how}) for side in sides}
-        if "compiled" in workers:
+        for side in sides:
             try:
-                workers["compiled"].ask("step")  # its second step may compile again, for weights that have moved
+                workers[side].ask("step")
             except RunError:
+                if side != "compiled":
+                    raise
                 log.warning("torch.compile failed with the error above, so that side is left out.")
-                del workers["compiled"]
+                del workers[side]
         rounds = [{side: worker.ask("step") for side, worker in workers.items()} for _ in range(warm_up + steps)]
         timed = {
             side: _timing([times[side] for times in rounds[warm_up:]], job) | worker.ask("finish")

@@ -12,9 +12,7 @@ class ModuleCell:
 
     def __call__(self, older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
         values = {0: channels_last(older), 1: channels_last(newer)}
-        for index, (state, size) in enumerate(zip(self.plan.states, self.plan.sizes(older, newer), strict=True)):
-            if index not in values:  # a node of two `none` edges
-                values[index] = channels_last(newer.new_zeros(len(newer), state.channels, *size))
+        for index, state in enumerate(self.plan.states):
             for branch in state.branches:
                 result = branch.module(branch.read(values[index]))
                 for sink in branch.sinks:

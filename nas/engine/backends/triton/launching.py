@@ -11,7 +11,8 @@ Buffers = dict[str, Any]  # of one pass, under the names that the kernels give t
 Step = Callable[[Buffers], None]
 Listener = Callable[["Launch", dict[str, Any]], None]
 
-OPTIONS = {"num_warps": 4, "num_stages": 1}
+# Left to choose its own number of registers, the assembler spills a few to fit more programs on a multiprocessor.
+OPTIONS = {"num_warps": 4, "num_stages": 1, "maxnreg": 255}
 
 _listeners: list[Listener] = []  # not thread-local: autograd has threads of its own
 

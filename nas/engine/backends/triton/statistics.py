@@ -31,7 +31,7 @@ class Statistics:
             for name in ("running_mean", "running_var", "weight", "bias")
         )
         gains = scales * (variances + self.epsilons).rsqrt()
-        return {"gains": gains, "offsets": shifts.addcmul(gains, means, value=-1)}
+        return {"means": means, "gains": gains, "offsets": shifts.addcmul(gains, means, value=-1)}
 
     def update_running(self, buffers: Buffers) -> None:
         if self.of_batch and self.is_tracked:

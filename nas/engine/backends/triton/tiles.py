@@ -54,7 +54,7 @@ def as_on_card(capability: int) -> Iterator[None]:
 def card_tiles(capability: int, dtype: torch.dtype) -> Tiles:
     """`capability` is 90 for sm_90. Triton uses tensor cores from sm_80; without them, wide blocks spill."""
     if capability >= 80 and dtype.itemsize == 2:
-        return Tiles(rows=4, span=512, blocks=(16, 64), product_area=4096)
+        return Tiles(rows=4, span=512, blocks=(16, 64), product_area=2048)
     return Tiles(rows=4, span=512, blocks=(16, 32), product_area=1024)
 
 

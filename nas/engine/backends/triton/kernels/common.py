@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from nas.engine.backends.triton.interpreter import adjust_interpreter
+
+adjust_interpreter()
+
 # Triton would compile a kernel again for each of these that is 1 or a multiple of 16.
 kernel = triton.jit(do_not_specialize=["columns", "height", "width", "stride", "pixels", "sums_per_span", "learning"])
 
@@ -31,7 +35,7 @@ def look_up(numbers, place, otherwise):
 @triton.jit
 def whole_rows(offsets, column, columns):
     """The places of a tile, and a mask that takes in the padding, so that loads and stores can be vectors."""
-    places = tl.multiple_of(offsets, 16)[:, None] + column[None, :]
+    places = (offsets // 16 * 16)[:, None] + column[None, :]  # `tl.multiple_of` is lost on a function's argument
     return places, (offsets >= 0)[:, None] & (column < (columns + 15) // 16 * 16)[None, :]
 
 

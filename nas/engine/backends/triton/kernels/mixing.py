@@ -7,7 +7,7 @@ from nas.engine.backends.triton.kernels.common import kept, kernel, look_up, til
 
 @kernel
 def mix_rows(
-    rows_of, values, mix, keep, gains, offsets, slopes, intercepts,
+    rows_of, values, mix, keep, gains, offsets, means, slopes, intercepts,
     tile_reads, row_target, row_through, read_source, read_gain, read_offset, read_weight, read_keep,
     columns, pixels,
     DROPPING: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
@@ -21,7 +21,8 @@ def mix_rows(
     target, through = tl.load(row_target + tile * ROWS + rows), tl.load(row_through + tile * ROWS + rows)
     targets, owned = whole_rows(target, column, columns)
     y = tl.load(values + targets, mask=owned & (through >= 0)[:, None], other=0).to(gains.dtype.element_ty)
-    total = look_up(slopes, through, 0)[:, None] * y + look_up(intercepts, through, 0)[:, None]
+    centred = y - look_up(means, through, 0)[:, None]
+    total = look_up(slopes, through, 0)[:, None] * centred + look_up(intercepts, through, 0)[:, None]
 
     for read in range(tl.load(tile_reads + tile), tl.load(tile_reads + tile + 1)):
         entries = read * ROWS + rows

@@ -86,14 +86,14 @@ def sink_sums(
 
 @kernel
 def norm_backward(
-    span_plain, span_centred, weights, mix, means, inverse_deviations, gains, slopes, intercepts, totals,
+    span_plain, span_centred, weights, mix, inverse_deviations, gains, slopes, intercepts, totals,
     tile_reads, row_channel, row_shift, row_scale_total, row_shift_total, read_term, read_weight, read_total,
     columns,
     ROWS: tl.constexpr, SPAN: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Joins the spans' sums, into the gradients of BN's parameters and each term's part of its mixing weight's.
 
-    The gradient that flows through the batch's mean and variance is slope·y + intercept.
+    The gradient that flows through the batch's mean and variance is slope·(y − mean) + intercept.
     """
     tile, side, spans = tl.program_id(0), tl.arange(0, ROWS), (columns + SPAN - 1) // SPAN
     rows = tile * ROWS + side
@@ -119,7 +119,7 @@ def norm_backward(
     inverse_deviation = look_up(inverse_deviations, channel, 0)
     slope = -gain * inverse_deviation * inverse_deviation * centred / columns
     tl.store(slopes + channel, slope, mask=channel >= 0)
-    tl.store(intercepts + channel, -gain * plain / columns - slope * look_up(means, channel, 0), mask=channel >= 0)
+    tl.store(intercepts + channel, -gain * plain / columns, mask=channel >= 0)
     scale_total, shift_total = tl.load(row_scale_total + rows), tl.load(row_shift_total + rows)
     tl.store(totals + scale_total, centred * inverse_deviation, mask=scale_total >= 0)
     tl.store(totals + shift_total, plain, mask=shift_total >= 0)

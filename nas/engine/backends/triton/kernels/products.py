@@ -48,7 +48,7 @@ def product_forward(
 
 @kernel
 def product_backward(
-    values, gradients, matrices, mix, keep, gains, slopes, intercepts, span_sums,
+    values, gradients, matrices, mix, keep, gains, means, slopes, intercepts, span_sums,
     tile_matrix, tile_sums, row_filtered, row_result, row_channel, row_sink, row_weight, row_keep,
     columns, pixels, sums_per_span, learning,
     DROPPING: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, STEP: tl.constexpr,
@@ -60,7 +60,7 @@ def product_backward(
     filtered, result, sink = tl.load(row_filtered + rows), tl.load(row_result + rows), tl.load(row_sink + rows)
     channel = tl.load(row_channel + rows)
     gain = look_up(gains, channel, 0) * look_up(mix, tl.load(row_weight + rows), 1)
-    slope, intercept = look_up(slopes, channel, 0), look_up(intercepts, channel, 0)
+    mean, slope, intercept = look_up(means, channel, 0), look_up(slopes, channel, 0), look_up(intercepts, channel, 0)
     first = tl.multiple_of(tl.load(tile_matrix + tile), 16)
     transposed = tl.load(matrices + first + side[:, None] + side[None, :] * ROWS)
 
@@ -73,7 +73,8 @@ def product_backward(
         if DROPPING:
             gradient *= kept(keep, tl.load(row_keep + rows), column, columns, pixels)
         places, mask = whole_rows(result, column, columns)
-        gradient += slope[:, None] * tl.load(values + places, mask=mask, other=0).to(gain.dtype) + intercept[:, None]
+        centred = tl.load(values + places, mask=mask, other=0).to(gain.dtype) - mean[:, None]
+        gradient += slope[:, None] * centred + intercept[:, None]
         rounded = tl.where(real, gradient, 0).to(transposed.dtype)
 
         places, mask = whole_rows(filtered, column, columns)

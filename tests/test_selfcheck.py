@@ -1,0 +1,232 @@
+"""How `auto` chooses a back end. The CPU stands in for a card."""
+
+import json
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import CPU, NAS, ROOT, TINY, assert_same_bits, environment, needs_interpreter, on, resolved, run_process
+
+import nas
+from nas.engine import PLAIN
+from nas.engine.backends import BACKENDS
+from nas.runtime.graphs import Replayer
+from nas.selfcheck import Chooser, Job, choosing, verdicts, worker
+from nas.selfcheck.agreement import IMAGES, disagreement
+from nas.selfcheck.verdicts import Check, Verdict
+
+SMALL = (*TINY, "search.nodes=1", "search.space=[skip_connect, dil_conv_3x3]", "data.image_size=8", "search.epochs=1")
+SEARCH = Job("search", resolved("quickstart", *SMALL))
+TRAIN = Job("train", resolved("quickstart", *SMALL, "train.drop_path=0.2"), nas.load_genotype("darts_v2"))
+
+
+@needs_interpreter
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("wrong", "output is off by"),
+        ("crashing", "it crashed with SIG"),
+        ("hanging", "it hung for 45 seconds"),
+    ],
+)
+def test_a_faulty_kernel_costs_one_warning_and_never_the_result(fault, cause, tmp_path):
+    variables = os.environ | {"FAULT": fault, "VERDICTS": str(tmp_path), "NAS_CHECK_SECONDS": "45"}
+    command = [*NAS, "search", "quickstart", *SMALL, "--plugin", ROOT / "tests" / "faulty_kernels.py", "--out"]
+    said = " ".join(run_process(*command, tmp_path / "first", env=variables).stderr.split())
+    assert said.count("failed its check") == said.count("The triton back end failed its check") == 1
+    assert cause in said
+    assert "Traceback" not in said
+    backend = environment(tmp_path / "first")["backend"]
+    assert backend in ("cpp", "torch")
+    nas.search("quickstart", [*SMALL, f"runtime.backend={backend}"], out=tmp_path / "sound")
+    assert_same_bits(tmp_path / "first", tmp_path / "sound", ["search"])
+
+    again = run_process(*command, tmp_path / "second", env=variables).stderr
+    assert ("Checking" in said, "Checking" in again) == (True, False)
+    assert environment(tmp_path / "second")["backend"] == backend
+
+
+def compare(job, compute):
+    network = job.workload(compute).network
+    return disagreement(network, torch.randn(IMAGES, 1, 8, 8), compute, job.stage == "train", lambda: None)
+
+
+@pytest.mark.parametrize("job", [SEARCH, TRAIN, replace(TRAIN, stage="score")], ids=lambda job: job.stage)
+@pytest.mark.parametrize("compute", [on("cpp"), on("torch"), on("torch", torch.bfloat16)], ids=["cpp", "torch", "bf16"])
+def test_sound_back_ends_agree(job, compute):
+    assert compare(job, compute) is None
+
+
+@needs_interpreter
+@pytest.mark.slow
+def test_the_triton_kernels_pass_the_check_in_half_precision():
+    assert compare(SEARCH, on("triton", torch.float16)) is None
+
+
+def scaled_gradient(x, factor):
+    return x + (factor - 1) * (x - x.detach())
+
+
+FAULTS = {
+    "output": (SEARCH, lambda run, cell, older, newer, factors: run(older, newer, factors) * 1.001),
+    "input gradient": (SEARCH, lambda run, cell, older, newer, f: run(scaled_gradient(older, 1.2), newer, f)),
+    "mixing gradient": (SEARCH, lambda run, cell, a, b, f: run(a, b, f._replace(mix=scaled_gradient(f.mix, 0.9)))),
+    "output is off by nan": (SEARCH, lambda run, cell, older, newer, factors: run(older, newer, factors) * torch.nan),
+    "running statistics": (TRAIN, lambda run, cell, *inputs: (run(*inputs), run(*inputs))[1]),
+    "cell 0's output is": (TRAIN, lambda run, cell, older, newer, f: run(older, newer, f._replace(keep=None))),
+    "output when scoring": (TRAIN, lambda run, cell, *inputs: run(*inputs) + 0.01 * (not cell.training)),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_comparison_names_each_kind_of_fault(name, monkeypatch):
+    (job, fault), sound = FAULTS[name], BACKENDS["torch"].runner
+
+    def runner(plan):
+        run = sound(plan)
+        return lambda *inputs: fault(run, plan.cell, *inputs)
+
+    monkeypatch.setitem(BACKENDS, "torch", SimpleNamespace(runner=runner))
+    assert name in compare(job, on("torch"))
+
+
+@pytest.fixture
+def recorded_replay(monkeypatch):
+    """Replay without CUDA. The test says what a captured pass does."""
+    monkeypatch.setattr(Replayer, "works_on", staticmethod(lambda device: True))
+    monkeypatch.setattr(Replayer, "__init__", lambda self, device: vars(self).update(device=device, failed=False))
+    monkeypatch.setattr(Replayer, "_warm_up", lambda self, function, inputs: function(*inputs))
+    return lambda capture: monkeypatch.setattr(Replayer, "_capture", lambda self, *given: capture(*given))
+
+
+def frozen_inputs(function, inputs):
+    return lambda *_: function(*inputs)
+
+
+def frozen_random_numbers(function, inputs):
+    return lambda *values: (torch.manual_seed(0), function(*values))[1]
+
+
+def out_of_memory(function, inputs):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize(
+    ("capture", "finding"),
+    [
+        (lambda function, inputs: function, "replay_seconds"),
+        (frozen_inputs, "replay_problem"),
+        (frozen_random_numbers, "replay_problem"),
+        (out_of_memory, "out_of_memory"),
+    ],
+)
+def test_replay_goes_through_the_check(capture, finding, recorded_replay):
+    recorded_replay(capture)
+    assert list(worker._check_replay(TRAIN, CPU, lambda: None)) == [finding]
+
+
+@pytest.fixture
+def choose(monkeypatch, recorded_replay):
+    """Chooses among the given verdicts. Any back end without one fails."""
+    monkeypatch.setattr(choosing, "is_proven", lambda device: False)
+    monkeypatch.setattr(choosing, "obstacles", lambda device, precision: dict.fromkeys(BACKENDS))
+
+    def run(*given, job=SEARCH, chooser=None):
+        known = {verdict.backend: verdict for verdict in given}
+        monkeypatch.setattr(Check, "verdict", lambda self: known.get(self.backend, Verdict(self.backend, "wrong")))
+        compute = (chooser or Chooser(CPU.device)).compute(job)
+        return compute.backend, compute.replayer is not None
+
+    return run
+
+
+def test_the_fastest_that_agrees_is_taken(choose, caplog):
+    caplog.set_level("WARNING", "nas")
+    slow, quick = Verdict("triton", seconds=3, replay_seconds=2), Verdict("cpp", seconds=4, replay_seconds=1)
+    assert choose(slow, quick, Verdict("torch", seconds=5, replay_seconds=5)) == ("cpp", True)
+    assert not caplog.records
+    assert choose(slow, Verdict("cpp", "wrong", seconds=0.1)) == ("triton", True)
+    assert choose(Verdict("triton", seconds=3, replay_problem="it crashed")) == ("triton", False)
+    assert "steps run eagerly: it crashed" in caplog.text
+    assert choose() == (PLAIN, False)
+    busy = [Verdict(name, "it ran out of memory", conclusive=False) for name in BACKENDS]
+    assert choose(*busy) == ("torch", False)
+
+
+def test_a_failed_back_end_is_not_tried_again_for_the_next_stage(choose, caplog):
+    caplog.set_level("WARNING", "nas")
+    chooser, sound = Chooser(CPU.device), [Verdict("cpp", seconds=2), Verdict("torch", seconds=3)]
+    assert choose(*sound, chooser=chooser)[0] == "cpp"
+    assert choose(*sound, Verdict("triton", seconds=1), job=TRAIN, chooser=chooser)[0] == "cpp"
+    assert len(caplog.records) == 1
+
+
+def test_a_named_back_end_that_fails_its_check_is_an_error(choose):
+    job = replace(SEARCH, config=SEARCH.config.updated({"runtime.backend": "torch"}))
+    with pytest.raises(nas.InputError, match=r"failed its check \(wrong\)"):
+        choose(Verdict("cpp", seconds=1), job=job)
+
+
+def test_ranks_agree_on_the_worst_of_their_verdicts(choose):
+    """The other rank's card gets the Triton kernels wrong, and cannot replay the C++ ones."""
+    theirs = {"triton": Verdict("triton", "wrong"), "cpp": Verdict("cpp", seconds=1, replay_problem="it crashed")}
+    ranks = SimpleNamespace(gather=lambda own: [own, theirs.get(getattr(own, "backend", None), own)])
+    ours = [Verdict(name, seconds=9, replay_seconds=1 + place) for place, name in enumerate(BACKENDS)]
+    assert choose(*ours) == ("triton", True)
+    assert choose(*ours, chooser=Chooser(CPU.device, ranks)) == ("cpp", False)
+
+
+def test_a_verdict_is_kept_until_what_it_depends_on_changes(monkeypatch, tmp_path):
+    runs, versions, source = [], {"torch": "1", "triton": "1", "driver": "1"}, tmp_path / "source" / "kernel.py"
+    findings = {"started": True, "seconds": 1.0}
+    source.parent.mkdir()
+    source.write_text("one")
+    monkeypatch.setattr(Check, "_run", lambda self, scratch: (runs.append(self), (dict(findings), ""))[1])
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(verdicts, "software_versions", lambda device: versions)
+    monkeypatch.setattr(verdicts, "_PACKAGE", source.parent)
+
+    def is_fresh(**changes):
+        before = len(runs)
+        Check(replace(SEARCH, config=SEARCH.config.updated(changes)), CPU.device, "triton", True, False).verdict()
+        return len(runs) > before
+
+    assert is_fresh()
+    assert not is_fresh(**{"seed": 3, "search.epochs": 9})
+    assert is_fresh(**{"search.channels": 6})
+    assert is_fresh(**{"runtime.precision": "float16"})
+    for name in versions:
+        versions[name] = "2"
+        assert (is_fresh(), is_fresh()) == (True, False)
+    monkeypatch.setattr(verdicts, "describe_device", lambda device: "another card")
+    assert is_fresh()
+    source.write_text("two")
+    assert is_fresh()
+    for file in (tmp_path / "verdicts").iterdir():
+        file.write_text("{")
+    findings["out_of_memory"] = True  # which another job on the card may have caused
+    assert (is_fresh(), is_fresh()) == (True, True)
+
+
+def test_a_bad_patience_is_refused(monkeypatch):
+    monkeypatch.setenv("NAS_CHECK_SECONDS", "soon")
+    with pytest.raises(nas.InputError, match="NAS_CHECK_SECONDS is 'soon'"):
+        Check(SEARCH, CPU.device, "torch", True, False).fresh_verdict()
+
+
+@pytest.mark.slow
+def test_doctor_shows_devices_back_ends_and_verdicts(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    result = json.loads(cli("doctor", *SMALL, "runtime.backend=cpp", "--json").out)
+    assert result["devices"][0]["device"] == result["device"] == "cpu"
+    assert [own["name"] for own in result["backends"] if own["problem"]] == ["triton"]
+    assert [(check["stage"], check["problem"]) for check in result["checks"]] == [
+        (stage, None) for stage in ("search", "train", "score")
+    ]
+    assert all(0 < check["seconds"] < check["check_seconds"] for check in result["checks"])
+    monkeypatch.setattr(nas, "doctor", lambda *_, **__: result)
+    assert cli("doctor").out.count("agrees") == 3

@@ -1,0 +1,96 @@
+"""Whole runs on the Triton kernels, what a step launches, and the kernels' compilation for real cards."""
+
+import json
+
+import pytest
+from support import NAS, distance, environment, metrics, needs_interpreter, resolved, run_process, stored
+
+import nas
+from nas.benchmark.launches import count_launches
+from nas.selfcheck import Job
+
+pytest.importorskip("triton")
+
+# Two steps of the architecture and the weights, then two of retraining, the second with drop-path.
+FEW_STEPS = (
+    *("device=cpu", "data.limit=8", "search.epochs=2", "search.batch_size=4", "search.nodes=1", "search.channels=4"),
+    *("model.channels=4", "train.epochs=2", "train.ramp_epochs=0", "train.batch_size=8", "train.drop_path=0.4"),
+)
+
+
+@needs_interpreter
+@pytest.mark.slow
+def test_the_main_job_equals_the_plain_engines(cli, tmp_path):
+    ours, plain = tmp_path / "triton", tmp_path / "plain"
+    cli("run", "quickstart", *FEW_STEPS, "runtime.backend=triton", "--out", ours)
+    cli("run", "quickstart", *FEW_STEPS, "search.engine=plain", "train.engine=plain", "--out", plain)
+    assert [environment(ours)[f"{stage}_backend"] for stage in ("search", "train")] == ["triton", "triton"]
+    assert environment(plain)["backend"] == "plain"
+    assert nas.load_genotype(ours) == nas.load_genotype(plain)
+    for name in ("alpha", "beta", "adam/mean"):
+        assert distance(stored(ours, "search")[name], stored(plain, "search")[name]) < 1e-3
+    losses = [[value for line in metrics(run) for key, value in line.items() if "loss" in key] for run in (ours, plain)]
+    assert len(losses[0]) == 7
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert (ours / "cells" / "normal.svg").read_bytes() == (plain / "cells" / "normal.svg").read_bytes()
+
+
+def test_a_pc_darts_circle_step_is_at_most_2000_launches():
+    counted = count_launches(Job("search", resolved("pc_darts_circle_cifar10")))
+    assert counted["batch_size"] == 256
+    assert 1000 < counted["launches"] <= 2000
+    # Each of a pass's 561 million stage outputs is at least written and read, in two passes, in two bytes.
+    assert counted["bytes"] > 561e6 * 8
+
+
+def compiled_kernels(card, *words):
+    result = json.loads(run_process(*NAS, "doctor", "--compile", card, *words, "--json").stdout)
+    kernels = result["kernels"]
+    assert 10 <= len(kernels) <= 40
+    assert [kernel["name"] for kernel in kernels if kernel["spill_bytes"]] == []
+    assert all(0 < kernel["registers"] <= 255 for kernel in kernels)
+    assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= result["shared_limit_bytes"]
+    return result
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize("card", ["sm_75", "sm_80", "sm_90"])
+def test_every_kernel_that_any_recipe_can_need_compiles(card):
+    """These widths reach each stride, block and setting of drop-path, in both types: all that tells kernels apart."""
+    small = ["search.cells=3", "search.nodes=1", "model.cells=3", "model.channels=16"]
+    result = compiled_kernels(card, "pc_darts_circle_cifar10", *small)
+    assert (result["card"], len(result["kernels"])) == (card, 36)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("card", "recipe"), [("sm_90", "pc_darts_circle_cifar10"), ("sm_80", "pc_darts_circle_imagenet")]
+)
+def test_whole_recipes_compile(card, recipe):
+    assert compiled_kernels(card, recipe)["precision"] == "bfloat16"
+
+
+@needs_interpreter
+def test_the_compiled_signatures_are_those_of_a_launch():
+    """Triton compiles again for an integer that is 1 or a multiple of 16, unless it is told not to."""
+    from nas.engine.backends.triton.launching import listening
+
+    def hear(launch, arguments):
+        numbers = {name for name, value in arguments.items() if not torch.is_tensor(value) and not name.isupper()}
+        assert numbers <= set(launch.kernel.kwargs["do_not_specialize"])
+        assert all(x.storage_offset() == 0 for x in arguments.values() if torch.is_tensor(x))
+        seen.add(launch.kernel)
+
+    seen, job = set(), Job("search", resolved("pc_darts_circle_cifar10", "search.cells=3", "search.nodes=1"))
+    with listening(hear):
+        count_launches(job)
+    assert len(seen) == 11
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["sm_9"], "Did you mean 'sm_90'"), (["sm_75", "runtime.precision=bfloat16"], "which sm_75 lacks")],
+)
+def test_doctor_refuses_what_no_card_could_run(words, message, cli):
+    assert message in cli("doctor", "--compile", *words, status=2).err
