@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from support import NAS, distance, environment, metrics, needs_interpreter, resolved, run_process, stored
 
 import nas
