@@ -31,9 +31,12 @@ def loaded_plugins() -> list[str]:
 
 
 def plugin_files() -> list[Path]:
-    """The source of each loaded plugin that has one."""
+    """The source of each loaded plugin that has one, and of the loaded modules beside it."""
     files = (getattr(sys.modules.get(plugin), "__file__", plugin) for plugin in _loaded)
-    return [Path(file) for file in files if file and os.path.isfile(file)]
+    folders = {os.path.dirname(file) for file in files if file and os.path.isfile(file)}
+    modules = [module for name, module in list(sys.modules.items()) if name != "__main__"]
+    loaded = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    return sorted({Path(file) for file in loaded if file and os.path.dirname(file) in folders and os.path.isfile(file)})
 
 
 def _import_file(file: Path) -> None:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 NAS = (sys.executable, "-m", "nas")
 RECIPE = "pc_darts_circle_cifar10"
+GRACE_SECONDS = 5
 KEPT_CHARACTERS = 200_000  # of each output, from its end
 
 
@@ -40,17 +42,24 @@ def parts(cifar10: str | None, scratch: Path) -> list[Part]:
 def run(part: Part) -> dict[str, Any]:
     """A part that runs out of time is ended with all its children, and its `status` is null."""
     start, status = time.monotonic(), None
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
-    with subprocess.Popen(part.command, cwd=ROOT, start_new_session=True, **pipes) as process:
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+        tempfile.TemporaryFile("w+", errors="replace") as messages,
+        subprocess.Popen(part.command, cwd=ROOT, start_new_session=True, stdout=output, stderr=messages) as process,
+    ):
         try:
-            output, messages = process.communicate(timeout=part.seconds)
+            process.wait(part.seconds)
             status = process.returncode
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as reason:
-            os.killpg(process.pid, signal.SIGKILL)
-            if isinstance(reason, KeyboardInterrupt):
-                raise
-            output, messages = process.communicate()
-    kept = {"output": output[-KEPT_CHARACTERS:], "messages": messages[-KEPT_CHARACTERS:]}
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGINT)  # at which pytest reports the failures so far
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        output.seek(0)
+        messages.seek(0)
+        kept = {"output": output.read()[-KEPT_CHARACTERS:], "messages": messages.read()[-KEPT_CHARACTERS:]}
     return {"command": part.command[1:], "status": status, "seconds": round(time.monotonic() - start), **kept}
 
 

@@ -12,6 +12,8 @@ import nas
 from nas.benchmark.baseline import TextbookSearch
 from nas.benchmark.compiled import CompiledSearch
 from nas.reporting.machine import bench_text
+from nas.selfcheck import Job
+from nas.workflows import benchmarking
 
 SMALL = ["search.cells=3", "search.nodes=1", "search.batch_size=2", "data.image_size=8", "device=cpu"]
 
@@ -34,6 +36,11 @@ def test_bench_reports_every_side(cli, monkeypatch):
         assert f"{case['on_card']['launches']:,}" in bench_text(result)
 
 
+def test_a_step_that_needs_values_is_timed_without_its_count_of_launches():
+    config = resolved("darts_first_order_cifar10", *SMALL, "search.methods=[dirichlet]")
+    assert benchmarking._launches(Job("search", config)) is None
+
+
 @pytest.mark.slow
 def test_bench_times_retraining_and_scoring_without_the_compiler():
     small = ["model.cells=3", "model.channels=4", "train.batch_size=2", "data.image_size=8", "device=cpu"]
@@ -47,7 +54,8 @@ def test_the_compiled_rival_takes_the_textbooks_step_in_whole_channels_last_bloc
     layouts, compile = [], torch.compile
 
     def backend(graph, inputs):
-        layouts.append(all(x.stride(1) == 1 for x in inputs if x.dim() == 4 and len(x) == 7))
+        if any(isinstance(x, torch.nn.Parameter) for x in inputs):
+            layouts.append(all(x.stride(1) == 1 for x in inputs if x.dim() == 4 and len(x) == 7))
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda f, **options: compile(f, backend=backend, fullgraph=True, **options))
@@ -77,7 +85,7 @@ def gpu_check():
 def test_the_gpu_check_has_sound_settings_and_ten_minutes(gpu_check, tmp_path):
     for root in (None, "cifar"):
         parts = gpu_check.parts(root, tmp_path)
-        assert sum(part.seconds for part in parts) < 600
+        assert sum(part.seconds + gpu_check.GRACE_SECONDS for part in parts) < 600
         config = resolved(gpu_check.RECIPE, *(word for word in parts[1].command if "=" in word))
         assert (config.data.channels, tuple(config.data.image_size)) == (3, (32, 32))
 
@@ -87,12 +95,13 @@ def test_the_gpu_check_writes_one_file_whatever_its_parts_do(gpu_check, tmp_path
         programs = {
             "passes": (60, f"open(r'{scratch}/result.json', 'w').write('7'); print('fine')"),
             "fails": (60, "raise SystemExit('no')"),
-            "hangs": (1, "import time; time.sleep(600)"),
+            "hangs": (1, "import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(600)"),
         }
         return [gpu_check.Part(name, limit, (sys.executable, "-c", code)) for name, (limit, code) in programs.items()]
 
     monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--out", str(tmp_path / "check.json")])
     monkeypatch.setattr(gpu_check, "parts", parts)
+    monkeypatch.setattr(gpu_check, "GRACE_SECONDS", 0.1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="2"):
         gpu_check.main()
@@ -102,5 +111,6 @@ def test_the_gpu_check_writes_one_file_whatever_its_parts_do(gpu_check, tmp_path
     assert "Failed or unfinished: fails, hangs" in capsys.readouterr().out
     report = json.loads((tmp_path / "check.json").read_text())
     found = [(part["status"], part["output"] + part["messages"]) for part in report["parts"].values()]
-    assert found == [(0, "fine\n"), (1, "no\n"), (None, "")]
+    assert found[:2] == [(0, "fine\n"), (1, "no\n")]
+    assert found[2][0] is None
     assert report["search_files"] == {"result.json": "7"}

@@ -11,12 +11,13 @@ import torch
 import user_ops  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import CPU, distance
+from support import CPU, assert_ran, distance
 from torch import nn
 
 import nas
 from nas.engine import FusedEngine
 from nas.engine.backends.cpp import library
+from nas.engine.backends.cpp.graph import Graph
 from nas.engine.backends.cpp.library import kernels, obstacle
 from nas.engine.backends.cpp.program import Program
 from nas.engine.plan import Branch, Factors, Sink, State
@@ -24,7 +25,7 @@ from nas.layers.blocks import DepthwiseSeparable, ReluConvNorm
 from nas.models.derived import DerivedNetwork
 from nas.models.skeleton import Layout, plain_engine
 from nas.models.supernet import CellMixing, CellSpace, Mixing, Supernet
-from nas.space import SPACES, OpContext, build_op, op_names, op_structure
+from nas.space import SPACES, OpContext, build_op, op_names, op_structure, registry
 from nas.space.structure import depthwise_separable, pointwise
 
 UNSTRUCTURED = ("across", "down", "forgets_stride", "conv_7x1_1x7")
@@ -56,6 +57,17 @@ def through_kernels(name, op, x, mix=None, keep=None):
     sink = Sink(1, weight=-1 if mix is None else 0, keep=0)
     states = [State(x.shape[1], [Branch(op, chain, [sink], x.shape[1])]), State(chain[-1].out_channels)]
     return Program(states, 1, [1])([x], [x.shape[2:], size], Factors(mix, keep))
+
+
+def cpp_engine():
+    engine = FusedEngine("cpp")
+
+    def run(*arguments):
+        output = engine(*arguments)
+        assert_ran(engine, "cpp")
+        return output
+
+    return run
 
 
 def with_random_norms(module):
@@ -158,7 +170,7 @@ def test_evaluation_uses_the_running_statistics_and_updates_nothing(genotype, im
     x = torch.randn(images, 3, 37, 26).double().to(memory_format=torch.channels_last)
     before = copy.deepcopy(network.state_dict())
     with torch.no_grad(), using_threads(2):
-        assert distance(network(x, FusedEngine("cpp")), network(x)) < 1e-10
+        assert distance(network(x, cpp_engine()), network(x)) < 1e-10
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
@@ -166,7 +178,7 @@ def test_a_supernet_in_evaluation_mode_uses_the_batchs_statistics():
     network = Supernet(Layout(4, 3, "small", 3), CellSpace(SPACES["darts"], nodes=2, channel_divisor=2)).double().eval()
     x, mixing = torch.randn(3, 3, 9, 8).double(), Mixing(*map(CellMixing, torch.rand(2, 5, 8).double()))
     with torch.no_grad():
-        assert distance(network(x, mixing, FusedEngine("cpp")), network(x, mixing)) < 1e-10
+        assert distance(network(x, mixing, cpp_engine()), network(x, mixing)) < 1e-10
 
 
 @pytest.mark.parametrize("trained", ["", "norm.bias", "depthwise", "pointwise", "cells.1.ops.3"])
@@ -179,8 +191,36 @@ def test_any_part_can_be_trained_while_the_rest_is_frozen(trained):
         weight for name, weight in network.named_parameters() if weight.requires_grad_(trained in name).requires_grad
     ]
     x = torch.randn(3, 3, 9, 8).double()
-    ours, theirs = (network(x, engine).square().sum() for engine in (FusedEngine("cpp"), plain_engine))
+    ours, theirs = (network(x, engine).square().sum() for engine in (cpp_engine(), plain_engine))
     torch.testing.assert_close(torch.autograd.grad(ours, wanted), torch.autograd.grad(theirs, wanted))
+
+
+def test_the_backward_pass_takes_its_memory_from_pytorch(monkeypatch):
+    """So that running out of it is an error, where C++ would end the process."""
+    monkeypatch.setattr(Graph, "scratch_size", lambda self, images: 2**58)
+    y = through_kernels("dil_conv_3x3", build_op("dil_conv_3x3", 4, 1, OpContext()), torch.randn(2, 4, 3, 3))
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        y.sum().backward()
+
+
+def test_a_users_op_may_work_in_place(monkeypatch):
+    def in_place(channels, stride, context):
+        return nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(channels, channels, 1, stride), context.norm(channels))
+
+    monkeypatch.setitem(registry._OPS, "in_place", in_place)
+    edges = [("in_place", 0), ("dil_conv_3x3", 1)]
+    network = DerivedNetwork(Layout(4, 3, "small", 3), nas.Genotype(edges, [2], edges, [2])).double()
+    x, wanted = torch.randn(3, 3, 8, 8).double(), list(network.parameters())
+    ours, theirs = (network(x, engine).square().sum() for engine in (cpp_engine(), plain_engine))
+    torch.testing.assert_close(torch.autograd.grad(ours, wanted), torch.autograd.grad(theirs, wanted))
+
+
+def test_under_the_callers_autocast_pytorch_stands_in():
+    network = DerivedNetwork(Layout(4, 3, "small", 3), nas.load_genotype("darts_v2")).eval()
+    x, engine = torch.randn(2, 3, 8, 8), FusedEngine("cpp")
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert distance(network(x, engine), network(x)) < 0.1
+    assert_ran(engine, "torch")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch may lack OpenMP elsewhere")

@@ -8,14 +8,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import CPU, NAS, ROOT, TINY, assert_same_bits, environment, needs_interpreter, on, resolved, run_process
+from torch import nn
 
 import nas
+from nas import plugins
 from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS
 from nas.runtime.graphs import Replayer
 from nas.selfcheck import Chooser, Job, choosing, verdicts, worker
-from nas.selfcheck.agreement import IMAGES, disagreement
+from nas.selfcheck.agreement import disagreement
 from nas.selfcheck.verdicts import Check, Verdict
+from nas.space import registry
 
 SMALL = (*TINY, "search.nodes=1", "search.space=[skip_connect, dil_conv_3x3]", "data.image_size=8", "search.epochs=1")
 SEARCH = Job("search", resolved("quickstart", *SMALL))
@@ -51,7 +54,7 @@ def test_a_faulty_kernel_costs_one_warning_and_never_the_result(fault, cause, tm
 
 def compare(job, compute):
     network = job.workload(compute).network
-    return disagreement(network, torch.randn(IMAGES, 1, 8, 8), compute, job.stage == "train", lambda: None)
+    return disagreement(network, torch.randn(9, 1, 8, 8), compute, job.stage == "train", lambda: None)
 
 
 @pytest.mark.parametrize("job", [SEARCH, TRAIN, replace(TRAIN, stage="score")], ids=lambda job: job.stage)
@@ -64,6 +67,21 @@ def test_sound_back_ends_agree(job, compute):
 @pytest.mark.slow
 def test_the_triton_kernels_pass_the_check_in_half_precision():
     assert compare(SEARCH, on("triton", torch.float16)) is None
+
+
+def test_a_users_op_may_draw_numbers_but_not_be_wrong_in_one_layout(monkeypatch):
+    def in_a_search(module):
+        monkeypatch.setitem(
+            registry._OPS, "mine", lambda channels, stride, context: nn.Sequential(nn.MaxPool2d(1, stride), module)
+        )
+        return compare(replace(SEARCH, config=SEARCH.config.updated({"search.space": ["mine"]})), on("torch"))
+
+    class WrongInChannelsLast(nn.Module):
+        def forward(self, x):
+            return x if x.is_contiguous() else scaled_gradient(x, 0.5)
+
+    assert in_a_search(nn.Dropout()) is None
+    assert "gradient" in in_a_search(WrongInChannelsLast())
 
 
 def scaled_gradient(x, factor):
@@ -97,7 +115,8 @@ def test_the_comparison_names_each_kind_of_fault(name, monkeypatch):
 def recorded_replay(monkeypatch):
     """Replay without CUDA. The test says what a captured pass does."""
     monkeypatch.setattr(Replayer, "works_on", staticmethod(lambda device: True))
-    monkeypatch.setattr(Replayer, "__init__", lambda self, device: vars(self).update(device=device, failed=False))
+    for name in ("graph_pool_handle", "Stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
     monkeypatch.setattr(Replayer, "_warm_up", lambda self, function, inputs: function(*inputs))
     return lambda capture: monkeypatch.setattr(Replayer, "_capture", lambda self, *given: capture(*given))
 
@@ -110,6 +129,14 @@ def frozen_random_numbers(function, inputs):
     return lambda *values: (torch.manual_seed(0), function(*values))[1]
 
 
+def wrong_loss(function, inputs):
+    return lambda *values: (result := function(*values)).index_fill(0, torch.tensor(len(result) - 3), 99)
+
+
+def not_a_number(function, inputs):
+    return lambda *values: function(*values).index_fill(0, torch.tensor(0), torch.nan)
+
+
 def out_of_memory(function, inputs):
     raise torch.OutOfMemoryError
 
@@ -120,12 +147,24 @@ def out_of_memory(function, inputs):
         (lambda function, inputs: function, "replay_seconds"),
         (frozen_inputs, "replay_problem"),
         (frozen_random_numbers, "replay_problem"),
+        (wrong_loss, "replay_problem"),
+        (not_a_number, "replay_problem"),
         (out_of_memory, "out_of_memory"),
     ],
 )
 def test_replay_goes_through_the_check(capture, finding, recorded_replay):
     recorded_replay(capture)
-    assert list(worker._check_replay(TRAIN, CPU, lambda: None)) == [finding]
+    assert next(iter(worker._check_replay(TRAIN, CPU, lambda: None))) == finding
+
+
+def test_without_memory_for_one_graph_all_are_given_back(recorded_replay):
+    captures = iter([lambda function, inputs: function, out_of_memory])
+    recorded_replay(lambda *given: next(captures)(*given))
+    replayer, x = Replayer(CPU.device), torch.ones(1)
+    for function, graphs in ((torch.neg, 1), (torch.exp, 0)):
+        wrapped = replayer.wrap(function)
+        assert [wrapped(x) for _ in range(4)] == [function(x)] * 4
+        assert len(replayer.replays) == graphs
 
 
 @pytest.fixture
@@ -209,6 +248,34 @@ def test_a_verdict_is_kept_until_what_it_depends_on_changes(monkeypatch, tmp_pat
         file.write_text("{")
     findings["out_of_memory"] = True  # which another job on the card may have caused
     assert (is_fresh(), is_fresh()) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "conclusive"),
+    [
+        ("it crashed with SIGSEGV", True),
+        ("it failed with RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", False),
+        ("it failed with AcceleratorError: CUDA error: out of memory", False),
+    ],
+)
+def test_a_failure_is_kept_if_it_is_the_back_ends_own_until_doctor_runs(ending, conclusive, monkeypatch, tmp_path):
+    monkeypatch.setattr(Check, "_run", lambda self, scratch: ({"started": True}, ending))
+    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    assert Check(TRAIN, CPU.device, "triton", True, False).verdict().problem == ending
+    assert len(list(tmp_path.rglob("*.json"))) == conclusive
+    monkeypatch.setattr(Check, "fresh_verdict", lambda self: Verdict(self.backend))
+    nas.doctor("quickstart", SMALL)
+    assert not list(tmp_path.rglob("*.json"))
+
+
+def test_a_verdict_depends_on_the_modules_that_a_plugin_imports(monkeypatch, tmp_path):
+    monkeypatch.setattr(plugins, "_loaded", [])
+    (tmp_path / "checked_plugin.py").write_text("import checked_helper")
+    for name in ("checked_helper", "unrelated"):
+        (tmp_path / f"{name}.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    plugins.load_plugins([str(tmp_path / "checked_plugin.py")])
+    assert [path.stem for path in plugins.plugin_files()] == ["checked_helper", "checked_plugin"]
 
 
 def test_a_bad_patience_is_refused(monkeypatch):

@@ -127,7 +127,9 @@ def assert_equals_pytorch(case, device):
     # A mean is known to ε·mean. A variance from sums of x and x² would be off by ε·mean², and fail.
     floor = 1e-9 if case.dtype == torch.float64 else max(case.mean, 20) * torch.finfo(case.dtype).eps
     for name, right in exact.items():
-        allowed = 4 * (rounded[name] - right).norm() + floor * max(right.norm(), 1)
+        meets_the_mean = name in ("gradient of pre0.conv.weight", "gradient of pre1.conv.weight")  # as Σ dy·x
+        scale = max(right.norm(), 1) * (max(case.mean / 4, 1) if meets_the_mean else 1)
+        allowed = 4 * (rounded[name] - right).norm() + floor * scale
         assert (ours[name] - right).norm() <= allowed, name
     return ours
 

@@ -31,7 +31,7 @@ def test_the_main_job_equals_the_plain_engines(cli, tmp_path):
     for name in ("alpha", "beta", "adam/mean"):
         assert distance(stored(ours, "search")[name], stored(plain, "search")[name]) < 1e-3
     losses = [[value for line in metrics(run) for key, value in line.items() if "loss" in key] for run in (ours, plain)]
-    assert len(losses[0]) == 7
+    assert len(losses[0]) == 8
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert (ours / "cells" / "normal.svg").read_bytes() == (plain / "cells" / "normal.svg").read_bytes()
 
@@ -83,7 +83,7 @@ def test_the_compiled_signatures_are_those_of_a_launch():
         assert all(x.storage_offset() == 0 for x in arguments.values() if torch.is_tensor(x))
         seen.add(launch.kernel)
 
-    seen, job = set(), Job("search", resolved("pc_darts_circle_cifar10", "search.cells=3", "search.nodes=1"))
+    seen, job = set(), Job("search", resolved("pc_darts_circle_cifar10", "search.cells=3", "search.nodes=3"))
     with listening(hear):
         count_launches(job)
     assert len(seen) == 11

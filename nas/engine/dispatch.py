@@ -23,8 +23,9 @@ class FusedEngine:
         self.runners: dict[tuple[SearchCell | DerivedCell, str], Runner] = {}
 
     def __call__(self, cell: SearchCell | DerivedCell, older: Tensor, newer: Tensor, argument: Any) -> Tensor:
-        # The kernels have no backward pass through stored BN statistics.
-        backend = self.backend if cell.training or not torch.is_grad_enabled() else "torch"
+        through_stored_statistics = not cell.training and torch.is_grad_enabled()  # the kernels lack that gradient
+        lowered_by_caller = self.backend == "cpp" and newer.dtype.itemsize < 4  # under an autocast of their own
+        backend = "torch" if through_stored_statistics or lowered_by_caller else self.backend
         if (cell, backend) not in self.runners:
             self.runners[cell, backend] = BACKENDS[backend].runner(plan_cell(cell))
         return self.runners[cell, backend](older, newer, Factors.of(argument))

@@ -9,6 +9,7 @@ A capture that CUDA breaks off leaves the process's allocators and generator unu
 what a child process has captured first.
 """
 
+import gc
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -29,6 +30,7 @@ class Replayer:
         self.failed = False
         self.pool = torch.cuda.graph_pool_handle()  # safe to share, as each result is copied out at once
         self.stream = torch.cuda.Stream(device)
+        self.replays: dict[tuple, Pass] = {}
 
     @staticmethod
     def works_on(device: torch.device) -> bool:
@@ -36,7 +38,6 @@ class Replayer:
 
     def wrap(self, function: Pass) -> Pass:
         calls: Counter[tuple] = Counter()
-        replays: dict[tuple, Pass] = {}
 
         def run(*inputs: Tensor) -> Tensor:
             shapes = tuple(tensor.shape for tensor in inputs)
@@ -45,11 +46,18 @@ class Replayer:
                 return function(*inputs)
             if calls[shapes] <= EAGER_CALLS:
                 return self._warm_up(function, inputs)
-            if shapes not in replays:
-                replays[shapes] = self._capture_or_fall_back(function, inputs)
-            return replays[shapes](*inputs)
+            if (function, shapes) not in self.replays:
+                self._capture_or_fall_back(function, shapes, inputs)
+            return self.replays.get((function, shapes), function)(*inputs)
 
         return run
+
+    def release(self) -> None:
+        """Gives the graphs' memory back, for eager work that needs it. Each is captured again at its next use."""
+        self.replays.clear()
+        self.pool = torch.cuda.graph_pool_handle()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _warm_up(self, function: Pass, inputs: tuple[Tensor, ...]) -> Tensor:
         """On the stream that will capture, so that its library workspaces exist by then."""
@@ -60,16 +68,18 @@ class Replayer:
         main.wait_stream(self.stream)
         return result.clone()
 
-    def _capture_or_fall_back(self, function: Pass, inputs: tuple[Tensor, ...]) -> Pass:
+    def _capture_or_fall_back(self, function: Pass, shapes: tuple, inputs: tuple[Tensor, ...]) -> None:
         try:
-            return self._capture(function, inputs)
+            self.replays[function, shapes] = self._capture(function, inputs)
         except torch.OutOfMemoryError:  # PyTorch's own error, after which the capture ends in good order
             self.failed = True
             log.warning("There is no memory for a CUDA graph, so steps run eagerly.")
-            return function
+        if self.failed:
+            self.release()  # out here, where the error no longer holds the pass's tensors
 
     def _capture(self, function: Pass, inputs: tuple[Tensor, ...]) -> Pass:
         fixed_inputs = [tensor.clone() for tensor in inputs]
+        gc.collect()  # an earlier run's graph must not be destroyed during the capture
         graph = torch.cuda.CUDAGraph()
         # The loader's thread pins memory meanwhile.
         with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):

@@ -4,12 +4,12 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 
 import torch
 
 import nas
 from nas.config import Config
+from nas.engine.backends.triton import triton_version
 from nas.errors import InputError
 from nas.runtime.cards import card_count, driver_version, missing_code
 from nas.runtime.ranks import launched_ranks
@@ -55,10 +55,8 @@ def describe_device(device: torch.device) -> str:
 
 def software_versions(device: torch.device) -> dict[str, str]:
     versions = {"nas": nas.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
-    if find_spec("triton"):
-        import triton
-
-        versions["triton"] = triton.__version__
+    if triton := triton_version():
+        versions["triton"] = triton
     if device.type == "cuda":
         versions |= {"driver": driver_version(), "cudnn": str(torch.backends.cudnn.version())}
     return versions

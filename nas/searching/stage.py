@@ -105,6 +105,8 @@ class SearchStage:
         first = epoch * stream.steps_per_pass  # a full batch, and another each time
         (batch,) = stream.batches(first, first + 1)
         alpha = self.searcher.architecture.alpha
+        if replayer := self.searcher.compute.replayer:
+            replayer.release()  # second derivatives need far more memory than a step
 
         def product(vector: Tensor) -> Tensor:
             self.session.stopper.check()

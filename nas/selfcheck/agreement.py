@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nas.engine import FusedEngine
-from nas.engine.plan import plan_cell
+from nas.engine.plan import Branch, plan_cell
 from nas.models.derived import DerivedCell
 from nas.models.skeleton import CellNetwork, Engine, plain_engine
 from nas.models.supernet import CellMixing, SearchCell
@@ -22,12 +22,13 @@ from nas.runtime.gradients import frozen
 from nas.runtime.hardware import seed_generators
 from nas.runtime.precision import full_float32, precision_name
 
-IMAGES = 9  # odd, so that no tile is full by luck
+_FEWEST_IMAGES, _MOST_IMAGES = 9, 131  # with the most, a sum over a 28×28 map takes every loop of the kernels twice
 
 # Shares of the right answer's norm. Even in float32, a few values land on the other side of a ReLU or a
 # maximum, which moves a gradient far more than rounding does, and a small tensor's most of all.
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE, _ONE_GRADIENT_TOLERANCE = 1e-4, 2e-2, 0.1
 _ROUNDING_ALLOWANCE = 4  # times the plain modules' own error in half precision
+_MANY, _ALLOWANCE_OVER_MANY = 1000, 2  # over so many numbers, luck evens out
 
 Results = dict[str, dict[str, Tensor]]  # by kind, then by name
 
@@ -39,6 +40,11 @@ class _Sample(NamedTuple):
     newer: Tensor
     argument: Any
     direction: Tensor  # the output's gradient
+
+
+def images_to_compare(batch_size: int) -> int:
+    """An odd number, so that small maps leave their last tile part empty."""
+    return min(max(batch_size, _FEWEST_IMAGES), _MOST_IMAGES) | 1
 
 
 def disagreement(
@@ -126,16 +132,25 @@ def _repeatable(cell: Any, device: torch.device) -> Iterator[None]:
 
     def seed(number: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
         seed_generators(number, device)
-        return inputs[0].clone(memory_format=torch.contiguous_format)
+        return inputs[0].clone(memory_format=torch.contiguous_format)  # a mask is drawn in the order of memory
 
     with ExitStack() as undo:
         undo.callback(cell.train, cell.training)
         for buffer in cell.buffers():
             undo.callback(buffer.copy_, buffer.clone())
         called = [branch for state in plan_cell(cell).states for branch in state.branches if branch.chain is None]
-        for number, branch in enumerate(called):
+        # The others keep the layout that the engine gives them, in which they may be wrong.
+        for number, branch in enumerate(branch for branch in called if _draws(branch, device)):
             undo.enter_context(branch.module.register_forward_pre_hook(partial(seed, number)))
         yield
+
+
+@torch.no_grad()
+def _draws(branch: Branch, device: torch.device) -> bool:
+    state = partial(torch.cuda.get_rng_state, device) if device.type == "cuda" else torch.get_rng_state
+    before = state()
+    branch.module(torch.ones(2, branch.channels, 8, 8, device=device))
+    return not torch.equal(state(), before)
 
 
 def _difference(ours: Results, rounded: Results, right: Results) -> str | None:
@@ -152,6 +167,10 @@ def _difference(ours: Results, rounded: Results, right: Results) -> str | None:
         for name, error, size, limit in zip(tensors, errors.tolist(), sizes.tolist(), allowed.tolist(), strict=True):
             if not error <= limit:
                 return f"{kind}{name and f' ({name})'} is off by {error:.2g}, in a norm of {size:.2g}"
-        if not errors.norm() <= _ROUNDING_ALLOWANCE * roundings.norm() + whole * sizes.norm():
+        is_many = sum(tensor.numel() for tensor in tensors.values()) >= _MANY
+        if (
+            not errors.norm()
+            <= (_ALLOWANCE_OVER_MANY if is_many else _ROUNDING_ALLOWANCE) * roundings.norm() + whole * sizes.norm()
+        ):
             return f"{kind} is off by {errors.norm():.2g}, in a norm of {sizes.norm():.2g}"
     return None

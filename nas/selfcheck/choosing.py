@@ -8,6 +8,7 @@ import torch
 from nas.config import Config
 from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS
+from nas.engine.backends.cpp.library import SWITCHED_OFF
 from nas.errors import InputError
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
@@ -81,9 +82,11 @@ class Chooser:
             own["triton"] = "its interpreter is for tests"
         blocked = {name: why for rank in self.ranks.gather(own) for name, why in rank.items() if why}
         native = "triton" if self.device.type == "cuda" else "cpp"
+        names = [name for name in BACKENDS if name not in {*blocked, *self.failed}] or ["torch"]
+        if blocked.get(native) == SWITCHED_OFF:
+            return names, SWITCHED_OFF
         if native in blocked:
             self._warn(f"The {native} back end cannot run, so slower PyTorch operators stand in: {blocked[native]}.")
-        names = [name for name in BACKENDS if name not in {*blocked, *self.failed}] or ["torch"]
         return names, "it is the fastest that runs here"
 
     def _wants_replay(self, job: Job) -> bool:

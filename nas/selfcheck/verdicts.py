@@ -1,5 +1,6 @@
 """Running a back end's check, and keeping what it found."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -25,6 +26,8 @@ from nas.selfcheck.jobs import Job
 log = logging.getLogger("nas")
 
 _PATIENCE = "NAS_CHECK_SECONDS"
+_COMPILING_PATIENCE = 12  # times the usual: `train.compile` is silent until it has built the whole network
+_MEMORY_ERRORS = ("out of memory", "alloc_failed", "allocation_failed", "allocate memory")  # CUDA's, cuBLAS's, …
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -59,6 +62,8 @@ class Check:
 
     def fresh_verdict(self) -> Verdict:
         log.info(f"Checking the {self.backend} back end on {describe_device(self.device)}, to {self.job.stage}")
+        gc.collect()
+        torch.cuda.empty_cache()  # what an earlier stage has freed is still this process's, until now
         start = time.monotonic()
         with tempfile.TemporaryDirectory() as scratch:
             findings, ending = self._run(Path(scratch))
@@ -71,8 +76,10 @@ class Check:
     def _run(self, scratch: Path) -> tuple[dict[str, Any], str]:
         """What the child found, and how it ended."""
         job, patience = self.job, _patience()
+        patience *= _COMPILING_PATIENCE if job.stage == "train" and job.config.train.compile else 1
         request, findings, output = (scratch / name for name in ("request.json", "findings.jsonl", "output.txt"))
-        settings = {"backend": self.backend, "compare": self.compare, "replay": self.replay, "patience": patience}
+        settings: dict[str, Any] = {"backend": self.backend, "compare": self.compare, "replay": self.replay}
+        settings |= {"patience": patience, "parent": os.getpid()}
         write_json(request, {**settings, "job": job.to_dict(), "ops": job.ops, "device": str(self.device)})
         findings.touch()
         command = [*python_module("nas.selfcheck.worker"), str(request), str(findings)]
@@ -93,7 +100,7 @@ class Check:
         if status < 0:
             # The system's killer of large processes, or the user, is no fault of the back end's.
             interrupted = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-            return found | {"interrupted": interrupted}, f"it crashed with {signal.Signals(-status).name}"
+            return found | {"inconclusive": interrupted}, f"it crashed with {signal.Signals(-status).name}"
         return found, f"it failed with {_last_error(output.read_text(encoding='utf-8', errors='replace'))}"
 
     def _judge(self, findings: dict[str, Any], ending: str, check_seconds: float) -> Verdict:
@@ -102,7 +109,8 @@ class Check:
             findings.setdefault("problem", ending)
         elif self.replay and "replay_seconds" not in findings:
             findings.setdefault("replay_problem", ending)
-        conclusive = "started" in findings and not ("out_of_memory" in findings or findings.get("interrupted"))
+        lacked_memory = any(words in ending.lower() for words in _MEMORY_ERRORS)
+        conclusive = "started" in findings and not (lacked_memory or findings.get("inconclusive"))
         found = {field.name: findings[field.name] for field in fields(Verdict) if field.name in findings}
         return Verdict(self.backend, **found, check_seconds=check_seconds, conclusive=conclusive)
 
@@ -114,6 +122,15 @@ class Check:
         for path in (*sources, *plugin_files()):
             digest.update(path.read_bytes())
         return cache_folder() / "verdicts" / f"{digest.hexdigest()[:24]}.json"
+
+
+def forget_failures() -> None:
+    """Of every job, since their cause may have been mended."""
+    for file in (cache_folder() / "verdicts").glob("*.json"):
+        with suppress(OSError, ValueError, TypeError):
+            verdict = Verdict(**json.loads(file.read_bytes()))
+            if verdict.problem or verdict.replay_problem:
+                file.unlink()
 
 
 def _patience() -> float:

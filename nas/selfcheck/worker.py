@@ -5,6 +5,7 @@ It reads a request from the file named first, and appends what it finds, as line
 
 import faulthandler
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -23,13 +24,14 @@ from nas.runtime.compute import Compute
 from nas.runtime.graphs import EAGER_CALLS, Pass, Replayer
 from nas.runtime.hardware import seed_generators, synchronise, tuned_for
 from nas.searching.method import registered_methods
-from nas.selfcheck.agreement import IMAGES, disagreement
+from nas.selfcheck.agreement import disagreement, images_to_compare
 from nas.selfcheck.jobs import Halves, Job
 from nas.space import build_op, op_names, register_op
 
 Tell = Callable[..., None]
 
 _TIMED_STEPS, _TIMED_SECONDS = 5, 2.0  # whichever ends first
+_CALM_SCALE = 64.0  # a run's first passes in float16 overflow, and would leave nothing to compare
 _REPLAY_TOLERANCE = 0.02  # cuDNN's backward passes add in any order
 
 
@@ -37,9 +39,11 @@ def main(request_file: str, findings_file: str) -> None:
     request = json.loads(Path(request_file).read_text(encoding="utf-8"))
 
     def tell(**findings: Any) -> None:
+        if os.getppid() != request["parent"]:
+            os._exit(1)  # no one is waiting, and the card is wanted
         with open(findings_file, "a", encoding="utf-8") as file:
             print(json.dumps(findings), file=file)
-        # The parent ends a silent check. This ends one whose parent was killed.
+        # The parent ends a silent check. This ends one that hangs after its parent was killed.
         faulthandler.dump_traceback_later(2 * request["patience"], exit=True)
 
     tell()
@@ -60,13 +64,14 @@ def _check(request: dict[str, Any], tell: Tell) -> None:
 
     compute = Compute(device, request["backend"], job.precision(device))
     with tuned_for(job.config, device):
-        if request["compare"] and (problem := _compare(job, compute, tell)):
-            tell(problem=problem)
+        problem = _compare(job, compute, tell) if request["compare"] else None
+        findings = {"problem": problem} if problem else _first_steps(job, compute, tell)
+        tell(**findings)
+        if "problem" in findings or not request["replay"]:
             return
-        tell(seconds=_time(job.workload(compute).halves, 1, device, tell))
-        if request["replay"] and strangers:
+        if strangers:
             tell(replay_problem=f"a new process cannot load {', '.join(strangers)}; name a module in `plugins`")
-        elif request["replay"]:
+        else:
             tell(**_check_replay(job, compute, tell))
 
 
@@ -84,41 +89,58 @@ def _compare(job: Job, compute: Compute, tell: Tell) -> str | None:
     network = job.workload(compute).network
     assert isinstance(network, CellNetwork)
     seed_generators(0, compute.device)
-    images = torch.randn(IMAGES, *input_shape(job.config), device=compute.device)
+    count = images_to_compare(job.batch_size // (job.ranks * job.settings.accumulation))
+    images = torch.randn(count, *input_shape(job.config), device=compute.device)
     return disagreement(network, images, compute, job.stage == "train" and job.config.train.drop_path > 0, tell)
 
 
-def _time(halves: Halves, warm_up: int, device: torch.device, tell: Tell) -> float:
+def _first_steps(job: Job, compute: Compute, tell: Tell) -> dict[str, Any]:
+    halves = job.workload(compute).halves
+    *_, scores = (half() for half in halves)
+    if not scores.isfinite().all():
+        return {"problem": "a whole batch's loss is not finite"}
+    return {"seconds": _time(halves, compute.device, tell)}
+
+
+def _time(halves: Halves, device: torch.device, tell: Tell) -> float:
     """The seconds of the fastest step."""
     seconds: list[float] = []
-    while len(seconds) < warm_up + _TIMED_STEPS and sum(seconds[warm_up:]) < _TIMED_SECONDS:
+    while len(seconds) < _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS:
         start = time.perf_counter()
         for half in halves:
             half()
         synchronise(device)
         seconds.append(time.perf_counter() - start)
         tell()
-    return min(seconds[warm_up:])
+    return min(seconds)
 
 
 def _check_replay(job: Job, compute: Compute, tell: Tell) -> dict[str, Any]:
     replayer = _ComparingReplayer(compute.device)
-    halves = job.workload(replace(compute, replayer=replayer)).halves
+    compute = replace(compute, replayer=replayer)
+    if compute.loss_scale:
+        compute.loss_scale.value.fill_(_CALM_SCALE)
+    halves = job.workload(compute).halves
     for half in (EAGER_CALLS + 3) * halves:
         half()
         tell()
     if replayer.failed:
         return {"out_of_memory": True}
-    if not replayer.worst <= _REPLAY_TOLERANCE:
-        return {"replay_problem": f"a replayed pass is off by {replayer.worst:.0%}"}
+    if replayer.diverged:
+        return {"replay_problem": "eager passes gave nothing finite to compare with", "inconclusive": True}
+    if wrong := [error for error in replayer.errors if not error <= _REPLAY_TOLERANCE]:
+        return {"replay_problem": f"a replayed pass is off by {wrong[0]:.0%}"}
     replayer.comparing = False
-    return {"replay_seconds": _time(halves, 0, compute.device, tell)}
+    return {"replay_seconds": _time(halves, compute.device, tell)}
 
 
 class _ComparingReplayer(Replayer):
     """Also takes each pass eagerly. Images, weights and seed change between passes, as a stale graph must show."""
 
-    comparing, worst, passes = True, 0.0, 0
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.comparing, self.diverged = True, False
+        self.errors: list[float] = []
 
     def wrap(self, function: Pass) -> Pass:
         replay = super().wrap(function)
@@ -126,14 +148,14 @@ class _ComparingReplayer(Replayer):
         def both(images: Tensor, labels: Tensor) -> Tensor:
             if not self.comparing:
                 return replay(images, labels)
-            self.passes += 1
             results = []
             for run in (function, replay):
-                seed_generators(self.passes, self.device)
+                seed_generators(len(self.errors), self.device)
                 results.append(run(torch.randn_like(images), labels))
-            # Under loss scaling both may overflow. The scores at the end would outweigh a small gradient.
-            eager, replayed = (result.nan_to_num(0, 0, 0)[:-3] for result in results)
-            self.worst = max(self.worst, float((replayed - eager).norm() / eager.norm().clamp(min=1e-30)))
+            eager, replayed = results
+            self.diverged |= not eager.isfinite().all()
+            for part in (slice(None, -3), slice(-3, -2)):  # the gradient, then the loss
+                self.errors.append(float((replayed - eager)[part].norm() / eager[part].norm().clamp(min=1e-30)))
             return results[1]
 
         return both

@@ -5,7 +5,6 @@ import logging
 import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib.util import find_spec
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +13,7 @@ import torch
 from nas.benchmark.launches import count_launches
 from nas.config import Overrides, load_config
 from nas.data.catalog import NAMED_SETS, with_facts
+from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, RunError, suggest
 from nas.runtime.hardware import choose_device, describe_device
 from nas.runtime.processes import child_environment, python_module
@@ -66,7 +66,7 @@ def bench(
     results = []
     for name, job in jobs.items():
         log.info(f"Timing {name}" + ". The first time, torch.compile takes many minutes (see --no-compiled)" * compiled)
-        on_card = count_launches(_job(chosen[name], overrides, on_card=True)) if find_spec("triton") else None
+        on_card = _launches(_job(chosen[name], overrides, on_card=True))
         results.append({"name": name, **_compare(job, chooser, sides, steps), "on_card": on_card})
     hardware = f"{describe_device(chooser.device)}, torch {torch.__version__}"
     return {"version": 1, "hardware": hardware, "cases": results}
@@ -82,6 +82,16 @@ def _job(case: Case, overrides: Overrides, on_card: bool) -> Job:
         check_searchable(requested)
     genotype = None if case.stage == "search" else choose_genotype(requested, None)
     return Job(case.stage, with_facts(requested, NAMED_SETS[config.data.name]), genotype)
+
+
+def _launches(job: Job) -> dict[str, int] | None:
+    if triton_version() is None or (job.stage == "train" and job.config.train.compile):
+        return None
+    try:
+        return count_launches(job)
+    except RuntimeError as error:  # as from a method that draws or reads values
+        log.info(f"Launches are not counted, since this step cannot be taken without values: {str(error)[:100]}")
+        return None
 
 
 def _compare(job: Job, chooser: Chooser, sides: list[str], steps: int) -> dict[str, Any]:

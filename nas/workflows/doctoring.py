@@ -1,13 +1,13 @@
 """`nas doctor`."""
 
-from dataclasses import asdict
-from importlib.util import find_spec
+from dataclasses import asdict, replace
 from itertools import cycle
 from typing import Any
 
 import torch
 
 from nas.config import Config, ConfigSource, Overrides, load_config
+from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, suggest
 from nas.genotype import Genotype
 from nas.runtime.cards import card_count, missing_code
@@ -18,7 +18,7 @@ from nas.searching.searcher import candidate_ops
 from nas.selfcheck import Job
 from nas.selfcheck.building import build_kernels
 from nas.selfcheck.choosing import obstacles
-from nas.selfcheck.verdicts import Check
+from nas.selfcheck.verdicts import Check, forget_failures
 from nas.workflows.preparing import check_searchable, choose_genotype, prepare_config, with_data_facts
 
 _CARD_RECIPE, _CPU_RECIPE = "pc_darts_circle_cifar10", "quickstart"
@@ -64,6 +64,7 @@ def _examine(jobs: list[Job]) -> dict[str, Any]:
     blocked = obstacles(device, precision)
     names = [name for name, obstacle in blocked.items() if not obstacle and config.runtime.backend in ("auto", name)]
     replay = bool(config.runtime.cuda_graphs) and Replayer.works_on(device)
+    forget_failures()
     checks = [
         {"stage": job.stage, **asdict(Check(job, device, name, True, replay and job.stage != "score").fresh_verdict())}
         for job in jobs
@@ -91,12 +92,14 @@ def _devices() -> list[dict[str, Any]]:
 def _compile(jobs: list[Job], card: str) -> dict[str, Any]:
     if card not in _CARDS:
         raise InputError(f"Unknown card '{card}' for --compile. {suggest(card, _CARDS)}")
-    if find_spec("triton") is None:
+    if triton_version() is None:
         raise InputError("--compile needs Triton, which comes with PyTorch's CUDA builds for Linux. Install one.")
     capability, precision = int(card.removeprefix("sm_")), jobs[0].config.runtime.precision
     if precision == "bfloat16" and capability < 80:
         raise InputError(f"runtime.precision is bfloat16, which {card} lacks. Set it to auto.")
     if precision == "auto":
         precision = "bfloat16" if capability >= 80 else "float16"
+    # Methods need no kernel of their own, and may need values, which a rehearsal lacks.
+    jobs = [replace(job, config=job.config.updated({"search.methods": {}, "train.compile": False})) for job in jobs]
     kernels = build_kernels(jobs, capability, precision)
     return {"card": card, "precision": precision, "shared_limit_bytes": 1024 * _CARDS[card], "kernels": kernels}

@@ -6,17 +6,24 @@ class Backward : Pass {
   // Σg and Σg·(result - mean), where g is the gradient of a normalised result: for each part, term and channel.
   using Totals = std::vector<std::vector<PairSums::Totals>>;
 
-  const Buffer inner_gradients, output_gradients;
-  const Buffer carried;  // the gradients of a bundle's pools, or of its chain's first stage
+  Real *const inner_gradients, *const output_gradients;
+  Real* const carried;  // the gradients of a bundle's pools, or of its chain's first stage
   const StateMemory gradients, given;
   std::vector<char> state_wanted, result_wanted;  // whether any wanted gradient needs theirs
   Totals term_totals, chain_totals;
 
  public:
+  // PyTorch allocates it, so that running out of memory is an error that the run can report.
+  static Index scratch_size(const Graph& graph, Index images) {
+    return round_up(images * graph.inner_size, LINE) + round_up(images * graph.output_size, LINE) +
+           images * graph.largest_bundle + LINE;
+  }
+
   Backward(const Graph& graph, const Call& call)
-      : Pass(graph, call), inner_gradients(call.images * graph.inner_size),
-        output_gradients(call.images * graph.output_size), carried(call.images * graph.largest_bundle),
-        gradients{call.input_gradients, output_gradients.data, inner_gradients.data, graph.inner_size},
+      : Pass(graph, call), inner_gradients(call.scratch),
+        output_gradients(inner_gradients + round_up(call.images * graph.inner_size, LINE)),
+        carried(output_gradients + round_up(call.images * graph.output_size, LINE)),
+        gradients{call.input_gradients, output_gradients, inner_gradients, graph.inner_size},
         given{nullptr, call.output_gradient, nullptr, 0}, state_wanted(graph.states.size()),
         result_wanted(graph.stages.size()), term_totals(parts), chain_totals(parts) {
     for (Index number = 0; number < graph.inputs; ++number) state_wanted[number] = !!call.input_gradients[number];
@@ -57,7 +64,7 @@ class Backward : Pass {
 
   Batch carried_gradient(const Bundle& bundle, const Stage& stage) const {
     const Index offset = stage.result_offset - graph.stages[bundle.first_stage].result_offset;
-    return {carried.data + call.images * offset, stage.result_size(), stage.pitch};
+    return {carried + call.images * offset, stage.result_size(), stage.pitch};
   }
 
   void start_gradient(Index number) const {
@@ -76,7 +83,7 @@ class Backward : Pass {
     for (Index i = bundle.end_stage; i-- > bundle.first_stage;) {
       const Stage& stage = graph.stages[i];
       const std::vector<Affine> corrections = apply_totals(bundle, i);
-      if (!result_wanted[i] || stage.kind == IDENTITY) continue;
+      if (stage.kind == IDENTITY || !(stage.kind == CONVOLUTION ? result_wanted[i] : input_wanted(i))) continue;
       const bool direct = stage.kind == CONVOLUTION && stage.sink_count;  // and then it has one sink
       propagate(bundle, i, direct ? outlets[0][0] : carried_route(bundle, i), corrections);
     }

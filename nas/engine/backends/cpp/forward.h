@@ -84,7 +84,7 @@ class Forward : Pass {
       }
       variance = std::max(variance, 0.0);
       set_norm(stage, c, mean, variance);
-      if (!own.batches_tracked) continue;
+      if (!own.batches_tracked || count < 2) continue;
       own.running_mean[c] += stage.momentum * (mean - own.running_mean[c]);
       own.running_variance[c] += stage.momentum * (variance * count / (count - 1) - own.running_variance[c]);
     }

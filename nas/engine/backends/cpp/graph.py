@@ -38,7 +38,7 @@ class _Call(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "images", "threads"),
         *_fields(c_void_p, "tensors", "inputs", "output", "saved", "mix", "keep"),
-        *_fields(c_void_p, "input_gradients", "output_gradient", "mix_gradient"),
+        *_fields(c_void_p, "input_gradients", "output_gradient", "mix_gradient", "scratch"),
         ("weight_gradient_step", c_int64),
     )
 
@@ -50,7 +50,8 @@ class Graph:
         self, states: Sequence[State], sizes: Sequence[Size], inputs: int, outputs: Sequence[int], dtype: torch.dtype
     ) -> None:
         self.library = library = kernels(dtype)
-        library.create_graph.restype, library.saved_size.restype = c_void_p, c_int64
+        library.create_graph.restype = c_void_p
+        library.saved_size.restype = library.scratch_size.restype = c_int64
         starts, channels = {}, 0
         for index in outputs:
             starts[index], channels = channels, channels + states[index].channels
@@ -72,6 +73,9 @@ class Graph:
 
     def saved_size(self, images: int) -> int:
         return self.library.saved_size(self.handle, c_int64(images))
+
+    def scratch_size(self, images: int) -> int:
+        return self.library.scratch_size(self.handle, c_int64(images))
 
     def run(
         self,

@@ -15,6 +15,8 @@ import torch
 from nas.engine.backends.cpp.compiling import SOURCES, BuildFailed, build_library, compiler_flags, system_compiler
 from nas.files import cache_folder
 
+SWITCHED_OFF = "NAS_CPU_KERNELS is 0"
+
 _REAL_TYPES = {torch.float32: "float", torch.float64: "double"}
 _TEAM = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # the fields of `Team` in team.h
 
@@ -25,7 +27,7 @@ def obstacle(device: torch.device, precision: torch.dtype) -> str | None:
     if precision not in _REAL_TYPES:
         return "it has no half precision"
     if os.environ.get("NAS_CPU_KERNELS") == "0":
-        return "NAS_CPU_KERNELS is 0"
+        return SWITCHED_OFF
     library = _load(_REAL_TYPES[precision], system_compiler())
     return library if isinstance(library, str) else None
 

@@ -15,7 +15,7 @@ struct Call {
   Real *output, *saved;
   const Real *mix, *keep;
   Real* const* input_gradients;  // each null if it is unwanted
-  Real *output_gradient, *mix_gradient;
+  Real *output_gradient, *mix_gradient, *scratch;
   Index weight_gradient_step;  // from one thread's sums to the next's
 };
 

@@ -13,6 +13,7 @@ Graph* create_graph(Index inputs, const StateSpec* states, Index state_count, co
 void destroy_graph(Graph* graph) { delete graph; }
 
 Index saved_size(const Graph* graph, Index images) { return Pass::saved_size(*graph, images); }
+Index scratch_size(const Graph* graph, Index images) { return Backward::scratch_size(*graph, images); }
 
 void infer(const Graph* graph, const Call* call) { Inference(*graph, *call).run(); }
 void forward(const Graph* graph, const Call* call) { Forward(*graph, *call).run(); }

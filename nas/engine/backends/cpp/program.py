@@ -82,7 +82,9 @@ class _Run(torch.autograd.Function):
         output, saved = inputs[0].new_empty(images, *graph.output_shape), inputs[0].new_empty(graph.saved_size(images))
         ctx.program, ctx.graph, ctx.table = program, graph, program.table(weights)
         graph.run("forward", ctx.table, inputs, output=output, saved=saved, mix=mix, keep=keep)
-        ctx.save_for_backward(output, saved, mix, keep, *tensors)
+        # A user's op may change its input in place, so the output is kept only if a branch here has read it.
+        is_read = any(program.states[index].branches for index in program.outputs)
+        ctx.save_for_backward(output if is_read else None, saved, mix, keep, *tensors)
         return output
 
     @staticmethod
@@ -98,13 +100,14 @@ class _Run(torch.autograd.Function):
         # Each thread sums the weights' gradients over its own images, in its own row.
         wanted = [i for i, need in enumerate(needed[program.inputs :]) if need]
         sizes = [weights[i].numel() for i in wanted]
-        sums = output.new_zeros(min(torch.get_num_threads(), len(output)), sum(sizes))
+        sums = saved.new_zeros(min(torch.get_num_threads(), len(output_gradient)), sum(sizes))
         starts = np.array([0, *accumulate(sizes)][:-1], np.int64)
         table = ctx.table.copy()
         table[program.weight_places] = [weight.data_ptr() for weight in weights]  # a checkpoint makes them anew
         table[program.weight_places[wanted] + len(_WEIGHTS)] = sums.data_ptr() + starts * sums.itemsize
 
-        given = {"output": output, "saved": saved, "mix": mix, "keep": keep}
+        scratch = saved.new_empty(ctx.graph.scratch_size(len(output_gradient)))
+        given = {"output": output, "saved": saved, "mix": mix, "keep": keep, "scratch": scratch}
         gradients = {"output_gradient": output_gradient.contiguous(), "mix_gradient": mix_gradient}
         ctx.graph.run("backward", table, inputs, input_gradients, sums.shape[1], **given, **gradients)
         weight_gradients: list[Tensor | None] = [None] * len(weights)

@@ -1,7 +1,8 @@
 """Cells on a CUDA card, or in Triton's interpreter: kernels, and the tables that drive them."""
 
+import os
+import shutil
 from collections.abc import Callable
-from importlib.util import find_spec
 
 import torch
 
@@ -17,8 +18,8 @@ def runner(plan: Plan) -> Callable[[torch.Tensor, torch.Tensor, Factors], torch.
 
 
 def obstacle(device: torch.device, precision: torch.dtype) -> str | None:
-    if find_spec("triton") is None:
-        return "Triton is not installed; it comes with PyTorch's CUDA builds for Linux"
+    if triton_version() is None:
+        return "Triton cannot be imported; it comes with PyTorch's CUDA builds for Linux"
     if device.type != "cuda":
         if not is_interpreted():
             return "it needs a CUDA card, or TRITON_INTERPRET=1"
@@ -27,7 +28,17 @@ def obstacle(device: torch.device, precision: torch.dtype) -> str | None:
         return "TRITON_INTERPRET is set; unset it, or set device=cpu"
     if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_CARD:
         return "it needs an NVIDIA card of compute capability {}.{} or later".format(*OLDEST_CARD)
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler. Install gcc, or name one in CC"
     return None
+
+
+def triton_version() -> str | None:
+    try:
+        import triton
+    except ImportError:
+        return None
+    return triton.__version__
 
 
 def is_interpreted() -> bool:

@@ -50,6 +50,7 @@ def norm_forward(
         mean += gap * share
         seen += count
     whole_mean = tl.sum(mean * seen, axis=1) / columns
+    whole_mean += tl.sum((mean - whole_mean[:, None]) * seen, axis=1) / columns  # what that sum rounded away
     gap = mean - whole_mean[:, None]
     whole_squares = tl.sum(squares + gap * gap * seen, axis=1)
 
