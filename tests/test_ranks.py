@@ -113,6 +113,7 @@ def test_torchrun_prints_once_and_its_run_resumes_on_one_cpu(two_ranks, tmp_path
     assert_same_bits(two_ranks / "first_order", tmp_path, ignoring=RUNNING_STATISTICS)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 def test_one_setting_starts_ranks_which_survive_a_signal_and_a_death(tmp_path):
     command = [*NAS, "train", *RUN, "train.epochs=14", "runtime.ranks=2", "--genotype", "darts_v2", "--out"]

@@ -137,6 +137,7 @@ def planted(direction, count=256):
 
 
 @pytest.mark.parametrize("winner", ["across", "down"])
+@pytest.mark.slow
 def test_the_search_finds_the_one_op_that_solves_a_planted_task(winner, tmp_path):
     search = {"space": ["none", "skip_connect", "across", "down"], "nodes": 1, "cells": 3, "channels": 8}
     search |= {"epochs": 7, "warmup_epochs": 2, "batch_size": 32, "lr": 0.1, "arch_lr": 0.02}
