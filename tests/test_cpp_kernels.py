@@ -195,11 +195,11 @@ def test_any_part_can_be_trained_while_the_rest_is_frozen(trained):
     torch.testing.assert_close(torch.autograd.grad(ours, wanted), torch.autograd.grad(theirs, wanted))
 
 
-def test_the_backward_pass_takes_its_memory_from_pytorch(monkeypatch):
+def test_the_backward_pass_takes_its_memory_from_python(monkeypatch):
     """So that running out of it is an error, where C++ would end the process."""
     monkeypatch.setattr(Graph, "scratch_size", lambda self, images: 2**58)
     y = through_kernels("dil_conv_3x3", build_op("dil_conv_3x3", 4, 1, OpContext()), torch.randn(2, 4, 3, 3))
-    with pytest.raises(RuntimeError, match="can't allocate memory"):
+    with pytest.raises(MemoryError):
         y.sum().backward()
 
 

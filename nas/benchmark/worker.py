@@ -7,6 +7,7 @@ import json
 import resource
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,11 +46,16 @@ def _step(halves: Halves, device: torch.device) -> list[float]:
     return seconds
 
 
-def _finish(halves: Halves, device: torch.device, side: str) -> dict[str, Any]:
+def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(device)
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # where `getrusage` would start from the parent's size
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _finish(halves: Halves, device: torch.device, side: str) -> dict[str, Any]:
+    peak = _peak_bytes(device)
     if side == "compiled":  # counting would turn the compiler off
         return {"peak_mb": round(peak / 2**20)}
     with OperatorCounter() as counter:

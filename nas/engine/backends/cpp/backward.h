@@ -13,7 +13,7 @@ class Backward : Pass {
   Totals term_totals, chain_totals;
 
  public:
-  // PyTorch allocates it, so that running out of memory is an error that the run can report.
+  // The caller allocates it, so that running out of memory is an error that the run can report.
   static Index scratch_size(const Graph& graph, Index images) {
     return round_up(images * graph.inner_size, LINE) + round_up(images * graph.output_size, LINE) +
            images * graph.largest_bundle + LINE;

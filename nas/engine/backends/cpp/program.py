@@ -15,6 +15,7 @@ from nas.engine.plan import Branch, Factors, State
 from nas.engine.weights import StageWeights, has_filters
 from nas.space.structure import Kind
 
+_LINE_BYTES = 64
 _WEIGHTS = ("spatial", "pointwise", "scale", "shift")
 
 # The fields of `StageTensors` in stage.h. A table holds these addresses for each stage in turn.
@@ -79,7 +80,10 @@ class _Run(torch.autograd.Function):
     ) -> Tensor:
         inputs, weights = tensors[: program.inputs], tensors[program.inputs :]
         images = len(inputs[0])
-        output, saved = inputs[0].new_empty(images, *graph.output_shape), inputs[0].new_empty(graph.saved_size(images))
+        output, saved = (
+            inputs[0].new_empty(images, *graph.output_shape),
+            _workspace(inputs[0], graph.saved_size(images)),
+        )
         ctx.program, ctx.graph, ctx.table = program, graph, program.table(weights)
         graph.run("forward", ctx.table, inputs, output=output, saved=saved, mix=mix, keep=keep)
         # A user's op may change its input in place, so the output is kept only if a branch here has read it.
@@ -106,7 +110,7 @@ class _Run(torch.autograd.Function):
         table[program.weight_places] = [weight.data_ptr() for weight in weights]  # a checkpoint makes them anew
         table[program.weight_places[wanted] + len(_WEIGHTS)] = sums.data_ptr() + starts * sums.itemsize
 
-        scratch = saved.new_empty(ctx.graph.scratch_size(len(output_gradient)))
+        scratch = _workspace(saved, ctx.graph.scratch_size(len(output_gradient)))
         given = {"output": output, "saved": saved, "mix": mix, "keep": keep, "scratch": scratch}
         gradients = {"output_gradient": output_gradient.contiguous(), "mix_gradient": mix_gradient}
         ctx.graph.run("backward", table, inputs, input_gradients, sums.shape[1], **given, **gradients)
@@ -114,6 +118,13 @@ class _Run(torch.autograd.Function):
         for i, piece in zip(wanted, sums.sum(dim=0).split(sizes), strict=True):
             weight_gradients[i] = piece.view_as(weights[i])
         return None, None, mix_gradient, None, *input_gradients, *weight_gradients
+
+
+def _workspace(like: Tensor, size: int) -> Tensor:
+    """Aligned by hand: glibc cannot fit PyTorch's aligned block into the hole that an equal one has left."""
+    memory = np.empty(size * like.itemsize + _LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _LINE_BYTES
+    return torch.from_numpy(memory[start : start + size * like.itemsize]).view(like.dtype)
 
 
 def _order(branch: Branch) -> int:
