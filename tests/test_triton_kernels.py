@@ -170,8 +170,10 @@ def test_kernels_on_the_card_equal_pytorch_and_repeat_their_bits(name, dtype):
 def test_kernels_do_not_hide_nan(op):
     cell, inputs, _ = build(Case((op, "skip_connect"), 2, (2, 6, 6)))
     inputs[0][0, 0, 3, 3] = torch.nan
+    fused = build_engine("triton")
     with torch.no_grad():
-        ours, theirs = (engine(cell.eval(), *inputs, None).isnan() for engine in (build_engine("triton"), plain_engine))
+        ours, theirs = (engine(cell.eval(), *inputs, None).isnan() for engine in (fused, plain_engine))
+    assert_ran(fused, "triton")
     assert torch.equal(ours, theirs)
     assert 0 < ours.sum() < ours.numel() / 2
 
@@ -190,7 +192,8 @@ def test_offsets_past_32_bits_stay_whole():
     cell, offsets = build(Case(("sep_conv_3x3", "max_pool_3x3"), 4, (2, 3, 3)))[0].to("meta"), []
     inputs = [torch.empty(8192, channels, 112, 112, device="meta").double() for channels in cell.slot.input_channels]
     with as_on_card(90), listening(lambda launch, _: offsets.append(launch.fixed.get("row_target"))):
-        output = build_engine("triton")(cell, *inputs, None)
+        output = (engine := build_engine("triton"))(cell, *inputs, None)
+    assert_ran(engine, "triton")
     assert output.untyped_storage().nbytes() // 8 > 2**31
     assert {table.dtype for table in offsets if table is not None} == {torch.int64}
 

@@ -56,9 +56,7 @@ class Check:
 
     def verdict(self) -> Verdict:
         """The one kept from before, or else a fresh one."""
-        with suppress(OSError, ValueError, TypeError):
-            return Verdict(**json.loads(self._cache_file().read_bytes()))
-        return self.fresh_verdict()
+        return _kept(self._cache_file()) or self.fresh_verdict()
 
     def fresh_verdict(self) -> Verdict:
         log.info(f"Checking the {self.backend} back end on {describe_device(self.device)}, to {self.job.stage}")
@@ -127,10 +125,15 @@ class Check:
 def forget_failures() -> None:
     """Of every job, since their cause may have been mended."""
     for file in (cache_folder() / "verdicts").glob("*.json"):
-        with suppress(OSError, ValueError, TypeError):
-            verdict = Verdict(**json.loads(file.read_bytes()))
-            if verdict.problem or verdict.replay_problem:
+        if (verdict := _kept(file)) and (verdict.problem or verdict.replay_problem):
+            with suppress(OSError):
                 file.unlink()
+
+
+def _kept(file: Path) -> Verdict | None:
+    with suppress(OSError, ValueError, TypeError):
+        return Verdict(**json.loads(file.read_bytes()))
+    return None
 
 
 def _patience() -> float:
