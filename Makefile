@@ -2,15 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 OLD_TRITON := .venv/triton-3.6
+INSTALL_ZIG := $(BIN)/pip install --editable '.[zig]'
+# Builds the CPU kernels as a run would, and keeps them for it.
+KERNELS_BUILD := NAS_CPU_KERNELS=1 $(BIN)/python -c "import sys, torch; from nas.engine.backends import cpp; \
+	sys.exit(bool(cpp.obstacle(torch.device('cpu'), torch.float32)))"
 
-.PHONY: install quickstart test test-slow gpu-check lint
+.PHONY: install install-zig quickstart test test-slow gpu-check lint
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable '.[dev]'
+	$(KERNELS_BUILD) || $(INSTALL_ZIG)
 	touch $@
+
+install-zig: install
+	$(INSTALL_ZIG)
 
 quickstart: install
 	$(BIN)/nas run quickstart --out runs/quickstart

@@ -1,13 +1,18 @@
 """Each back end against the plain modules. The kernels' own tests are in the files named after them."""
 
 import copy
+import os
+import re
+import shlex
 import sys
+import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 import user_ops  # noqa: F401
-from support import CPU, TINY, assert_ran, distance, environment, on, random_batch, resolved
+from support import CPU, ROOT, TINY, assert_ran, distance, environment, on, random_batch, resolved
 
 import nas
 from nas.benchmark.sides import OperatorCounter, rival
@@ -113,9 +118,11 @@ def distance_from_plain(expected_backend):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Zig is installed on Linux only")
+@pytest.mark.skipif(not find_spec("ziglang") and not os.environ.get("CI"), reason="needs `make install-zig`")
 def test_without_a_system_compiler_the_installed_one_builds_the_kernels(monkeypatch, caplog, tmp_path):
     caplog.set_level("INFO", "nas")
     monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert distance_from_plain("cpp") < 1e-3
     assert "so Zig builds" in caplog.text
@@ -127,6 +134,18 @@ def test_without_any_compiler_the_engine_says_so_and_works(monkeypatch, caplog, 
     monkeypatch.setattr(sys, "executable", str(tmp_path / "nor-zig"))
     assert distance_from_plain("torch") < 1e-3
     assert "could not be built" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Zig is installed on Linux only")
+def test_without_zig_the_warning_gives_the_command_that_installs_it(monkeypatch, caplog, tmp_path):
+    caplog.set_level("INFO", "nas")
+    monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    assert distance_from_plain("torch") < 1e-3
+    assert "Zig builds" not in caplog.text
+    (extra,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["zig"]
+    command = shlex.split(re.search(r"could not be built .* Run `(.*?)`", caplog.text)[1])
+    assert command == [sys.executable, "-m", "pip", "install", extra.partition(";")[0]]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
-"""Building the CPU kernels: with the system's compiler, or else with the one that pip installs beside us."""
+"""Building the CPU kernels: with the system's compiler, or else with Zig's, if pip has installed that."""
 
 import logging
 import os
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ import torch
 log = logging.getLogger("nas")
 
 SOURCES = Path(__file__).parent
+_ZIG_REQUIREMENT = "ziglang>=0.17,<0.18"  # the `zig` extra
 _INSTRUCTION_SETS = {
     "AVX2": ["-mavx2", "-mfma"],
     "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512vl", "-mavx512dq"],
@@ -35,7 +37,7 @@ def compiler_flags(real: str) -> list[str]:
 def build_library(flags: list[str], library: Path) -> None:
     """`library` lies in a scratch folder, where the compilers may leave other files."""
     complaints = []
-    for build in (_with_system_compiler, _with_zig):
+    for build in (_with_system_compiler, _with_zig) if find_spec("ziglang") else (_with_system_compiler,):
         try:
             return build(flags, library)
         except subprocess.CalledProcessError as error:
@@ -43,6 +45,16 @@ def build_library(flags: list[str], library: Path) -> None:
         except (OSError, ValueError) as error:
             complaints.append(str(error))
     raise BuildFailed("; ".join(complaints))
+
+
+def how_to_get_a_compiler() -> str:
+    if sys.platform == "darwin":
+        return "Run `xcode-select --install`, or name a C++17 compiler in CXX"
+    if sys.platform == "linux" and not find_spec("ziglang"):
+        # This very Python, since the `pip` on PATH may be another environment's.
+        command = shlex.join([sys.executable, "-m", "pip", "install", _ZIG_REQUIREMENT])
+        return f"Run `{command}` (400 MB), install a C++17 compiler, or name one in CXX"
+    return "Install a C++17 compiler, or name one in CXX"
 
 
 def _with_system_compiler(flags: list[str], library: Path) -> None:

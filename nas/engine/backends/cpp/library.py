@@ -12,7 +12,14 @@ from pathlib import Path
 
 import torch
 
-from nas.engine.backends.cpp.compiling import SOURCES, BuildFailed, build_library, compiler_flags, system_compiler
+from nas.engine.backends.cpp.compiling import (
+    SOURCES,
+    BuildFailed,
+    build_library,
+    compiler_flags,
+    how_to_get_a_compiler,
+    system_compiler,
+)
 from nas.files import cache_folder
 
 SWITCHED_OFF = "NAS_CPU_KERNELS is 0"
@@ -53,7 +60,7 @@ def _load(real: str, compiler: str) -> ctypes.CDLL | str:
             with tempfile.TemporaryDirectory() as scratch:
                 return _compile_and_open(flags, Path(scratch) / name)
     except (OSError, BuildFailed) as error:
-        return f"its kernels could not be built ({error}). Install a C++17 compiler, or name one in CXX"
+        return f"its kernels could not be built ({error}). {how_to_get_a_compiler()}"
 
 
 def _keep_freed_memory() -> None:
