@@ -6,8 +6,10 @@ import hashlib
 import http.server
 import os
 import pickle
+import socket
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -115,3 +117,25 @@ def test_a_failed_download_says_what_to_do_and_leaves_nothing(fault, message, se
     assert message in error
     assert "set data.root" in error
     assert not list(tmp_path.glob("data/*")) + list(tmp_path.glob("run"))
+
+
+def test_without_a_network_the_command_says_what_to_do_and_does_not_retry(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/cifar.tar.gz"
+        monkeypatch.setitem(RELEASES, "cifar10", dataclasses.replace(RELEASES["cifar10"], url=url))
+        output = cli("search", "darts_cifar10", f"data.root={tmp_path / 'data'}", "--out", tmp_path / "run", status=2)
+    error = " ".join(output.err.split())
+    assert "refused" in error
+    assert "set data.root" in error
+    assert "Trying again" not in error
+    assert not list(tmp_path.glob("data/*"))
+
+
+def test_several_runs_unpack_into_one_folder(serve, tmp_path):
+    serve()
+    with ThreadPoolExecutor(4) as runs:
+        results = list(runs.map(cifar_sources, ["cifar10"] * 4, [tmp_path / "data"] * 4))
+    assert [len(sources.train.labels) for sources in results] == [50] * 4
+    assert sorted(os.listdir(tmp_path / "data")) == ["cifar-10-batches-py", "cifar.tar.gz"]

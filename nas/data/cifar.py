@@ -103,8 +103,11 @@ def _fetch(release: Release, root: Path) -> Path:
                 member = tar.extractfile(f"{release.folder}/{name}")
                 assert member is not None
                 (unpacked / name).write_bytes(member.read())
-            if not (root / release.folder).exists():  # another run may have got there first
+            try:
                 unpacked.rename(root / release.folder)
+            except OSError:
+                if not (root / release.folder).is_dir():  # another run may have got there first
+                    raise
     except OSError as error:
         raise InputError(
             f"{root} has no {release.folder}, and the download of {release.url} failed: {error}. Try again, "
