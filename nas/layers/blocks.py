@@ -8,6 +8,13 @@ from torch import Tensor, nn
 _CHANNELS_LAST_POOL_IS_WRONG = torch.__version__ < "2.14"
 
 
+def breaks_channels_last(layer: nn.Module) -> bool:
+    """On AVX2, oneDNN writes past its buffer for such a layer's weight gradient, and the process dies."""
+    if not isinstance(layer, nn.Conv2d) or not layer.weight.is_cpu:
+        return False
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels // layer.groups < 8
+
+
 class ReluConvNorm(nn.Module):
     def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
         super().__init__()
@@ -37,6 +44,7 @@ class FactorizedReduce(nn.Module):
         self.shifted = nn.Conv2d(in_channels, out_channels - out_channels // 2, 1, stride=2, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous() if breaks_channels_last(self.aligned) else x
         moved, odd_height, odd_width = x[:, :, 1:, 1:], x.shape[2] % 2, x.shape[3] % 2
         if odd_height or odd_width:
             moved = F.pad(x, (0, odd_width, 0, odd_height))[:, :, 1:, 1:]

@@ -13,6 +13,7 @@ from nas.data.transfer import to_device
 from nas.engine import PLAIN, build_engine
 from nas.genotype import Genotype
 from nas.layers import IntegratedConv2d
+from nas.layers.blocks import breaks_channels_last
 from nas.models.building import build_network
 from nas.models.derived import DerivedNetwork
 from nas.runtime.compute import Compute
@@ -48,7 +49,8 @@ class Trainer:
             layer.choice = self.choices[index]
 
         self.engine = build_engine(PLAIN if settings.compile else compute.backend)
-        self.channels_last = compute.backend == "torch"  # the kernels have layouts of their own
+        # The kernels have layouts of their own.
+        self.channels_last = compute.backend == "torch" and not any(map(breaks_channels_last, network.modules()))
         loss: Loss = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
         self.gradient = Gradient(loss, self.weights.parameters, compute, gaps=self.weights.gaps)
 
