@@ -20,6 +20,14 @@ class RunError(NasError, RuntimeError):
     """A run that had begun could not go on. Its last checkpoint is intact."""
 
 
+class Diverged(RunError):
+    """The loss or the weights are no longer finite."""
+
+
+class DrawingFailed(NasError):
+    """Graphviz could not draw. A run goes on without its pictures."""
+
+
 class ChildFailed(RunError):
     """A process that we started has printed its own error."""
 

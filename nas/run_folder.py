@@ -10,14 +10,22 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from nas import formats
 from nas.config import Config, dump_config, load_config
 from nas.config.loading import RUN_HEADER
 from nas.errors import InputError
 from nas.files import PathLike, write_atomically, write_json
+from nas.genotype import Genotype
 
-VERSION = 1
 STAGES = ("search", "train")
 _FILES = ("config.yaml", "genotype.json", "metrics.jsonl", "result.json", "data.json", "study.json", "report.html")
+_FORMATS = {
+    "result.json": formats.RESULT,
+    "data.json": formats.DATA,
+    "environment.json": formats.ENVIRONMENT,
+    "study.json": formats.STUDY,
+    "diverged.json": formats.DIVERGED,
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,24 @@ class RunFolder:
 
     def epochs(self) -> list[dict[str, Any]]:
         """The epoch files of the search so far."""
-        return [self.read(self.epoch_file(line["epoch"]).relative_to(self.path)) for line in self.metrics("search")]
+        return [self.read_epoch(line["epoch"]) for line in self.metrics("search")]
+
+    def read_epoch(self, epoch: int) -> dict[str, Any]:
+        path = self.epoch_file(epoch)
+        if not path.exists():
+            raise InputError(f"{path} is missing. Restore it from a copy.")
+        record = {"genotype_version": 1} | _parse(path, path.read_bytes(), formats.EPOCH)
+        return record | Genotype.from_dict(record).to_dict() | {"genotype_version": formats.GENOTYPE.version}
+
+    def write_epoch(self, epoch: int, genotype: Genotype, **search: Any) -> None:
+        record = {"genotype_version": formats.GENOTYPE.version, **genotype.to_dict(), "epoch": epoch, **search}
+        write_atomically(self.epoch_file(epoch), json.dumps(formats.EPOCH.stamped(record)) + "\n")
+
+    def choose_epoch(self, epoch: int) -> None:
+        """Make that epoch's genotype the run's."""
+        record = self.read_epoch(epoch)
+        search = {key: record[key] for key in ("epoch", "ops", "alpha", "beta") if key in record}
+        Genotype.from_dict(record).save(self.genotype_file, **search)
 
     def stages_begun(self) -> list[str]:
         stages = [stage for stage in STAGES if self.checkpoint(stage).exists()]
@@ -79,20 +104,18 @@ class RunFolder:
         genotype = self.genotype_file.name if config.model.family == "cells" else None
         write_atomically(self.config_file, RUN_HEADER + dump_config(config.updated({"model.genotype": genotype})))
 
-    def read(self, name: str | Path) -> dict[str, Any]:
+    def read(self, name: str) -> dict[str, Any]:
         """One of the folder's JSON files, or nothing if it is not there yet."""
         path = self.path / name
-        content = _parse(path, path.read_bytes()) if path.exists() else {}
-        if content.get("version", VERSION) != VERSION:
-            raise InputError(f"{path} has format version {content['version']}. Upgrade nas to read it.")
-        return content
+        return _parse(path, path.read_bytes(), _FORMATS[name]) if path.exists() else {}
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        write_json(self.path / name, {"version": VERSION, **content})
+        write_json(self.path / name, _FORMATS[name].stamped(content))
 
     def metrics(self, stage: str | None = None) -> list[dict[str, Any]]:
         path = self.path / "metrics.jsonl"
-        lines = [_parse(path, line) for line in path.read_bytes().splitlines() if line] if path.exists() else []
+        texts = path.read_bytes().splitlines() if path.exists() else []
+        lines = [_parse(path, text, formats.METRICS) for text in texts if text]
         return [line for line in lines if stage in (None, line.get("stage"))]
 
     def write_metrics(self, stage: str, epochs: list[dict[str, Any]]) -> None:
@@ -149,8 +172,10 @@ def output_file(out: PathLike, default_name: str) -> Path:
     return path
 
 
-def _parse(path: Path, text: bytes) -> dict[str, Any]:
+def _parse(path: Path, text: bytes, format: formats.Format) -> dict[str, Any]:
+    content = None
     with suppress(ValueError, RecursionError):
-        if isinstance(content := json.loads(text), dict):
-            return content
-    raise InputError(f"{path} is damaged: it is not the JSON that nas wrote. Restore it, or remove it.")
+        content = json.loads(text)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged: it is not the JSON that nas wrote. Restore it, or remove it.")
+    return format.upgraded(content, path)

@@ -13,7 +13,8 @@ from torch.utils.data import TensorDataset
 from torchvision import transforms
 
 import nas
-from nas.data.augmentation import DRAWS, Augmentation, jitter_colors
+from nas.config import DataConfig
+from nas.data.augmentation import DRAWS, Augmentation, Normalisation, jitter_colors
 from nas.data.batches import Sharing, Stream, evaluation_batches
 from nas.data.decoding import CROP_DRAWS, Decoder
 from nas.data.opening import open_data
@@ -110,10 +111,11 @@ def test_draws_are_uniform_and_depend_on_the_index_alone():
 
 def test_crop_and_flip_give_every_window_of_the_black_padded_image():
     image = torch.randint(1, 256, (3, 5, 7), dtype=torch.uint8)
-    results = Augmentation(lambda x: x, padding=2, flip=True)(
+    unit = Normalisation(DataConfig(mean=0, std=1, range="bytes"), torch.device("cpu"))
+    results = Augmentation(unit, padding=2, flip=True)(
         image.expand(600, -1, -1, -1), uniform_draws(0, np.arange(600), DRAWS)
     )
-    windows = [F.pad(image, (2, 2, 2, 2))[:, y : y + 5, x : x + 7] for y in range(5) for x in range(5)]
+    windows = [F.pad(image / 255, (2, 2, 2, 2))[:, y : y + 5, x : x + 7] for y in range(5) for x in range(5)]
     assert {x.numpy().tobytes() for x in results} == {x.numpy().tobytes() for w in windows for x in (w, w.flip(2))}
 
 

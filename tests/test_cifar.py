@@ -44,9 +44,9 @@ def test_rebuilt_copies_are_read(name, protocol, key, tmp_path):
     for root in (tmp_path, tmp_path / RELEASES[name].folder):
         sources = cifar_sources(name, root)
         assert sources.classes[3] == "class 3"
-        assert sources.test.labels.tolist() == list(range(len(pixels)))
-        assert sources.test.images[3, 1, 2, 5] == pixels[3, 1024 + 2 * 32 + 5]
-        assert len(sources.train.labels) == len(pixels) * len(RELEASES[name].train_files)
+        assert sources.splits["test"].labels.tolist() == list(range(len(pixels)))
+        assert sources.splits["test"].images[3, 1, 2, 5] == pixels[3, 1024 + 2 * 32 + 5]
+        assert len(sources.splits["train"].labels) == len(pixels) * len(RELEASES[name].train_files)
 
 
 def test_the_official_files_python_2_pickles_are_read(tmp_path):
@@ -60,7 +60,7 @@ def test_the_official_files_python_2_pickles_are_read(tmp_path):
     (tmp_path / "cifar-10-batches-py" / "test_batch").write_bytes(
         b"\x80\x02}(U\x04data" + array + b"U\x06labels]K\x07au."
     )
-    test = cifar_sources("cifar10", tmp_path).test
+    test = cifar_sources("cifar10", tmp_path).splits["test"]
     assert (test.images.numpy().tobytes(), test.labels.tolist()) == (raw, [7])
 
 
@@ -107,7 +107,7 @@ def test_the_download_is_checked_unpacked_and_not_repeated(serve, tmp_path, cli)
     serve()
     cli("train", "darts_cifar10", *TINY, f"data.root={tmp_path / 'data'}", "--out", tmp_path / "run")
     serve(file="gone.tar.gz")
-    assert len(cifar_sources("cifar10", tmp_path / "data").train.labels) == 50
+    assert len(cifar_sources("cifar10", tmp_path / "data").splits["train"].labels) == 50
 
 
 @pytest.mark.parametrize(("fault", "message"), [({"md5": "0" * 32}, "checksum"), ({"file": "gone.tar.gz"}, "404")])
@@ -137,5 +137,5 @@ def test_several_runs_unpack_into_one_folder(serve, tmp_path):
     serve()
     with ThreadPoolExecutor(4) as runs:
         results = list(runs.map(cifar_sources, ["cifar10"] * 4, [tmp_path / "data"] * 4))
-    assert [len(sources.train.labels) for sources in results] == [50] * 4
+    assert [len(sources.splits["train"].labels) for sources in results] == [50] * 4
     assert sorted(os.listdir(tmp_path / "data")) == ["cifar-10-batches-py", "cifar.tar.gz"]

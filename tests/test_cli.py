@@ -207,3 +207,20 @@ def test_settings_without_effect_get_a_warning(cli, tmp_path):
     assert not cli("cost", "o_resnet_internal_norm_cifar10").err
     command = ["train", "quickstart", *TINY, "data.root=photos", "--genotype", "darts_v2", "--out", tmp_path]
     assert "data.root is ignored" in cli(*command).err
+
+
+@pytest.mark.parametrize("command", [[], ["bench"], ["evaluate"], ["import"], ["list"]])
+def test_help_shows_flags_as_flags(command, cli):
+    assert "bool" not in cli(*command, "--help").out.lower()
+
+
+def test_a_run_trains_and_reports_although_graphviz_fails(tmp_path, cli, monkeypatch):
+    from nas.reporting import diagram
+
+    monkeypatch.setattr(diagram, "_DRAW", "raise SystemExit('no layout')")
+    monkeypatch.setattr(diagram, "_run_graphviz", diagram._run_graphviz.__wrapped__)
+    output = cli("run", "quickstart", *TINY, "--out", tmp_path)
+    assert "top1" in json.loads(output.out)
+    assert "no layout" in output.err
+    assert "no layout" in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "cells" / "normal.dot").exists()

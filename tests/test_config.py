@@ -68,7 +68,7 @@ def test_a_config_extends_a_file_beside_it(tmp_path):
         ("model: {cells: 2}", "model.cells is 2"),
         ("model: {kernel: circular}", "hand-designed"),
         ("device: gpu", "cuda:N"),
-        ("version: 2", "Upgrade nas"),
+        ("version: 3", "Upgrade nas"),
         ("extends: quikstart", "Did you mean 'quickstart'"),
         ("extends: mine.yaml", "mine.yaml"),
         ("- 1", "holds no settings"),

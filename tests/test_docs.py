@@ -33,7 +33,7 @@ def test_links_and_config_keys_exist(page):
                 title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", path.read_text(), re.M)
             ]
     keys = set(re.findall(r"(?<![\w./-])((?:data|search|model|train|study|runtime)\.[a-z_]+)", text))
-    files = {key for key in keys if key.endswith((".py", ".json", ".md", ".log", ".onnx", ".safetensors"))}
+    files = {key for key in keys if key.endswith((".py", ".csv", ".json", ".md", ".log", ".onnx", ".safetensors"))}
     assert keys - files <= nas.Config().flat().keys()
 
 

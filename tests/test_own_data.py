@@ -201,7 +201,7 @@ def test_a_restart_lists_nothing_and_follows_moved_data(tmp_path, cli, monkeypat
     cli(*command, f"data.root={root}", "--out", tmp_path / "whole")
     cli(*command, f"data.root={root}", "runtime.pause_after_epochs=1", "--out", tmp_path / "paused")
     moved = make_images(root.rename(tmp_path / "moved"), {"train/added since": 5})
-    monkeypatch.setattr(file_index, "folder_sources", None)
+    monkeypatch.setattr(file_index, "read_root", None)
     assert "are missing" in cli(*command, f"data.root={root}", "--out", tmp_path / "paused", status=2).err
     cli(*command, f"data.root={moved}", "--out", tmp_path / "paused")
     assert_same_bits(tmp_path / "whole", tmp_path / "paused", ["train"])

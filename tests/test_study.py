@@ -3,10 +3,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import TINY, assert_same_bits, metrics, resolved
+from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
 
 import nas
 from nas.significance import welch_p_value
+from nas.workflows import running
 from nas.workflows.studying import random_genotype, verdict
 
 STUDY = ("study", "quickstart", *TINY, "search.epochs=1", "study.searches=2", "study.seeds=2", "study.trial_epochs=1")
@@ -111,3 +112,40 @@ def test_the_verdict_is_plain(scores, words):
         {"name": "x", "mean": np.mean(s), "trials": [{"top1": v} for v in s]} for s in (scores, [90, 91, 92])
     )
     assert words in verdict(first, second)
+
+
+def diverging(tmp_path):
+    """A plugin and a genotype whose training gives NaN."""
+    (tmp_path / "nan.py").write_text(
+        "import nas, torch\n"
+        "class Broken(torch.nn.AvgPool2d):\n"
+        "    def forward(self, x): return super().forward(x) * float('nan')\n"
+        "nas.register_op('broken')(lambda channels, stride, context: Broken(3, stride, 1))\n"
+    )
+    cell = [("broken", 0), ("skip_connect", 1)]
+    nas.Genotype(cell, [2], cell, [2]).save(tmp_path / "broken.json")
+    return ["--plugin", tmp_path / "nan.py", "--genotype", tmp_path / "broken.json"]
+
+
+@pytest.mark.parametrize("parallel", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_trial_that_diverges_does_not_block_its_study(parallel, tmp_path):
+    command = [*NAS, *STUDY, "study.seeds=1", f"study.parallel={parallel}", *diverging(tmp_path)]
+    done = run_process(*command, "--genotype", "darts_v2", "--out", tmp_path / "study")
+    study = json.loads((tmp_path / "study/study.json").read_text())
+    assert (study["finished"], study["diverged"]) == (True, ["genotype1-0"])
+    assert [len(group["trials"]) for group in study["groups"]] == [0, 1]
+    assert "These trials diverged" in done.stdout
+
+
+def test_a_diverged_cell_cannot_win_and_a_study_of_nothing_else_says_so(tmp_path, cli, monkeypatch):
+    assert "Every trial diverged" in cli(*STUDY, "search.lr=1e30", "--out", tmp_path / "lost", status=1).err
+    train = running.train
+
+    def diverge_if_searched(config, **options):
+        lr = 1e30 if options["out"].name.startswith("searched") else config.train.lr
+        return train(config.updated({"train.lr": lr}), **options)
+
+    monkeypatch.setattr(running, "train", diverge_if_searched)
+    study = json.loads(cli(*STUDY, "--json", "--out", tmp_path / "study").out)
+    assert study["winner"].startswith("random")
+    assert "every trial of searched diverged" in study["verdicts"][0]

@@ -2,14 +2,35 @@
 
 import json
 import os
+from functools import partial
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import nas
 from nas.plugins import load_plugins
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _BareFlags:
+    """Typer would show each flag as taking a `<bool>`."""
+
+    def get_params(self, context: Any) -> list[Any]:
+        parameters = super().get_params(context)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+
+class _Command(_BareFlags, TyperCommand): ...
+
+
+class _Group(_BareFlags, TyperGroup): ...
+
+
+app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+command = partial(app.command, cls=_Command)
 
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a recipe from `nas list`.")]
 Settings = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="Such as train.epochs=10.")]
@@ -18,7 +39,7 @@ RunsArgument = Annotated[list[str], typer.Argument(metavar="RUN...", help="Run f
 _GENOTYPE_HELP = "A file, a run folder, a name from `nas list`, or the pasted text."
 GenotypeArgument = Annotated[str, typer.Argument(metavar="G", help=_GENOTYPE_HELP)]
 GenotypeOption = Annotated[str | None, typer.Option("--genotype", metavar="G", help=_GENOTYPE_HELP)]
-NameOption = Annotated[str | None, typer.Option(help="Which genotype, of a Python file that has several.")]
+NameOption = Annotated[str | None, typer.Option(help="Which genotype, of a file that has several.")]
 OutOption = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="The run folder; a run in it continues. By default, a new one in runs/."),

@@ -14,7 +14,7 @@ from nas.cli.app import (
     NameOption,
     RunsArgument,
     Settings,
-    app,
+    command,
     named_genotype,
     print_json,
 )
@@ -24,7 +24,7 @@ from nas.reporting.machine import doctor_text
 _PANEL = "Inspect"
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def genotype(
     source: GenotypeArgument,
     name: NameOption = None,
@@ -35,7 +35,7 @@ def genotype(
     print(cells.to_python() if python else cells.to_json().rstrip())
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def render(
     source: GenotypeArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where normal.* and reduce.* go.")] = Path("cells"),
@@ -46,7 +46,7 @@ def render(
     print(*nas.render(nas.load_genotype(source, name), out, format), sep="\n")
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def report(
     runs: RunsArgument,
     out: Annotated[
@@ -57,7 +57,7 @@ def report(
     print(*nas.report(runs, out=out), sep="\n")
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def cost(
     config: ConfigArgument,
     settings: Settings = None,
@@ -71,7 +71,7 @@ def cost(
     print_json(result) if json else print(*(f"{key}: {value}" for key, value in result.items()), sep="\n")
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def kernels(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("kernel-points.png"),
     layout: Annotated[str, typer.Option(help="even or radial.")] = "even",
@@ -80,7 +80,7 @@ def kernels(
     print(nas.draw_kernels(out, layout))
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def doctor(
     words: Annotated[
         list[str] | None,
@@ -98,7 +98,7 @@ def doctor(
     print_json(result) if json else print(doctor_text(result))
 
 
-@app.command("list", rich_help_panel=_PANEL)
+@command("list", rich_help_panel=_PANEL)
 def list_names(
     kind: Annotated[str | None, typer.Argument(help="recipes, genotypes, spaces, ops or methods.")] = None,
 ) -> None:

@@ -14,7 +14,7 @@ from nas.cli.app import (
     OutOption,
     RunArgument,
     Settings,
-    app,
+    command,
     named_genotype,
     print_json,
 )
@@ -24,21 +24,21 @@ from nas.reporting.tables import study_table
 _PANEL = "Search and train"
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def run(config: ConfigArgument, settings: Settings = None, out: OutOption = None) -> None:
     """Search for a cell, retrain it, test it and write the report."""
     nas.load_config(config, settings or ())  # refuses a bad one before torch has loaded
     print_json(nas.run(config, settings or (), out=out))
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def search(config: ConfigArgument, settings: Settings = None, out: OutOption = None) -> None:
     """Search for a cell, and save its genotype."""
     nas.load_config(config, settings or ())
     print_json(nas.search(config, settings or (), out=out))
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def train(
     config: ConfigArgument,
     settings: Settings = None,
@@ -51,7 +51,7 @@ def train(
     print_json(nas.train(config, settings or (), genotype=named_genotype(genotype, name), out=out))
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def study(
     config: ConfigArgument,
     settings: Settings = None,
@@ -69,7 +69,7 @@ def study(
     print_json(result) if json else print(study_table(result).text(), *result["verdicts"], sep="\n")
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def derive(
     run: RunArgument,
     settings: Settings = None,
@@ -86,7 +86,7 @@ def derive(
     print(genotype.to_json(), end="")
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def bench(
     words: Annotated[
         list[str] | None,

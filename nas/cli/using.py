@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 import nas
-from nas.cli.app import JsonOption, NameOption, RunArgument, Settings, app, print_json
+from nas.cli.app import JsonOption, NameOption, RunArgument, Settings, command, print_json
 from nas.reporting.tables import evaluation_table, prediction_table, robustness_table
 
 _PANEL = "Use a trained network"
 
 
-@app.command("import", rich_help_panel=_PANEL)
+@command("import", rich_help_panel=_PANEL)
 def import_checkpoint(
     checkpoint: Annotated[Path, typer.Argument(help="Weights saved by the original training scripts.")],
     genotype: Annotated[str, typer.Option(metavar="G", help="The genotype that they were trained with.")],
@@ -24,11 +24,13 @@ def import_checkpoint(
     print_json(nas.import_checkpoint(checkpoint, settings or (), genotype=nas.load_genotype(genotype, name), out=out))
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def evaluate(
     run: RunArgument,
     settings: Settings = None,
-    data: Annotated[Path | None, typer.Option(metavar="DIR", help="Class folders to score instead.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Other images to score: anything that data.root may be.")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
     """Score a trained run on its test split: top-1, top-5 and per class."""
@@ -36,7 +38,7 @@ def evaluate(
     print_json(result) if json else print(evaluation_table(result).text())
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def predict(
     run: RunArgument,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
@@ -49,7 +51,7 @@ def predict(
     print_json(result) if json else print(prediction_table(result).text())
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def export(
     run: RunArgument,
     format: Annotated[
@@ -61,7 +63,7 @@ def export(
     print(nas.export(run, format, out=out))
 
 
-@app.command(rich_help_panel=_PANEL)
+@command(rich_help_panel=_PANEL)
 def robustness(
     words: Annotated[list[str], typer.Argument(metavar="RUN... KEY=VALUE...", help="Trained runs, and settings.")],
     out: Annotated[

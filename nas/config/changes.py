@@ -11,6 +11,7 @@ _FREE = (
     "runtime.",
     "data.root",
     "data.memory_mb",
+    "data.cache",
     "study.parallel",
     "study.seeds",
     "search.engine",

@@ -13,6 +13,7 @@ from nas import limits
 from nas.config.schema import FROM_DATA, Config
 from nas.errors import InputError, suggest
 from nas.files import read_text, shipped
+from nas.formats import CONFIG
 from nas.yaml_text import KeyPath, parse_yaml
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
@@ -22,7 +23,7 @@ RUN_HEADER = "# The settings of this run, as nas resolved them.\n"
 
 _KEYS = Config().flat().keys()
 _SECTIONS = {key.partition(".")[0] for key in _KEYS if "." in key}
-_TEXT_KEYS = {"data.root", "model.genotype", "train.init_from"}
+_TEXT_KEYS = {"data.root", "data.cache", "data.image_column", "data.label_column", "model.genotype", "train.init_from"}
 
 
 def recipe_names() -> list[str]:
@@ -106,11 +107,16 @@ class _Layers:
                 model["genotype"] = os.path.abspath(beside)
         self.add_with_parent(values, str(path), document.lines, path.parent, (*children, path.resolve()))
         if is_a_runs:
-            self.chosen_for_data = {tuple(key.split(".")) for key in ("data.root", *FROM_DATA)}
+            self.chosen_for_data = {
+                tuple(key.split(".")) for key in ("data.root", "data.image_column", "data.label_column", *FROM_DATA)
+            }
 
     def add_with_parent(
         self, values: dict[str, Any], origin: str, lines: dict[KeyPath, int], folder: Path, chain: tuple[Path, ...]
     ) -> None:
+        version = str(values.get("version", 1))
+        if version in map(str, range(1, CONFIG.version)):  # the schema refuses any other but the latest
+            values = CONFIG.upgraded(values | ({"version": int(version)} if "version" in values else {}), origin)
         if (parent := values.pop("extends", None)) is not None:
             self.add_file(_locate(str(parent), folder, chain[-1] if chain else None), chain)
         self.add(values, origin, lines)

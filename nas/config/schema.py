@@ -20,6 +20,7 @@ from nas.config.fields import (
     Whole,
     Width,
 )
+from nas.formats import CONFIG
 
 Stem = Literal["auto", "small", "medium", "large"]
 Engine = Literal["fused", "plain"]
@@ -27,23 +28,52 @@ Engine = Literal["fused", "plain"]
 # Settings that a run fills in from its data when they are left open.
 FROM_DATA = (
     *(f"data.{key}" for key in ("image_size", "classes", "channels", "mean", "std", "crop", "padding")),
+    *(f"data.{key}" for key in ("range", "pages", "channel_axis", "transformed")),
     *("search.stem", "model.stem"),
 )
 
 
+DATA_NAMES = ("fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "custom")
+TORCHVISION = "torchvision:"
+
+
+def _range(value: Any) -> Any:
+    if value in ("auto", "bytes"):
+        return value
+    try:
+        low, high = TypeAdapter(tuple[Real, Real]).validate_python(value)
+    except ValidationError:
+        raise ValueError("should be auto, bytes or [low, high]") from None
+    if not low < high:
+        raise ValueError("should be [low, high], with low below high")
+    return low, high
+
+
 class DataConfig(Section):
-    name: Literal["fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "custom"] = "fashion_mnist"
-    """The data set. `custom` stands for `Dataset`s passed from Python."""
+    name: str = "fashion_mnist"
+    """`fashion_mnist`, `cifar10`, `cifar100`, `imagenet`, `folder` or `torchvision:NAME`. `custom` is from Python."""
     root: str | None = None
-    """Where the data is. CIFAR is looked for in, and downloaded to, `data` by default."""
+    """A folder, or a labels table, `.npz`, `.parquet` or `.tar` file. Downloads go to `data` by default."""
+    image_column: str | None = None
+    """The column that names or holds the images, where that is ambiguous."""
+    label_column: str | None = None
+    """The column of the labels, where that is ambiguous."""
     image_size: Size | None = None
     """The network's input: a side, or `[height, width]`. Null takes it from the data."""
     limit: Annotated[Whole, Field(ge=2)] | None = None
     """Keep at most this many images of each split, balanced by class."""
-    classes: Annotated[Whole, Field(ge=2, le=10**6)] | None = None
+    classes: Annotated[Whole, Field(ge=2, le=limits.CLASSES)] | None = None
     """The number of classes. Null takes it from the data."""
     channels: Annotated[Count, Field(le=limits.CHANNELS)] | None = None
-    """Channels of an image: files are read as 1 (grey) or 3 (RGB). Null takes it from the data."""
+    """Channels of an image. Photographs are read as 1 (grey) or 3 (RGB). Null takes it from the data."""
+    range: Annotated[Literal["auto", "bytes"] | tuple[Real, Real], BeforeValidator(_range)] = "auto"
+    """`[low, high]`: the values of 16-bit, 32-bit and float images that become 0 and 1. `bytes` reads 8 bits."""
+    pages: Literal["auto", "first", "all"] = "auto"
+    """`all` reads a TIFF's pages and bands as channels. `first` reads the picture that a viewer shows."""
+    channel_axis: Literal["auto", "first", "last"] = "auto"
+    """Where an array has its channels, if its shape does not tell."""
+    transformed: bool | None = None
+    """Whether images from Python went through a transform that files would miss. Null finds out."""
     mean: Annotated[tuple[Real, ...], OneOrMore] | None = None
     """Subtracted from each channel, on a scale of 0 to 1. Null takes it from the data."""
     std: Annotated[tuple[Positive, ...], OneOrMore] | None = None
@@ -62,6 +92,17 @@ class DataConfig(Section):
     """Decides which images `limit` keeps and which are held out, so that runs of any `seed` share them."""
     memory_mb: NonNegative = 2048
     """Image files that fit in this many megabytes, once resized, are held in memory. Others stream."""
+    packed: bool = False
+    """Stream the training images from a cache of shrunken copies, which is built once."""
+    cache: str | None = None
+    """The folder for packed images, and for what large Parquet and `.npz` files hold. Null is the user's cache."""
+
+    @field_validator("name")
+    @classmethod
+    def _known_name(cls, name: str) -> str:
+        if name not in DATA_NAMES and not name.startswith(TORCHVISION):
+            raise ValueError(f"should be {', '.join(map(repr, DATA_NAMES))} or '{TORCHVISION}NAME'")
+        return name
 
 
 def _flag_or_auto(value: Any) -> Any:
@@ -292,7 +333,7 @@ class StudyConfig(Section):
 
 
 class Config(Section):
-    version: Whole = 1
+    version: Whole = Field(default_factory=lambda: CONFIG.version)
     """The config format's version."""
     seed: Whole = 0
     """Decides the initial weights, the search's halves, the order of the data and its augmentation."""
@@ -310,9 +351,9 @@ class Config(Section):
     @field_validator("version")
     @classmethod
     def _known_version(cls, version: int) -> int:
-        if version != 1:
-            raise ValueError("this release reads version 1 only. Upgrade nas")
-        return version
+        if not 1 <= version <= CONFIG.version:
+            raise ValueError(f"this release reads versions 1 to {CONFIG.version}. Upgrade nas")
+        return CONFIG.version
 
     @field_validator("device")
     @classmethod

@@ -1,5 +1,6 @@
 """Augmentation and normalisation, a batch at a time on the device. Each image brings its own random draws."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,10 +23,23 @@ def to_unit_range(images: Tensor) -> Tensor:
     return images if images.is_floating_point() else images / 255
 
 
+def alike(images: list[Tensor]) -> list[Tensor]:
+    """Bytes stay bytes, unless there are floats among them."""
+    return list(map(to_unit_range, images)) if any(image.is_floating_point() for image in images) else images
+
+
 class Normalisation:
     def __init__(self, data: DataConfig, device: torch.device) -> None:
         self.mean = torch.tensor(data.mean, device=device).view(-1, 1, 1)
         self.std = torch.tensor(data.std, device=device).view(-1, 1, 1)
+        # What fills the margin of a shifted or turned image. Zero may lie far from all values of a deep channel.
+        self.black = None
+        if data.range != "bytes":
+            self.black = torch.zeros_like(self.mean).clamp(self.mean - 4 * self.std, self.mean + 4 * self.std)
+
+    def on_black(self, move: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        """`move` fills with zeros."""
+        return move(images) if self.black is None else move(images - self.black) + self.black
 
     def __call__(self, images: Tensor) -> Tensor:
         return (to_unit_range(images) - self.mean) / self.std
@@ -42,7 +56,7 @@ class Augmentation:
     def __call__(self, images: Tensor, draws: np.ndarray) -> Tensor:
         chance = to_device(torch.from_numpy(draws[:, :DRAWS].copy()), images.device)
         if self.padding:
-            images = _shift(images, self.padding, chance[:, _SHIFT : _SHIFT + 2])
+            images = self.normalise.on_black(lambda x: _shift(x, self.padding, chance[:, _SHIFT : _SHIFT + 2]), images)
         if self.flip:
             images = torch.where(chance[:, _FLIP].view(-1, 1, 1, 1) < 0.5, images.flip(3), images)
         if self.color_jitter:

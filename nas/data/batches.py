@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nas.data.augmentation import DRAWS, Augmentation
 from nas.data.loading import Job
-from nas.data.opening import Data
+from nas.data.prepared import Data
 from nas.data.splits import Split
 from nas.errors import InputError, RunError
 from nas.seeds import derive_seed, permutation, uniform_draws

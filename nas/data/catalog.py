@@ -15,6 +15,10 @@ def _facts(side: int, classes: int, mean: tuple[float, ...], std: tuple[float, .
         "mean": mean,
         "std": std,
         "crop": crop,
+        "range": "bytes",
+        "pages": "first",
+        "channel_axis": "first",
+        "transformed": False,
     }
 
 

@@ -66,7 +66,7 @@ def cifar_sources(name: str, root: Path) -> Sources:
         images, labels = zip(*(_read_batch(folder / file, release, len(classes)) for file in files), strict=True)
         return ArraySource(torch.from_numpy(np.concatenate(images)), np.concatenate(labels))
 
-    return Sources(classes, read(release.train_files), read((release.test_file,)))
+    return Sources(classes, {"train": read(release.train_files), "test": read((release.test_file,))})
 
 
 def _read_batch(path: Path, release: Release, classes: int) -> tuple[np.ndarray, np.ndarray]:

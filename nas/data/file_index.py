@@ -1,48 +1,58 @@
-"""A folder's listing, kept with the run so that ranks and restarts neither repeat it nor disagree on it."""
+"""The listing of the image files, kept with the run so that ranks and restarts neither repeat nor dispute it."""
 
 import hashlib
+from dataclasses import asdict
 from pathlib import Path
 
-from nas.data.folders import folder_sources, split_folders, subfolders
-from nas.data.sources import FileSource, Sources
+import numpy as np
+import torch
+
+from nas.config import DataConfig
+from nas.data.blobs import file_stamp
+from nas.data.readers.root import base_of, read_root
+from nas.data.sources import SPLITS, FileSource, Notes, Source, Sources
 from nas.errors import InputError
+from nas.formats import LISTING
 from nas.tensor_files import read_tensors, write_tensors
 
-_SPLITS = ("train", "test", "validation")
-_ARRAYS = ("paths", "ends", "classes")
+_ARRAYS = {"paths": "paths", "ends": "ends", "classes": "labels", "members": "members"}  # as stored, and as held
 
 
-def indexed_sources(root: Path, index: Path | None, fixed: bool) -> Sources:
+def indexed_sources(root: Path, data: DataConfig, index: Path | None, fixed: bool) -> Sources:
     """With `fixed`, a run depends on the stored listing, and files added since are left out."""
-    if index is None:
-        return folder_sources(root)
-    stamp = None if fixed and index.exists() else _stamp(root)
-    if index.exists():
-        tensors, facts = read_tensors(index)
-        if stamp in (None, facts["stamp"]):
-            splits = [
-                FileSource(root, *(tensors[f"{split}.{array}"] for array in _ARRAYS))
-                for split in _SPLITS
-                if f"{split}.paths" in tensors
-            ]
-            _check_present(splits[0])
-            return Sources(facts["classes"], *splits)
-    sources = folder_sources(root)
-    listed = {split: source for split in _SPLITS if (source := getattr(sources, split))}
-    tensors = {f"{split}.{array}": getattr(source, array) for split, source in listed.items() for array in _ARRAYS}
-    write_tensors(index, tensors, {"classes": sources.classes, "stamp": stamp})
+    if index is not None and index.exists():
+        tensors, facts = read_tensors(index, format=LISTING)
+        if fixed or facts["stamp"] == _stamp(root, data, facts["visited"]):
+            splits: dict[str, Source] = {}
+            for split in (split for split in SPLITS if f"{split}.paths" in tensors):
+                names = {held: f"{split}.{stored}" for stored, held in _ARRAYS.items()}
+                arrays = {held: tensors[name].numpy() for held, name in names.items() if name in tensors}
+                splits[split] = source = FileSource(base_of(root), **arrays)
+                if split == "train":
+                    _check_present(source)
+            return Sources(facts["classes"], splits, Notes(**facts["notes"]))
+    sources, visited = read_root(root, data)
+    if index is not None and visited:
+        tensors = {
+            f"{split}.{stored}": torch.from_numpy(array)
+            for split, source in sources.splits.items()
+            for stored, held in _ARRAYS.items()
+            if (array := getattr(source, held)) is not None
+        }
+        facts = {"classes": sources.classes, "notes": asdict(sources.notes), "visited": visited}
+        write_tensors(index, tensors, facts | {"stamp": _stamp(root, data, visited)}, LISTING)
+    elif index is not None:
+        index.unlink(missing_ok=True)  # of other data, from a command that was refused
     return sources
 
 
-def _stamp(root: Path) -> str:
-    """Changes when a file comes to or leaves a class folder."""
-    folders = [folder for split in split_folders(root).values() for folder in subfolders(split)]
-    state = [(str(folder.resolve()), folder.stat().st_mtime_ns) for folder in folders]
+def _stamp(root: Path, data: DataConfig, visited: list[str]) -> str:
+    """Changes when a file comes to or leaves a folder, or a table changes."""
+    state = str(root), data.image_column, data.label_column, [file_stamp(base_of(root) / path) for path in visited]
     return hashlib.sha256(repr(state).encode()).hexdigest()
 
 
 def _check_present(source: FileSource) -> None:
-    count = len(source.labels)
-    sample = [source.picture(index) for index in range(0, count, max(count // 16, 1))]
-    if 2 * len(missing := [path for path in sample if not path.exists()]) > len(sample):
+    sample = [source.file(index) for index in np.linspace(0, len(source.labels) - 1, 16).astype(int)]
+    if 2 * len(missing := [path for path in sample if not path.is_file()]) > len(sample):
         raise InputError(f"This run's images, such as {missing[0]}, are missing. Set data.root to where they are now.")

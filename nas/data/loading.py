@@ -1,4 +1,4 @@
-"""Fetching lists of images as bytes on the device: from memory, or through loader workers."""
+"""Fetching lists of images on the device: from memory, or through loader workers."""
 
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from nas.data.augmentation import alike
 from nas.data.decoding import CROP_DRAWS, Decoder
 from nas.data.sources import ArraySource, Unreadable
 from nas.data.splits import Split
@@ -29,6 +30,7 @@ class _Loaded(NamedTuple):
     images: Tensor
     labels: Tensor
     unreadable: list[tuple[str, str]]
+    remarks: list[tuple[str, str]]
 
 
 class _Jobs(Dataset):
@@ -37,21 +39,24 @@ class _Jobs(Dataset):
 
     def __getitem__(self, job: Job) -> _Loaded:
         """An unreadable image is left out of an evaluation, and in training gives way to the next one."""
-        source, images, labels, unreadable = self.split.source, [], [], []
+        source, images, labels, unreadable, remarks = self.split.source, [], [], [], []
         draws = None if job.seed is None else uniform_draws(derive_seed(job.seed, "crop"), job.positions, CROP_DRAWS)
         for row, position in enumerate(job.positions.tolist()):
             for attempt in range(1 if draws is None else _SUBSTITUTES_TRIED):
                 index = int(self.split.indices[(position + attempt) % len(self.split)])
                 try:
                     picture = source.picture(index, derive_seed(job.seed or 0, index))
-                    images.append(self.decoder(picture, None if draws is None else draws[row]))
+                    losses: list[str] = []
+                    images.append(self.decoder(picture, None if draws is None else draws[row], losses.append))
+                    remarks += [(source.name(index), loss) for loss in losses]
                 except Unreadable as error:
                     unreadable.append((source.name(index), str(error)))
                 else:
                     labels.append(source.labels[index])
                     break
-        stacked = torch.stack(images) if images else torch.empty(0, self.decoder.channels, *self.decoder.size).byte()
-        return _Loaded(stacked, torch.tensor(labels, dtype=torch.long), unreadable)
+        nothing = torch.empty(0, self.decoder.channels, *self.decoder.size).byte()
+        batch = torch.stack(alike(images)) if images else nothing
+        return _Loaded(batch, torch.tensor(labels, dtype=torch.long), unreadable, remarks)
 
 
 def load(
@@ -61,8 +66,12 @@ def load(
     device: torch.device,
     workers: int,
     skip: Callable[[str, str], None],
+    remark: Callable[[str, str], None],
 ) -> Generator[tuple[Job, Tensor, Tensor]]:
-    """Each job with its images and labels. `skip` hears the name of each unreadable image, and the reason."""
+    """Each job with its images and labels.
+
+    `skip` hears the name of each unreadable image and the reason, and `remark` of each that is read with a loss.
+    """
     source = split.source
     if isinstance(source, ArraySource) and source.prepared:
         for job in jobs:
@@ -82,9 +91,11 @@ def load(
     with _stop_signals_blocked():
         results = iter(loader)
     try:
-        for job, (images, labels, unreadable) in zip(jobs, results, strict=True):
+        for job, (images, labels, unreadable, remarks) in zip(jobs, results, strict=True):
             for name, reason in unreadable:
                 skip(name, reason)
+            for name, loss in remarks:
+                remark(name, loss)
             yield job, to_device(images, device), to_device(labels, device)
     finally:
         if workers:  # a traceback would keep them alive, and Python's SIGTERM at exit does not end them

@@ -14,8 +14,8 @@ from typing import Any
 from nas import limits
 from nas.errors import InputError, suggest
 from nas.files import write_atomically
+from nas.formats import GENOTYPE
 
-VERSION = 1
 KINDS = ("normal", "reduce")
 KEYS = ("normal", "normal_concat", "reduce", "reduce_concat")
 OP_NAME_LENGTH = 64
@@ -66,7 +66,8 @@ class Genotype:
         """The inverse of `to_dict`. Further keys are provenance, and are ignored."""
         if not isinstance(data, Mapping):
             raise InputError(f"A genotype has the keys {', '.join(KEYS)}, but this is {brief(data)}.")
-        _check_version(whole_number(data.get("version", VERSION)))
+        version = whole_number(data.get("genotype_version", data.get("version", 1)))  # an epoch's file has both
+        data = GENOTYPE.upgraded({**data, "version": version}, "The genotype")
         _check_keys(data)
         return cls(*(data[key] for key in KEYS))
 
@@ -83,7 +84,7 @@ class Genotype:
         if taken := provenance.keys() & {"version", *KEYS}:
             raise InputError(f"'{min(taken)}' is one of the genotype's own keys. Choose another name for it.")
         entries = []
-        for key, value in {"version": VERSION, **self.to_dict(), **provenance}.items():
+        for key, value in GENOTYPE.stamped(self.to_dict() | provenance).items():
             text = _json(value)
             if key in KINDS:
                 nodes = [f"    {_json(a)}, {_json(b)}" for a, b in zip(value[::2], value[1::2], strict=True)]
@@ -120,16 +121,6 @@ def whole_number(value: Any) -> Any:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _check_version(version: Any) -> None:
-    if type(version) is not int or version < 1:
-        raise InputError(f"'version' is {brief(version)}, which is no format version. Set it to {VERSION}.")
-    if version > VERSION:
-        raise InputError(
-            f"The genotype has format version {brief(version)}, and this release reads up to {VERSION}. "
-            "Upgrade circular-nas."
-        )
 
 
 def _check_keys(data: Mapping[str, Any]) -> None:

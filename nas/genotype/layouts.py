@@ -2,14 +2,27 @@
 
 import re
 from collections.abc import Mapping
-from numbers import Real
+from dataclasses import dataclass
 from typing import Any
 
 from nas import limits
 from nas.errors import InputError
-from nas.genotype.cells import KINDS, Genotype, brief, whole_number
+from nas.genotype.cells import KEYS, KINDS, Genotype, brief, whole_number
+from nas.genotype.extras import Fields, positional_names, warnings_about
+from nas.genotype.triples import as_pairs
 
 _NNI_KEY = re.compile(r"(normal|reduce)/(op|input)_")
+# Beside `version`, one of these marks a file from a search, `derive`, a study or an export.
+_WRITTEN_BY_A_RUN = ("ops", "rule", "chosen_from", "preprocessing")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A genotype with its ops named as they were written, and what else its data showed."""
+
+    genotype: Genotype
+    warnings: list[str]
+    is_a_runs: bool
 
 
 def holds_genotype(data: Any) -> bool:
@@ -17,15 +30,38 @@ def holds_genotype(data: Any) -> bool:
     return isinstance(data, Mapping) and any(key in (*KINDS, "genotype") or _is_nni(key) for key in data)
 
 
-def from_data(data: Any) -> Genotype:
+def is_positional(data: Any) -> bool:
+    """Whether `data` is a genotype's fields in order, as JSON stores a namedtuple."""
+    if not _is_list(data) or len(data) < len(KEYS):
+        return False
+    cells, concats = data[0:4:2], data[1:4:2]
+    return all(_is_list(cell) and _is_list(cell[0]) for cell in cells) and all(
+        isinstance(concat, range) or (_is_list(concat) and type(whole_number(concat[0])) is int) for concat in concats
+    )
+
+
+def from_data(data: Any) -> Reading:
+    is_a_runs = isinstance(data, Mapping) and "version" in data and any(key in data for key in _WRITTEN_BY_A_RUN)
     if isinstance(data, Mapping) and "genotype" in data and "normal" not in data:
         data = data["genotype"]
+    if isinstance(data, tuple) and hasattr(data, "_fields"):
+        data = Fields(zip(data._fields, data, strict=True))
+    elif is_positional(data):
+        data = Fields(zip(positional_names(len(data)), data, strict=True))
+    genotype = _genotype(data)
+    extras = {key: value for key, value in data.items() if key not in KEYS and not _is_nni(key)}
+    return Reading(genotype, warnings_about(extras, genotype, isinstance(data, Fields)), is_a_runs)
+
+
+def _genotype(data: Any) -> Genotype:
+    if isinstance(data, Fields) and data.keys() >= set(KEYS):
+        data = {key: data[key] for key in KEYS}  # a field called `version` is not about our format
     if isinstance(data, Mapping):
         if any(map(_is_nni, data)):
             return _from_nni(data)
         if "normal_n2_switch" in data:
             raise InputError("NNI 1's exports are not read. Write each cell as (op, input) pairs, two per node.")
-        cells = {kind: _drop_weights(kind, _flatten(kind, data[kind])) for kind in KINDS if kind in data}
+        cells = {kind: _paired(kind, _flatten(kind, data[kind])) for kind in KINDS if kind in data}
         data = {**data, **cells}
     return Genotype.from_dict(data)
 
@@ -44,22 +80,9 @@ def _flatten(kind: str, cell: Any) -> Any:
     return [edge for edges in cell for edge in edges]
 
 
-def _drop_weights(kind: str, cell: Any) -> Any:
-    if not _is_list(cell) or not all(_is_list(edge) and len(edge) == 3 for edge in cell):
-        return cell
-    # Some tools write (op, to, from). Only a fraction shows that the third items are weights.
-    if not any(_is_weight(edge[2]) for edge in cell):
-        raise InputError(
-            f"'{kind}' has triples like {brief(cell[0])}, whose third items are not weights: they may be "
-            "(op, to, from). Write each edge as (op, input), two per node, in the order of the nodes."
-        )
-    return [edge[:2] for edge in cell]
-
-
-def _is_weight(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(re.fullmatch(r"-?\d*(\.\d+|(\.\d+)?[eE]-\d+)", value))
-    return isinstance(value, Real) and (isinstance(value, float) or type(whole_number(value)) is not int)
+def _paired(kind: str, cell: Any) -> Any:
+    has_triples = _is_list(cell) and all(_is_list(edge) and len(edge) == 3 for edge in cell)
+    return as_pairs(kind, cell) if has_triples else cell
 
 
 def _is_nni(key: Any) -> bool:

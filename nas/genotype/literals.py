@@ -3,14 +3,17 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nas import limits
 from nas.errors import InputError
-from nas.genotype.cells import KEYS, KINDS, brief
+from nas.genotype.cells import KINDS, brief
+from nas.genotype.extras import Fields, positional_names
 from nas.genotype.layouts import holds_genotype
+from nas.genotype.logs import last_printed
+from nas.genotype.signatures import callee, name_arguments
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 # Calls that only wrap their first argument: NumPy's and PyTorch's scalars, and conversions.
@@ -31,38 +34,52 @@ class Definition:
 
     value: Any
     line: int
-    is_genotype: bool
+    is_wanted: bool
 
 
 def parse(source: str) -> list[ast.stmt]:
     try:
         with warnings.catch_warnings(action="ignore"):  # about escapes and such, in text we never run
-            return ast.parse(source).body
+            statements = ast.parse(source).body
     except SyntaxError as error:
         message = f"{error.msg[:200].rstrip('.')}. Check the brackets, commas and quotes."
         raise SourceError(message, error.lineno or 1) from None
     except (ValueError, RecursionError, MemoryError):  # the parser's answers to null bytes and deep nesting
         raise SourceError("This cannot be parsed as a genotype. Is it the right text?") from None
+    name_arguments(statements)
+    return statements
 
 
 def genotype_definitions(statements: list[ast.stmt]) -> dict[str, Definition]:
     """The genotypes by name, as they stand after the last statement. A bare expression has the name ""."""
+    return _definitions(statements, _is_genotype)
+
+
+def collection_definitions(statements: list[ast.stmt]) -> dict[str, Definition]:
+    """Likewise the lists and dicts of several genotypes."""
+    found = _definitions(statements, _is_collection)
+    if sum(isinstance(statement, ast.Expr) for statement in statements) > 1:
+        found.pop("", None)  # these are the lines of a log
+    return found
+
+
+def _definitions(statements: list[ast.stmt], is_wanted: Callable[[ast.expr], bool]) -> dict[str, Definition]:
     scope: dict[str, Definition] = {}
     for statement in statements:
         names, expression = _binding(statement)
         if expression is not None:
-            definition = _define(expression, scope)
+            definition = _define(expression, scope, is_wanted(expression))
             for name in names:
                 # A genotype that is replaced by other code stays listed, and is refused if it is chosen.
-                was_genotype = name in scope and scope[name].is_genotype
-                if name or definition.is_genotype:
-                    scope[name] = Definition(definition.value, definition.line, definition.is_genotype or was_genotype)
+                was_wanted = name in scope and scope[name].is_wanted
+                if name or definition.is_wanted:
+                    scope[name] = Definition(definition.value, definition.line, definition.is_wanted or was_wanted)
         for name in (scope.keys() & set(_changed_names(statement))) - set(names):
             error = SourceError(
                 f"{name} is changed by code, which is never run. Print the genotype, and give that.", statement.lineno
             )
-            scope[name] = Definition(error, statement.lineno, scope[name].is_genotype)
-    return {name: definition for name, definition in scope.items() if definition.is_genotype}
+            scope[name] = Definition(error, statement.lineno, scope[name].is_wanted)
+    return {name: definition for name, definition in scope.items() if definition.is_wanted}
 
 
 def has_collection(statements: list[ast.stmt]) -> bool:
@@ -76,7 +93,7 @@ def _binding(statement: ast.stmt) -> tuple[list[str], ast.expr | None]:
             return [target.id for target in targets if isinstance(target, ast.Name)], value
         case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
             return [name], value
-        case ast.Expr(value=ast.Call() | ast.Dict() as value):
+        case ast.Expr(value=ast.Call() | ast.Dict() | ast.List() as value):
             return [""], value
     return [], None
 
@@ -94,25 +111,38 @@ def _changed_names(statement: ast.stmt) -> Iterator[str]:
                 yield node.id
 
 
-def _define(node: ast.expr, scope: Mapping[str, Definition]) -> Definition:
+def _define(node: ast.expr, scope: Mapping[str, Definition], is_wanted: bool) -> Definition:
     if isinstance(node, ast.Name) and node.id in scope:
         return scope[node.id]
-    keys = [getattr(key, "value", None) for key in node.keys] if isinstance(node, ast.Dict) else []
-    is_genotype = _is_genotype_call(node) or holds_genotype(dict.fromkeys(keys))
     try:
-        return Definition(evaluate(node, scope), node.lineno, is_genotype)
+        return Definition(evaluate(node, scope), node.lineno, is_wanted)
     except SourceError as error:
-        return Definition(error, node.lineno, is_genotype)
+        return Definition(error, node.lineno, is_wanted)
 
 
-def _callee(call: ast.Call) -> str:
-    """The last part of the called name: `int64` for `np.int64(1)`."""
-    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+def _is_genotype(node: ast.AST) -> bool:
+    keys = [getattr(key, "value", None) for key in node.keys] if isinstance(node, ast.Dict) else []
+    return _is_genotype_call(node) or holds_genotype(dict.fromkeys(keys))
+
+
+def _is_collection(node: ast.expr) -> bool:
+    return _genotypes_in(node) > 1
+
+
+def _genotypes_in(node: ast.expr) -> int:
+    match node:
+        case _ if _is_genotype(node):
+            return 1
+        case ast.Constant(value=str() as text):
+            return int(bool(last_printed(text)))
+        case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Dict(values=items):
+            return sum(map(_genotypes_in, items))
+    return 0
 
 
 def _is_genotype_call(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and (
-        _callee(node) == "Genotype" or any(keyword.arg in KINDS for keyword in node.keywords)
+        callee(node) == "Genotype" or any(keyword.arg in KINDS for keyword in node.keywords)
     )
 
 
@@ -136,15 +166,15 @@ def evaluate(node: ast.expr, scope: Mapping[str, Definition], depth: int = 0) ->
             return _unique([(inner(key), inner(value), key.lineno) for key, value in pairs])
         case ast.Name(id=name):
             return _look_up(name, scope, node.lineno)
-        case ast.Call(args=args, keywords=keywords) if _is_genotype_call(node) and len(args) <= len(KEYS):
-            fields = [(key, inner(arg), arg.lineno) for key, arg in zip(KEYS, args, strict=False)]
+        case ast.Call(args=args, keywords=keywords) if _is_genotype_call(node):
+            fields = [(key, inner(arg), arg.lineno) for key, arg in zip(positional_names(len(args)), args, strict=True)]
             fields += [(word.arg or "**", inner(word.value), word.lineno) for word in keywords]
-            return _genotype_fields(fields)
-        case ast.Call(args=args, keywords=[]) if _callee(node) == "range":
+            return Fields(_unique(fields))
+        case ast.Call(args=args, keywords=[]) if callee(node) == "range":
             bounds = [inner(arg) for arg in args]
             if 1 <= len(bounds) <= 3 and all(type(bound) is int for bound in bounds) and bounds[2:] != [0]:
                 return range(*bounds)
-        case ast.Call(args=[wrapped]) if _WRAPPER.fullmatch(_callee(node)):
+        case ast.Call(args=[wrapped]) if _WRAPPER.fullmatch(callee(node)):
             return inner(wrapped)
     raise SourceError("This is code, which is never run. Write the values out in full.", node.lineno)
 
@@ -171,16 +201,3 @@ def _unique(entries: list[tuple[Any, Any, int]]) -> dict[Any, Any]:
             raise SourceError(f"The key {brief(key)} appears twice. Remove one.", line)
         found[key] = value
     return found
-
-
-def _genotype_fields(entries: list[tuple[str, Any, int]]) -> dict[str, Any]:
-    fields = _unique(entries)
-    if fields.keys() >= set(KEYS):  # otherwise a further field is likely misspelt, and is reported as such
-        for key, value, line in entries:
-            if key not in KEYS and value is not None:
-                raise SourceError(
-                    f"The field {brief(key)} may describe a network that cannot be built here. "
-                    "Remove it to use the two cells alone.",
-                    line,
-                )
-    return fields

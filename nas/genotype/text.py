@@ -9,11 +9,19 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from nas import limits
-from nas.errors import InputError, suggest
-from nas.genotype.cells import Genotype, MisspeltKey, brief
-from nas.genotype.layouts import from_data, holds_genotype
-from nas.genotype.literals import Definition, SourceError, genotype_definitions, has_collection, parse
+from nas.errors import InputError
+from nas.genotype.cells import MisspeltKey, brief
+from nas.genotype.layouts import Reading, from_data, holds_genotype
+from nas.genotype.literals import (
+    Definition,
+    SourceError,
+    collection_definitions,
+    genotype_definitions,
+    has_collection,
+    parse,
+)
 from nas.genotype.logs import Printed, last_printed
+from nas.genotype.several import chosen_name, entries
 from nas.yaml_text import parse_yaml
 
 log = logging.getLogger("nas")
@@ -24,27 +32,26 @@ _YAML_CELLS = re.compile(r"^[ \t]*+(normal|reduce)_concat *+:", re.MULTILINE)
 _YAML_KEY = re.compile(r"""(^|\{)[ \t]*+["']?(genotype|(normal|reduce)[\w/]*+)["']? *+:""", re.MULTILINE)
 _NOT_FOUND = (
     "No genotype found. Give JSON or YAML with the keys normal, normal_concat, reduce and reduce_concat, "
-    f"of up to {limits.CONFIG_BYTES // 2**20} MB, or text that has a printed Genotype(normal=[...], ...)."
+    f"or text that has a printed Genotype(normal=[...], ...). YAML may be {limits.CONFIG_BYTES // 2**20} MB."
 )
+_CUT_OFF = "The genotype is cut off: its brackets never close. Copy the whole of it."
 _SEVERAL = "This has several genotypes, and none can be chosen by name. Give just the one that you want."
 
 
-def from_text(text: str, origin: str, name: str | None = None) -> Genotype:
+def from_text(text: str, origin: str, name: str | None = None) -> Reading:
     """Try the forms that must parse as a whole first, since they may quote a genotype that is not theirs."""
     text = _FENCE_OR_COMMENT.sub("", text)
     printed = last_printed(text)
-    if len(text) <= limits.CONFIG_BYTES:  # only a log is longer, and parsing one whole would be slow
-        with _located(origin, text):
-            data = _parse_json(text)
-            if data is None and (definitions := _parse_python(text, printed)):
-                return _choose(definitions, name, origin)
-        if data is None:
-            data = _parse_yaml(text, origin, printed)
-        if data is not None:
-            with _located(origin, text):
-                refuse_name(name)
-                return _from_document(data)
+    is_short = len(text) <= limits.CONFIG_BYTES  # only a log or JSON is longer, and the other parsers are slow
     with _located(origin, text):
+        data = _parse_json(text)
+        if data is None and is_short and (definitions := _parse_python(text, printed)):
+            return _choose(definitions, name, origin)
+    if data is None and is_short:
+        data = _parse_yaml(text, origin, printed)
+    with _located(origin, text):
+        if data is not None:
+            return from_document(data, origin, name)
         if not printed:
             raise InputError(_NOT_FOUND)
         if _has_several_names(printed):
@@ -53,9 +60,25 @@ def from_text(text: str, origin: str, name: str | None = None) -> Genotype:
         return _from_log(text, printed, origin)
 
 
+def from_document(data: Any, origin: str, name: str | None) -> Reading:
+    """Parsed data that is one genotype, or has some in its lists and dicts."""
+    found = entries(data)
+    if not found:
+        refuse_name(name)
+        return _from_entry(data)
+    chosen = chosen_name(found, name)
+    try:
+        reading = _from_entry(found[chosen])
+    except InputError as error:
+        raise InputError(f"In the genotype {brief(chosen)}: {error}") from None
+    if name is None:
+        log.info("%s: took the genotype under %s.", origin, brief(chosen))
+    return reading
+
+
 def refuse_name(name: str | None) -> None:
     if name is not None:
-        raise InputError(f"Only Python source has named genotypes. Leave out the name {brief(name)}.")
+        raise InputError(f"There are no named genotypes to choose from. Leave out the name {brief(name)}.")
 
 
 @contextmanager
@@ -109,10 +132,20 @@ def _parse_python(text: str, printed: list[Printed]) -> dict[str, Definition]:
         if _has_several_names(printed) or (_QUOTED_FIRST_KEY.match(text) and not printed):
             raise
         return {}
-    definitions = genotype_definitions(statements)
+    definitions = genotype_definitions(statements) or _collected(collection_definitions(statements))
     if not definitions and has_collection(statements):
         raise InputError(_SEVERAL)
     return definitions
+
+
+def _collected(collections: dict[str, Definition]) -> dict[str, Definition]:
+    """The genotypes in Python's lists and dicts."""
+    for collection in collections.values():
+        if isinstance(collection.value, SourceError):
+            raise collection.value
+    found = entries({name: collection.value for name, collection in collections.items()})
+    line = min((collection.line for collection in collections.values()), default=1)
+    return {name: Definition(value, line, is_wanted=True) for name, value in found.items()}
 
 
 def _has_several_names(printed: list[Printed]) -> bool:
@@ -134,10 +167,12 @@ def _parse_yaml(text: str, origin: str, printed: list[Printed]) -> Any:
     return None
 
 
-def _from_document(data: Any) -> Genotype:
+def _from_entry(data: Any) -> Reading:
     """Parsed data, where the genotype may also be a string in the printed form."""
     inner = data.get("genotype") if isinstance(data, Mapping) and "normal" not in data else data
-    if isinstance(inner, str) and len(printed := last_printed(inner)) == 1 and printed[0].source:
+    if isinstance(inner, str) and len(printed := last_printed(inner)) == 1:
+        if printed[0].source is None:
+            raise InputError(_CUT_OFF)
         try:
             return _from_call(printed[0].source)
         except SourceError as error:
@@ -145,52 +180,43 @@ def _from_document(data: Any) -> Genotype:
     return from_data(data)
 
 
-def _from_definition(definition: Definition) -> Genotype:
+def _from_definition(definition: Definition) -> Reading:
     if isinstance(definition.value, SourceError):
         raise definition.value
     try:
-        return _from_document(definition.value)
+        return _from_entry(definition.value)
     except MisspeltKey:
         raise
     except InputError as error:
         raise SourceError(str(error), definition.line) from None
 
 
-def _from_call(source: str) -> Genotype:
+def _from_call(source: str) -> Reading:
     definitions = genotype_definitions(parse(source))
     if "" not in definitions:
         raise SourceError(_NOT_FOUND)
     return _from_definition(definitions[""])
 
 
-def _choose(definitions: dict[str, Definition], name: str | None, origin: str) -> Genotype:
-    names = [known for known in definitions if known]
-    if name is not None:
-        if name not in names:
-            mend = suggest(name, names) if names else "Leave the name out."
-            raise InputError(f"No genotype is called {brief(name)}. {mend}")
-        return _from_definition(definitions[name])
-    first, *others = definitions.values()
-    if any(other.value is not first.value for other in others):  # aliases of one genotype need no choice
-        raise InputError(f"There are several genotypes. Choose one with --name: {', '.join(names)}.")
-    genotype = _from_definition(first)
-    if first.line > 1:
-        log.info("%s: took the genotype on line %d.", origin, first.line)
-    return genotype
+def _choose(definitions: dict[str, Definition], name: str | None, origin: str) -> Reading:
+    chosen = definitions[chosen_name({known: each.value for known, each in definitions.items()}, name)]
+    reading = _from_definition(chosen)
+    if name is None and chosen.line > 1:
+        log.info("%s: took the genotype on line %d.", origin, chosen.line)
+    return reading
 
 
-def _from_log(text: str, printed: list[Printed], origin: str) -> Genotype:
+def _from_log(text: str, printed: list[Printed], origin: str) -> Reading:
     """The last complete genotype. If that one is invalid, an earlier one is no substitute."""
     for call in printed:
         if call.source is None:
             continue
         line = _line_at(text, call.start)
         try:
-            genotype = _from_call(call.source)
+            reading = _from_call(call.source)
         except SourceError as error:
             raise SourceError(str(error), line + error.line - 1) from None
         note = "" if call is printed[0] else "; a later one is cut off"
         log.info("%s: took the last complete genotype, on line %d%s.", origin, line, note)
-        return genotype
-    message = "The genotype is cut off: its brackets never close. Copy the whole of it."
-    raise SourceError(message, _line_at(text, printed[0].start))
+        return reading
+    raise SourceError(_CUT_OFF, _line_at(text, printed[0].start))

@@ -1,6 +1,7 @@
 """Cell diagrams in the style of the DARTS papers."""
 
 import html
+import logging
 import os
 import subprocess
 import sys
@@ -11,10 +12,12 @@ from pathlib import Path
 
 import graphviz
 
-from nas.errors import InputError, NasError, suggest
+from nas.errors import DrawingFailed, InputError, suggest
 from nas.files import write_atomically, writing_output
 from nas.genotype import Genotype
 from nas.genotype.cells import KINDS
+
+log = logging.getLogger("nas")
 
 FORMATS = ("svg", "png", "pdf", "dot")
 
@@ -88,6 +91,17 @@ def render_cells(genotype: Genotype, out: Path, format: str = "svg") -> list[Pat
     return list(pictures)
 
 
+def try_to_render_cells(genotype: Genotype, out: Path) -> bool:
+    """For a run, whose training is worth more than its pictures. Where Graphviz fails, it gets the DOT files."""
+    try:
+        render_cells(genotype, out)
+    except DrawingFailed as error:
+        log.warning(f"{error} The run goes on, with .dot files in {out}.")
+        render_cells(genotype, out, "dot")
+        return False
+    return True
+
+
 @lru_cache(maxsize=64)  # a run draws its cell for the folder and again for the report
 def _run_graphviz(source: bytes, format: str) -> bytes:
     """Draw with the Graphviz inside pygraphviz.
@@ -106,7 +120,7 @@ def _run_graphviz(source: bytes, format: str) -> bytes:
         )
     if child.returncode:
         reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise NasError(f"Graphviz could not draw the cell ({reason}). The dot format works without it.")
+        raise DrawingFailed(f"Graphviz could not draw the cell ({reason}). The dot format works without it.")
     return child.stdout
 
 

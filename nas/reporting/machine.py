@@ -35,7 +35,14 @@ def bench_text(result: Result) -> str:
         ("counted for Triton on sm_90", "batch", "launches", "GB moved"),
         [(name, counts["batch_size"], counts["launches"], counts["bytes"] / 1e9) for name, counts in counted],
     )
-    return _joined(result["hardware"], speed, size, on_card)
+    keys = ("photographs", "files_per_second", "packed_per_second", "packing_per_second", "packed_bytes")
+    loading = Table(
+        ("loading on one core", "photographs", "files/s", "packed/s", "packing/s", "packed bytes each", "speed"),
+        [("ImageNet training", *(round(own[key]) for key in keys), f"{own['speedup']:.1f}×")]
+        if (own := result.get("loading"))
+        else [],
+    )
+    return _joined(result["hardware"], speed, size, on_card, loading)
 
 
 def doctor_text(result: Result) -> str:

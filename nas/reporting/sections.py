@@ -6,10 +6,12 @@ from collections import Counter
 from html import escape
 from typing import Any
 
+from nas.errors import DrawingFailed
 from nas.genotype import Genotype, load_genotype
 from nas.genotype.cells import KINDS
 from nas.reporting.charts import Series, legend, line_chart
 from nas.reporting.diagram import cell_dot, draw_cell, op_family
+from nas.reporting.flattery import flattery_warning
 from nas.reporting.tables import Table, study_table
 from nas.run_folder import RunFolder
 
@@ -26,6 +28,8 @@ def headline(result: Record) -> str:
     figures = {
         "top1": ("test top-1", "{:.2f}%"),
         "top5": ("test top-5", "{:.2f}%"),
+        "balanced_top1": ("balanced accuracy", "{:.2f}%"),
+        "macro_f1": ("macro F1", "{:.2f}%"),
         "val_top1": ("validation top-1", "{:.2f}%"),
         "parameters": ("parameters", "{:,}"),
         "macs": ("MACs", "{:,}"),
@@ -38,7 +42,8 @@ def headline(result: Record) -> str:
         for key, (label, form) in figures.items()
         if result.get(key)
     ]
-    return f'<div class="cards">{"".join(cards)}</div>'
+    warning = flattery_warning(result)
+    return f'<div class="cards">{"".join(cards)}</div>' + (section("Warning", escape(warning)) if warning else "")
 
 
 def study_section(study: Record) -> str:
@@ -55,7 +60,16 @@ def study_section(study: Record) -> str:
 
 
 def cell_sections(folder: RunFolder, epochs: list[Record]) -> str:
-    """The run's cells, and a slider through the search's. Each distinct cell is drawn once."""
+    """The run's cells, and a slider through the search's."""
+    try:
+        return _drawn_cells(folder, epochs)
+    except DrawingFailed as error:
+        text = load_genotype(folder.genotype_file).to_json() if folder.genotype_file.exists() else ""
+        return section("Cells", f"<p>{escape(str(error))}</p><pre>{escape(text)}</pre>")
+
+
+def _drawn_cells(folder: RunFolder, epochs: list[Record]) -> str:
+    """Each distinct cell is drawn once."""
     pictures: dict[str, str] = {}
 
     def picture(genotype: Genotype, kind: str) -> str:

@@ -49,7 +49,9 @@ def _never_a_formula(value: Any) -> Any:
     return f"'{value}" if risky else value
 
 
-def spread(mean: float, deviation: float | None, digits: int = 2) -> str:
+def spread(mean: float | None, deviation: float | None, digits: int = 2) -> str:
+    if mean is None:
+        return "diverged"
     return f"{mean:.{digits}f}" + ("" if deviation is None else f" ± {deviation:.{digits}f}")
 
 
@@ -65,7 +67,8 @@ def study_table(study: Result) -> Table:
 def evaluation_table(result: Result) -> Table:
     keys = ["images", "top1", *(["top5"] if "top5" in result else [])]
     rows = [(name, *(scores[key] for key in keys)) for name, scores in (*result["classes"].items(), ("(all)", result))]
-    return Table(["class", *keys], rows)
+    balanced = ("(balanced)", None, result["balanced_top1"], *[None] * ("top5" in result))
+    return Table(["class", *keys], [*rows[:-1], balanced, rows[-1]])
 
 
 def prediction_table(predictions: list[Result]) -> Table:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nas.errors import InputError, RunError
+from nas.errors import Diverged, InputError, RunError
+from nas.formats import METRICS
 from nas.runtime.precision import LOSS_SCALE
 from nas.runtime.session import Session
 from nas.tensor_files import read_tensors, write_tensors
@@ -25,7 +26,13 @@ class Position:
 def read_position(path: Path) -> tuple[Position, list[str]]:
     """Where a checkpoint stands, and the unreadable images met up to there."""
     facts = read_tensors(path, prefix=None)[1]
-    return Position(**facts["position"]), facts["skipped"]
+    return _position(facts, path), facts["skipped"]
+
+
+def _position(facts: dict[str, Any], path: Path) -> Position:
+    at = Position(**facts["position"])
+    at.history = [METRICS.upgraded(line, path) for line in at.history]
+    return at
 
 
 def write_checkpoint(
@@ -64,7 +71,7 @@ class Checkpointer:
         if not self.session.ranks.from_leader(self.path.exists):
             return Position()
         tensors, facts = read_tensors(self.path)
-        at = Position(**facts["position"])
+        at = _position(facts, self.path)
         if facts["steps_per_epoch"] != self.steps_per_epoch:
             raise InputError(
                 f"The data has changed: an epoch had {facts['steps_per_epoch']} steps, and now has "
@@ -98,7 +105,7 @@ class Checkpointer:
         values = torch.cat([tensor.detach().flatten() for tensor in tensors if tensor.is_floating_point()])
         if not values.isfinite().all():
             epoch, step = divmod(at.step - 1, self.steps_per_epoch)
-            raise RunError(
+            raise Diverged(
                 f"The loss or the weights became NaN or infinite by step {step + 1} of {self.stage} epoch "
                 f"{epoch + 1}. {self._survivor()} Try runtime.precision=float32, or a new run with a lower "
                 f"{self.stage}.lr or with {self.stage}.grad_clip or {self.stage}.ramp_epochs set."

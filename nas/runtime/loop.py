@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nas.config import StageConfig
 from nas.errors import Paused
+from nas.formats import METRICS
 from nas.progress import clock, progress_bar
 from nas.runtime.checkpoints import Checkpointer, Position
 from nas.runtime.logbook import Logbook
@@ -86,7 +87,7 @@ def run_stage(stage: Stage, session: Session) -> None:
 
 def _metrics(stage: Stage, at: Position, sums: Tensor) -> dict[str, Any]:
     epoch = len(at.history)
-    metrics = {"version": 1, "stage": stage.name, "epoch": epoch, "steps": stage.steps_per_epoch}
+    metrics = METRICS.stamped({"stage": stage.name, "epoch": epoch, "steps": stage.steps_per_epoch})
     metrics |= {"train_seconds": round(at.seconds, 4), "lr": learning_rate(stage.settings, epoch)}
     for prefix, (loss, correct, images) in zip(stage.scored, sums.tolist(), strict=True):
         if images:
@@ -96,7 +97,9 @@ def _metrics(stage: Stage, at: Position, sums: Tensor) -> dict[str, Any]:
 
 def _summary(metrics: dict[str, Any], epochs: int) -> str:
     done = metrics["epoch"] + 1
-    scores = [f"{key.removesuffix('_top1')} {value:.2f}%" for key, value in metrics.items() if key.endswith("_top1")]
+    scores = [
+        f"{split} {metrics[f'{split}_top1']:.2f}%" for split in ("train", "val", "test") if f"{split}_top1" in metrics
+    ]
     parts = [f"loss {metrics['loss']:.4f}", *scores, f"{metrics['train_seconds']:.1f} s"]
     left = clock(metrics["train_seconds"] * (epochs - done))
     return f"{metrics['stage']} {done}/{epochs}: {', '.join(parts)}, {left} left"

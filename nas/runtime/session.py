@@ -2,17 +2,20 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from nas.config import Config, StageConfig, refused_changes
+from nas.config.schema import TORCHVISION
+from nas.data import summary
 from nas.data.batches import Sharing
-from nas.data.catalog import NAMED_SETS, with_stored_choices
-from nas.data.opening import Data, open_data
+from nas.data.catalog import with_stored_choices
+from nas.data.opening import open_data
+from nas.data.prepared import Data
+from nas.data.readers.python import Datasets
 from nas.errors import InputError, RunError
 from nas.run_folder import RunFolder
 from nas.runtime.hardware import choose_device, describe_device, loader_workers, software_versions, tuned_for
@@ -37,7 +40,7 @@ class Session:
 
 @contextmanager
 def open_session(
-    config: Config, folder: RunFolder, check: Callable[[Config, RunFolder], None], datasets: Sequence[Any] | None = None
+    config: Config, folder: RunFolder, check: Callable[[Config, RunFolder], None], datasets: Datasets | None = None
 ) -> Iterator[Session]:
     """`check` may refuse the resolved config, before anything in the folder changes."""
     device = choose_device(config.device)
@@ -55,6 +58,8 @@ def open_session(
             begun = folder.stages_begun()
             requested = _continued(config, folder, begun) if begun else config
             resolved, data = open_data(requested, device, workers, folder.index_file, bool(begun), datasets)
+            if begun:
+                data.check_classes(folder.classes(), folder.path)
             check(resolved, folder)
             _record(folder, resolved, data, ranks)
             return resolved, folder
@@ -80,26 +85,14 @@ def _continued(config: Config, folder: RunFolder, begun: list[str]) -> Config:
 
 
 def _record(folder: RunFolder, config: Config, data: Data, ranks: Ranks) -> None:
-    settings, sizes = config.data, {name: len(split) for name, split in data.splits.items()}
-    root = settings.root and os.path.abspath(os.path.expanduser(settings.root))
-    root = root or (os.path.abspath("data") if settings.name.startswith("cifar") else None)
-    folder.write_config(config.updated({"data.root": root}))
-    folder.write("data.json", {"classes": data.classes, "images": sizes, "notes": data.notes})
+    settings = config.data
+    root = settings.root or ("data" if settings.name.startswith(("cifar", TORCHVISION)) else None)
+    folder.write_config(config.updated({"data.root": root and os.path.abspath(os.path.expanduser(root))}))
+    folder.write("data.json", summary.record(data))
     machine = {**software_versions(data.device), "device": describe_device(data.device), "ranks": ranks.size}
     folder.write("environment.json", folder.read("environment.json") | machine)
-
     log.info(f"Run folder {folder.path}, on {data.device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
-    counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
-    assert settings.image_size and settings.mean and settings.std
-    shape = "×".join(map(str, settings.image_size))
-    log.info(f"Data: {counts} images in {len(data.classes)} classes, {shape} with {settings.channels} channel(s)")
-    if settings.name not in NAMED_SETS:
-        log.info(
-            f"Using mean {list(settings.mean)}, std {list(settings.std)}, the {settings.crop} crop, and the "
-            f"{config.search.stem} stem to search and the {config.model.stem} stem to retrain"
-        )
-    for note in data.notes:
-        log.info(note)
+    summary.announce(config, data)
 
 
 @contextmanager

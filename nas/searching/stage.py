@@ -13,8 +13,7 @@ from torch import Tensor
 
 from nas.config import Config
 from nas.data.batches import Sharing, Stream
-from nas.data.opening import Data
-from nas.files import write_atomically
+from nas.data.prepared import Data
 from nas.genotype import Genotype
 from nas.genotype.cells import KINDS
 from nas.models.supernet import cell_edges
@@ -121,8 +120,8 @@ class SearchStage:
             name: dict(zip(KINDS, tensor.tolist(), strict=True))
             for name, tensor in zip(("alpha", "beta"), architecture.parameters, strict=False)
         }
-        genotype.save(folder.epoch_file(epoch), epoch=epoch, ops=list(self.searcher.ops), **values)
-        write_atomically(folder.genotype_file, folder.epoch_file(chosen_epoch).read_bytes())
+        folder.write_epoch(epoch, genotype, ops=list(self.searcher.ops), **values)
+        folder.choose_epoch(chosen_epoch)
 
     def _curves(self, weights: Tensor) -> dict[str, float]:
         return {

@@ -11,10 +11,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from nas.benchmark.launches import count_launches
+from nas.benchmark.loading import time_loading
 from nas.config import Overrides, load_config
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, RunError, suggest
+from nas.formats import BENCH
 from nas.runtime.hardware import choose_device, describe_device
 from nas.runtime.processes import child_environment, python_module
 from nas.selfcheck import Chooser, Job
@@ -42,6 +44,7 @@ CASES = {
     "retrain_imagenet": Case("pc_darts_circle_imagenet", "train", 16, 128),
     "score_cifar": Case("pc_darts_circle_cifar10", "score", SCORING_BATCH, SCORING_BATCH),
 }
+_LOADING = "loading"  # a case of its own kind
 _IMAGES = {"cifar10": {"train": 50_000, "test": 10_000}, "imagenet": {"train": 1_281_167, "test": 50_000}}
 
 
@@ -56,20 +59,24 @@ def bench(
         raise InputError(f"--steps is {steps}, but must be at least 1.")
     cases = [cases] if isinstance(cases, str) else cases
     for name in cases:
-        if name not in CASES:
-            raise InputError(f"Unknown benchmark case '{name}'. {suggest(name, CASES)}")
-    chosen = {name: CASES[name] for name in cases or CASES}
-    first = next(iter(chosen.values()))
+        if name not in (*CASES, _LOADING):
+            raise InputError(f"Unknown benchmark case '{name}'. {suggest(name, [*CASES, _LOADING])}")
+    chosen = {name: CASES[name] for name in cases or CASES if name in CASES}
+    first = next(iter(chosen.values()), CASES["retrain_imagenet"])
     chooser = Chooser(choose_device(prepare_config(first.recipe, overrides).device))
     jobs = {name: _job(case, overrides, on_card=chooser.device.type == "cuda") for name, case in chosen.items()}
     sides = ["product", "baseline", *["compiled"] * compiled]
-    results = []
+    results, loading = [], {}
+    if not cases or _LOADING in cases:
+        log.info(f"Timing {_LOADING}")
+        imagenet = with_facts(load_config(CASES["retrain_imagenet"].recipe, overrides), NAMED_SETS["imagenet"])
+        loading[_LOADING] = time_loading(imagenet.data, steps)
     for name, job in jobs.items():
         log.info(f"Timing {name}" + ". The first time, torch.compile takes many minutes (see --no-compiled)" * compiled)
         on_card = _launches(_job(chosen[name], overrides, on_card=True))
         results.append({"name": name, **_compare(job, chooser, sides, steps), "on_card": on_card})
     hardware = f"{describe_device(chooser.device)}, torch {torch.__version__}"
-    return {"version": 1, "hardware": hardware, "cases": results}
+    return BENCH.stamped({"hardware": hardware, "cases": results, **loading})
 
 
 def _job(case: Case, overrides: Overrides, on_card: bool) -> Job:

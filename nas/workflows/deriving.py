@@ -7,6 +7,7 @@ import torch
 
 from nas.config import Config, Overrides
 from nas.data.batches import Sharing
+from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.files import PathLike, writing_output
 from nas.genotype import Genotype
@@ -40,10 +41,12 @@ def derive(
     tuning_epochs: int = 5,
     max_skips: int | None = None,
     out: PathLike | None = None,
+    datasets: Datasets | None = None,
 ) -> Genotype:
     """A genotype from a search's α after `epoch` (by default the one that it chose), or by perturbation.
 
     Overrides may set a budget, and the size of the network that it is for. The run is left as it is.
+    A search on data from Python needs the same `datasets` to `perturb`.
     """
     folder = RunFolder.existing(run)
     config, device = stored_config(folder, overrides, free=_LIMITS)
@@ -59,7 +62,9 @@ def derive(
     check_limits(config)
 
     settings, ops = config.search, candidate_ops(config.search)
-    scores = _perturb(folder, config, device, tuning_epochs) if perturb else _from_alpha(folder, config, epoch)
+    scores = (
+        _perturb(folder, config, device, tuning_epochs, datasets) if perturb else _from_alpha(folder, config, epoch)
+    )
     genotype = derive_genotype(scores, ops, settings.nodes, settings.max_skips, Budget.of(config, ops))
     cost = network_cost(config, genotype)
     log.info(f"Retrained, this cell has {cost.parameters:,} parameters and {cost.macs:,} MACs.")
@@ -79,12 +84,14 @@ def _from_alpha(folder: RunFolder, config: Config, epoch: int | None) -> np.ndar
     return op_scores(alpha, beta, config.search.nodes, build_methods(config.search))
 
 
-def _perturb(folder: RunFolder, config: Config, device: torch.device, tuning_epochs: int) -> np.ndarray:
+def _perturb(
+    folder: RunFolder, config: Config, device: torch.device, tuning_epochs: int, datasets: Datasets | None
+) -> np.ndarray:
     checkpoint = folder.checkpoint("search")
     if not is_finished(checkpoint):
         raise InputError(f"--perturb needs the supernet of a finished search, which {folder.path} lacks.")
     with tuned_for(config, device):
-        data = stored_data(folder, config, device)
+        data = stored_data(folder, config, device, datasets)
         data.hold_in_memory(["train"])
         searcher = PerturbedSearcher(config, Chooser(device).compute(Job("search", config)))
         restore(searcher.state(), read_tensors(checkpoint)[0], checkpoint)

@@ -9,6 +9,7 @@ import torch
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, suggest
+from nas.formats import DOCTOR
 from nas.genotype import Genotype
 from nas.runtime.cards import card_count, missing_code
 from nas.runtime.graphs import Replayer
@@ -40,7 +41,7 @@ def doctor(
     settings = prepare_config(config, overrides)
     check_searchable(settings)
     jobs = _jobs(with_data_facts(settings))
-    return {"version": 1, **(_examine(jobs) if compile is None else _compile(jobs, compile))}
+    return DOCTOR.stamped(_examine(jobs) if compile is None else _compile(jobs, compile))
 
 
 def _jobs(config: Config) -> list[Job]:

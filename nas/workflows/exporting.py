@@ -1,6 +1,7 @@
 """`nas export`."""
 
 import json
+import logging
 from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
@@ -11,12 +12,16 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 import nas
+from nas.config import DataConfig
 from nas.data.decoding import CENTRE_SHARE
 from nas.errors import InputError, suggest
 from nas.files import PathLike, write_atomically, writing_output
+from nas.formats import EXPORT
 from nas.models.building import input_shape
 from nas.run_folder import RunFolder, output_file
 from nas.training.stored import load_model, trained_setup
+
+log = logging.getLogger("nas")
 
 
 def export(run: PathLike, format: str | None = None, *, out: PathLike | None = None) -> Path:
@@ -36,6 +41,8 @@ def export(run: PathLike, format: str | None = None, *, out: PathLike | None = N
     if format == "onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("ONNX export needs two more packages: pip install onnx onnxscript")
     network = load_model(run)
+    if folder.config().data.transformed:
+        log.warning("This run's images went through a transform of your own. Apply it before the stored preprocessing.")
     example = torch.zeros(2, *input_shape(folder.config()))  # a batch of 1 would be taken as fixed
     content = _WRITERS[format](network, example, json.dumps(_description(folder)))
     with writing_output():
@@ -45,22 +52,26 @@ def export(run: PathLike, format: str | None = None, *, out: PathLike | None = N
 
 def _description(folder: RunFolder) -> dict[str, Any]:
     config, genotype = trained_setup(folder)
-    data = config.data
+    about = {"nas": nas.__version__, "classes": folder.classes(), "preprocessing": _preprocessing(config.data)}
+    model = config.model.model_dump(exclude={"genotype"})
+    return EXPORT.stamped(about | {"model": model, "genotype": genotype and genotype.to_dict()})
+
+
+def _preprocessing(data: DataConfig) -> dict[str, Any]:
+    """The network's input is (values × scale − mean) / std, so the start of a range is part of the mean."""
+    low, high = (0, 255) if isinstance(data.range, str) else data.range
+    assert data.mean is not None
     return {
-        "version": 1,
-        "nas": nas.__version__,
-        "classes": folder.classes(),
-        "preprocessing": {
-            "centre_crop": CENTRE_SHARE if data.crop == "resized" else None,
-            "image_size": data.image_size,
-            "interpolation": "bilinear",
-            "channels": data.channels,
-            "scale": 1 / 255,
-            "mean": data.mean,
-            "std": data.std,
-        },
-        "model": config.model.model_dump(exclude={"genotype"}),
-        "genotype": genotype and genotype.to_dict(),
+        "centre_crop": CENTRE_SHARE if data.crop == "resized" else None,
+        "image_size": data.image_size,
+        "interpolation": "bilinear",
+        "channels": data.channels,
+        "scale": 1 / (high - low),
+        "mean": [mean + low / (high - low) for mean in data.mean],
+        "std": data.std,
+        "range": data.range,
+        "pages": data.pages,
+        "transformed": bool(data.transformed),
     }
 
 

@@ -18,7 +18,7 @@ from nas.models.building import layout_of, network_cost
 from nas.models.derived import DerivedNetwork
 from nas.models.original_checkpoints import fill_network, read_layout, read_weights
 from nas.models.skeleton import Layout
-from nas.reporting.diagram import render_cells
+from nas.reporting.diagram import try_to_render_cells
 from nas.reporting.page import write_report
 from nas.run_folder import RunFolder
 from nas.runtime.checkpoints import Position, write_checkpoint
@@ -55,7 +55,7 @@ def import_checkpoint(
         state = {WEIGHTS + name: tensor for name, tensor in network.state_dict().items()}
         write_checkpoint(folder.checkpoint("train"), state, Position(finished=True))
         folder.write("result.json", asdict(network_cost(config, cells)) | {"imported_from": path.name})
-        render_cells(cells, folder.path / "cells")
+        try_to_render_cells(cells, folder.path / "cells")
         write_report(folder, folder.path / "report.html")
     log.info(
         f"Imported {layout.cells} cells of {layout.channels} channels, with the {layout.stem} stem and "
@@ -83,7 +83,7 @@ def _config(layout: Layout, overrides: Overrides, path: Path) -> tuple[Config, l
             layout.image_channels,
         )
         name = nearest if fits and not (root and nearest in RELEASES and not cifar_folder(nearest, root)) else "folder"
-    elif name not in ("folder", "imagenet") and NAMED_SETS[name]["classes"] != layout.classes:
+    elif name in NAMED_SETS and name != "imagenet" and NAMED_SETS[name]["classes"] != layout.classes:
         raise InputError(f"{path} has {layout.classes} classes, which {name} has not. Set data.name=folder.")
     config = config.updated({"data.name": name, "data.root": str(root) if root else None})
     config = with_facts(config, NAMED_SETS.get(name, NAMED_SETS[nearest]))

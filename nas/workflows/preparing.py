@@ -10,6 +10,7 @@ import torch
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.opening import open_data
+from nas.data.readers.python import Datasets, given_splits
 from nas.errors import InputError
 from nas.genotype import Genotype, GenotypeSource, load_genotype
 from nas.models.supernet import cell_edges
@@ -32,6 +33,11 @@ def prepare_config(source: ConfigSource, overrides: Overrides) -> Config:
         keys = ", ".join(f"model.{key}" for key in ignored)
         log.warning(f"{keys}: ignored by model.family={config.model.family} with model.kernel={config.model.kernel}.")
     return config
+
+
+def for_datasets(config: Config, datasets: Datasets) -> Config:
+    given_splits(datasets)  # refuses what is none
+    return config.updated({"data.name": "custom", "data.root": None})
 
 
 def with_data_facts(config: Config) -> Config:
@@ -89,7 +95,9 @@ def with_source_model(config: Config, folder: RunFolder | None, genotype_given: 
             raise InputError(f"{config.train.init_from} was trained with another genotype. Remove --genotype.")
         log.info(f"The network's `model` settings are those of {config.train.init_from}.")
     current, stored = config.flat(), source.flat()
-    inputs = [key for key in ("data.image_size", "data.channels", "data.mean", "data.std") if current[key] is None]
+    # Other moments are on a scale that belongs to that run's own data.
+    moments = ("data.mean", "data.std") if source.data.range == "bytes" else ()
+    inputs = [key for key in ("data.image_size", "data.channels", *moments) if current[key] is None]
     return config.updated({key: value for key, value in stored.items() if key in inputs or key.startswith("model.")})
 
 

@@ -3,7 +3,10 @@
 import torch
 
 from nas.config import Config, Overrides, load_config, refused_changes
-from nas.data.opening import Data, open_data
+from nas.data.opening import open_data
+from nas.data.prepared import Data
+from nas.data.readers.python import Datasets
+from nas.data.transforms import check_split
 from nas.errors import InputError
 from nas.plugins import load_plugins
 from nas.run_folder import RunFolder
@@ -23,6 +26,17 @@ def stored_config(folder: RunFolder, overrides: Overrides, free: tuple[str, ...]
     return config, choose_device(config.device)
 
 
-def stored_data(folder: RunFolder, config: Config, device: torch.device) -> Data:
-    index = folder.index_file if folder.index_file.exists() else None
-    return open_data(config, device, loader_workers(config.runtime.workers), index, fixed=True)[1]
+def stored_data(folder: RunFolder, config: Config, device: torch.device, datasets: Datasets | None = None) -> Data:
+    """The run's own data, split as it was. `datasets` are those that it was given."""
+    facts, index = folder.read("data.json"), folder.index_file if folder.index_file.exists() else None
+    if datasets is not None and config.data.name != "custom":
+        raise InputError(f"{folder.path} did not get its data from Python, and finds it itself. Leave out `datasets`.")
+    data = open_data(config, device, loader_workers(config.runtime.workers), index, True, datasets)[1]
+    if not facts.get("unnamed"):
+        data.check_classes(folder.classes(), folder.path)
+    if datasets is not None:
+        if facts.get("fingerprint") not in (None, data.from_python["fingerprint"]):
+            raise InputError(f"`datasets` has other training data than {folder.path} had. Give the same.")
+        for split in data.splits.values():
+            check_split(split, config.data)
+    return data

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,18 @@ from torch import Tensor
 from nas.config import Overrides, refused_changes
 from nas.data.augmentation import to_unit_range
 from nas.data.distortion import rotate, shear
-from nas.data.opening import Data
+from nas.data.prepared import Data
+from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.files import PathLike, Paths, as_paths, write_atomically, write_json, writing_output
+from nas.formats import ROBUSTNESS
 from nas.progress import progress_bar
 from nas.reporting.page import distinct_names
 from nas.reporting.robustness_plot import robustness_plot
 from nas.seeds import derive_seed, uniform_draws
 from nas.significance import mean_and_deviation
 from nas.training.stored import trained_setup
-from nas.workflows.evaluating import TrainedRun
+from nas.workflows.trained_run import TrainedRun
 
 log = logging.getLogger("nas")
 
@@ -30,18 +33,24 @@ _DISTORTIONS = {"rotation": rotate, "shear": shear}
 
 
 def robustness(
-    runs: Paths, overrides: Overrides = (), *, out: PathLike | None = None, repeats: int = 3
+    runs: Paths,
+    overrides: Overrides = (),
+    *,
+    out: PathLike | None = None,
+    repeats: int = 3,
+    datasets: Datasets | None = None,
 ) -> dict[str, Any]:
     """Test error with each image rotated, or sheared, by an angle uniform in [-a, a].
 
     Every run sees the same angles. Runs that differ only in their seed form one group, whose spread is over
     its runs; a lone run's is over the repeats. Writes `robustness.json` and `robustness.png` into `out`.
+    `datasets` is as in `evaluate`.
     """
     paths = as_paths(runs)
     if not paths or repeats < 1:
         raise InputError("Give at least one trained run, and at least one repeat.")
     trained = [TrainedRun(run, overrides) for run in paths]
-    data = [run.test_data() for run in trained]
+    data = [run.test_data(datasets=datasets) for run in trained]
     folder = Path(out).expanduser() if out else trained[0].folder.path if len(paths) == 1 else Path("robustness")
     with writing_output():
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +71,7 @@ def robustness(
         name = own[0] if len(own) == 1 else f"{own[0]} and {len(own) - 1} more seed(s)"
         groups.append({"name": name, "runs": own, "errors": summary})
     by_run = [{"name": name, "errors": table} for name, table in zip(names, errors, strict=True)]
-    result = {"version": 1, "angles": list(ANGLES), "groups": groups, "runs": by_run}
+    result = ROBUSTNESS.stamped({"angles": list(ANGLES), "groups": groups, "runs": by_run})
     write_json(folder / "robustness.json", result)
     write_atomically(folder / "robustness.png", robustness_plot(result))
     log.info(f"Wrote robustness.json and robustness.png in {folder}")
@@ -77,7 +86,8 @@ def _errors(run: TrainedRun, data: Data, repeats: int, advance: Callable[[int], 
         for images, labels in run.batches(data):
             if len(labels):
                 draws = uniform_draws(seed, np.arange(seen, seen + len(labels)), 1)[:, 0]
-                yield (_DISTORTIONS[kind](to_unit_range(images), torch.from_numpy((2 * draws - 1) * angle)), labels)
+                distort = partial(_DISTORTIONS[kind], degrees=torch.from_numpy((2 * draws - 1) * angle))
+                yield run.normalise.on_black(distort, to_unit_range(images)), labels
                 seen += len(labels)
 
     clean = 100 - run.score(run.batches(data)).summary()["top1"]

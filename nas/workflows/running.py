@@ -2,17 +2,20 @@
 
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
 from nas.config import Config, ConfigSource, Overrides
-from nas.errors import InputError, Paused
+from nas.data.readers.python import Datasets
+from nas.errors import Diverged, DrawingFailed, InputError, Paused
 from nas.files import PathLike
 from nas.genotype import Genotype, GenotypeSource, load_genotype
 from nas.genotype.cells import KINDS
 from nas.models.building import network_cost
-from nas.reporting.diagram import draw_cell, render_cells
+from nas.reporting.diagram import draw_cell, try_to_render_cells
+from nas.reporting.flattery import flattery_warning
 from nas.reporting.page import write_report
 from nas.run_folder import RunFolder
 from nas.runtime.checkpoints import is_finished, read_position
@@ -32,6 +35,7 @@ from nas.workflows.children import local_ranks, run_on_ranks
 log = logging.getLogger("nas")
 
 _STAGES = {"run": ("search", "train"), "search": ("search",), "train": ("train",)}
+_TEST_SCORES = ("top1", "top5", "balanced_top1", "macro_f1", "largest_class")
 
 
 def run(
@@ -39,7 +43,7 @@ def run(
     overrides: Overrides = (),
     *,
     out: PathLike | None = None,
-    datasets: Sequence[Any] | None = None,
+    datasets: Datasets | None = None,
 ) -> dict[str, Any]:
     """Search, then retrain the cell found. Returns `result.json`, with the folder's path as `run`.
 
@@ -54,7 +58,7 @@ def search(
     overrides: Overrides = (),
     *,
     out: PathLike | None = None,
-    datasets: Sequence[Any] | None = None,
+    datasets: Datasets | None = None,
 ) -> dict[str, Any]:
     """Search and derive a genotype. See `run`."""
     return _execute("search", config, overrides, out, datasets)
@@ -66,7 +70,7 @@ def train(
     *,
     genotype: GenotypeSource | None = None,
     out: PathLike | None = None,
-    datasets: Sequence[Any] | None = None,
+    datasets: Datasets | None = None,
 ) -> dict[str, Any]:
     """Train a network from scratch, and test it. See `run`."""
     return _execute("train", config, overrides, out, datasets, genotype)
@@ -77,16 +81,14 @@ def _execute(
     source: ConfigSource,
     overrides: Overrides,
     out: PathLike | None,
-    datasets: Sequence[Any] | None,
+    datasets: Datasets | None,
     given: GenotypeSource | None = None,
 ) -> dict[str, Any]:
     stages = _STAGES[command]
     config = preparing.prepare_config(source, overrides)
     folder = RunFolder.named(out, preparing.recipe_name(source))
     if datasets is not None:
-        if not isinstance(datasets, tuple | list) or not 1 <= len(datasets) <= 3:
-            raise InputError("datasets must be a tuple: (train,), (train, test) or (train, test, validation).")
-        config = config.updated({"data.name": "custom", "data.root": None})
+        config = preparing.for_datasets(config, datasets)
     genotype = None
     if "search" in stages:
         preparing.check_searchable(config)
@@ -115,13 +117,26 @@ def _execute(
 
     device = choose_device(config.device)
     check_named_backend(config, device, choose_precision(config.runtime.precision, device))
-    with open_session(config, folder, check, datasets) as session:
+    with open_session(config, folder, check, datasets) as session, _divergence_marked(session):
         chooser = Chooser(session.device, session.ranks)
         if "search" in stages:
             genotype = _search(session, chooser)
         if "train" in stages:
             _train(session, chooser, genotype)
         return session.ranks.from_leader(lambda: _conclude(session, genotype))
+
+
+@contextmanager
+def _divergence_marked(session: Session) -> Iterator[None]:
+    """So that a study can tell a trial that diverged from one that failed, whichever process ran it."""
+    if session.ranks.leads:
+        (session.folder.path / "diverged.json").unlink(missing_ok=True)
+    try:
+        yield
+    except Diverged as error:
+        if session.ranks.leads:
+            session.folder.write("diverged.json", {"message": str(error)})
+        raise
 
 
 def _search(session: Session, chooser: Chooser) -> Genotype:
@@ -161,10 +176,12 @@ def _choose(session: Session, chooser: Chooser, job: Job) -> Compute:
 
 
 def _draw(session: Session, genotype: Genotype) -> None:
-    render_cells(genotype, session.folder.path / "cells")
+    if not try_to_render_cells(genotype, session.folder.path / "cells"):
+        return
     logbook = Logbook(session, "cells", first_epoch=0)
-    for kind in KINDS:
-        logbook.picture(f"cells/{kind}", draw_cell(genotype, kind, "png"), epoch=0)
+    with suppress(DrawingFailed):  # only TensorBoard wants a PNG
+        for kind in KINDS:
+            logbook.picture(f"cells/{kind}", draw_cell(genotype, kind, "png"), epoch=0)
     logbook.close()
 
 
@@ -181,10 +198,11 @@ def _conclude(session: Session, genotype: Genotype | None) -> dict[str, Any]:
         timing[f"{stage}_seconds"] = round(sum(epoch["train_seconds"] for epoch in at.history), 2)
         if stage == "train" and at.finished and at.history:
             last = at.history[-1]
-            result |= {
-                key.removeprefix("test_"): last[key] for key in ("test_top1", "test_top5", "val_top1") if key in last
-            }
+            result |= {key: last[f"test_{key}"] for key in _TEST_SCORES if f"test_{key}" in last}
+            result |= {"val_top1": last["val_top1"]} if "val_top1" in last else {}
     result |= asdict(network_cost(session.config, genotype)) | timing | {"skipped_images": len(skipped)}
+    if warning := flattery_warning(result):
+        log.warning(warning)
     if skipped:
         log.warning(f"{len(skipped)} unreadable image(s) were skipped; result.json names them.")
     folder.write("result.json", result | ({"skipped": sorted(skipped)} if skipped else {}))

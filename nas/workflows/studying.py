@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from nas.config import Config, ConfigSource, Overrides
+from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.files import PathLike
 from nas.genotype import Genotype, GenotypeSource, load_genotype
 from nas.models.supernet import cell_edges
-from nas.reporting.diagram import render_cells
+from nas.reporting.diagram import try_to_render_cells
 from nas.reporting.page import write_report
 from nas.run_folder import STAGES, RunFolder
 from nas.runtime.ranks import launched_ranks
@@ -38,13 +39,15 @@ def study(
     genotypes: Sequence[GenotypeSource] = (),
     names: Sequence[str] = (),
     out: PathLike | None = None,
+    datasets: Datasets | None = None,
 ) -> dict[str, Any]:
     """Search with several seeds, compare the cells with random ones on held-out images, and retrain the best.
 
     With `genotypes`, train each of those with several seeds instead; likewise a hand-designed network.
-    `names` picks from the first of them, when that is a Python file with several. Returns `study.json`.
+    `names` picks from the first of them, when that has several. `datasets` is as in `run`. Returns `study.json`.
     """
     settings = preparing.prepare_config(config, overrides)
+    settings = settings if datasets is None else preparing.for_datasets(settings, datasets)
     if launched_ranks() > 1:
         raise InputError("A study spreads its trials over the local GPUs itself. Start it without torchrun.")
     if settings.train.init_from or settings.train.test_every is None:
@@ -67,8 +70,8 @@ def study(
             preparing.check_limits(resolved)
 
     folder = RunFolder.named(out, f"{preparing.recipe_name(config)}-study")
-    with open_session(settings, folder, check) as session:
-        work = _Study(session.config, folder, compared)
+    with open_session(settings, folder, check, datasets) as session:
+        work = _Study(session.config, folder, compared, datasets)
         if given:
             work.compare(given)
         else:
@@ -86,6 +89,8 @@ def random_genotype(config: Config, seed: int) -> Genotype:
 
 
 def verdict(first: Group, second: Group) -> str:
+    if lost := [group["name"] for group in (first, second) if not group["trials"]]:
+        return f"{first['name']} against {second['name']}: every trial of {' and of '.join(lost)} diverged."
     scores = [[trial["top1"] for trial in group["trials"]] for group in (first, second)]
     gap, p = first["mean"] - second["mean"], welch_p_value(*scores)
     difference = f"{first['name']} against {second['name']}: {gap:+.2f} points"
@@ -96,9 +101,9 @@ def verdict(first: Group, second: Group) -> str:
 
 
 class _Study:
-    def __init__(self, config: Config, folder: RunFolder, compared: list) -> None:
+    def __init__(self, config: Config, folder: RunFolder, compared: list, datasets: Datasets | None) -> None:
         self.config, self.folder = config, folder
-        self.runner = TrialRunner(folder, config)
+        self.runner = TrialRunner(folder, config, datasets)
         self.record: dict[str, Any] = {"groups": [], "verdicts": [], "finished": False, "compared": compared}
 
     def search_and_choose(self) -> None:
@@ -110,7 +115,8 @@ class _Study:
         )
         searches = [self._trial("search", held_out, seed) for seed in seeds]
         self._save()
-        self.runner.run(searches)
+        self._run(searches)
+        searches = [trial for trial in searches if not trial.diverged]
 
         epochs = min(settings.trial_epochs or math.ceil(config.train.epochs / 6), config.train.epochs)
         # The ramp keeps its length: scaled down it would vanish, and a trial would judge who survives the full rate.
@@ -119,19 +125,20 @@ class _Study:
             self._trial("searched", brief, s.config.seed, load_genotype(s.folder.genotype_file)) for s in searches
         ]
         random = [self._trial("random", brief, seed, random_genotype(config, seed)) for seed in seeds]
-        self.runner.run(searched + random)
+        self._run(searched + random)
         groups = [self._group("searched", searched, "validation"), self._group("random", random, "validation")]
-        winner = max(searched + random, key=lambda trial: trial.folder.read("result.json")["val_top1"])
+        scored = [trial for trial in searched + random if not trial.diverged]
+        winner = max(scored, key=lambda trial: trial.folder.read("result.json")["val_top1"])
         search_seconds = round(sum(trial.folder.read("result.json")["search_seconds"] for trial in searches), 2)
         choice = f"The winner on the held-out images is {winner.folder.path.name}."
         self.record |= {"groups": groups, "verdicts": [verdict(*groups), choice], "winner": winner.folder.path.name}
         assert winner.genotype is not None
         winner.genotype.save(self.folder.genotype_file, chosen_from=winner.folder.path.name)
-        render_cells(winner.genotype, self.folder.path / "cells")
+        try_to_render_cells(winner.genotype, self.folder.path / "cells")
         self._save()
 
         finals = self._seeds("winner", winner.genotype)
-        self.runner.run(finals)
+        self._run(finals)
         final = self._group("winner", finals, "test")
         self.record |= {"groups": [*groups, final], "search_seconds": search_seconds}
         self._finish(final)
@@ -142,10 +149,15 @@ class _Study:
             for number, (_, genotype) in enumerate(genotypes, 1)
         ]
         self._save()
-        self.runner.run([trial for group in trials for trial in group])
+        self._run([trial for group in trials for trial in group])
         groups = [self._group(name, group, "test") for (name, _), group in zip(genotypes, trials, strict=True)]
         self.record |= {"groups": groups, "verdicts": [verdict(groups[0], other) for other in groups[1:]]}
         self._finish(groups[0] if len(groups) == 1 else None)
+
+    def _run(self, trials: list[Trial]) -> None:
+        self.runner.run(trials)
+        if diverged := [trial.folder.path.name for trial in trials if trial.diverged]:
+            self.record["diverged"] = self.record.get("diverged", []) + diverged
 
     def _trial(self, role: str, config: Config, seed: int, genotype: Genotype | None = None) -> Trial:
         folder = RunFolder(self.folder.path / "trials" / f"{role}-{seed}")
@@ -159,13 +171,13 @@ class _Study:
 
     def _group(self, name: str, trials: list[Trial], split: str) -> Group:
         rows = []
-        for trial in trials:
+        for trial in (trial for trial in trials if not trial.diverged):
             result = trial.folder.read("result.json")
             row: dict[str, Any] = {"run": f"trials/{trial.folder.path.name}", "seed": trial.config.seed}
             row |= {"top1": result["top1" if split == "test" else "val_top1"]}
             rows.append(row | {key: result[key] for key in ("parameters", "macs", "train_seconds")})
-        mean, deviation = mean_and_deviation([row["top1"] for row in rows])
-        costs = {key: round(fmean(row[key] for row in rows)) for key in ("parameters", "macs")}
+        mean, deviation = mean_and_deviation([row["top1"] for row in rows]) if rows else (None, None)
+        costs = {key: round(fmean(row[key] for row in rows)) if rows else None for key in ("parameters", "macs")}
         epochs = trials[0].config.train.epochs
         return {"name": name, "split": split, "epochs": epochs, "mean": mean, "std": deviation, **costs, "trials": rows}
 
@@ -176,6 +188,8 @@ class _Study:
             result |= {"top1": headline["mean"], "top1_std": headline["std"]}
             result |= {key: headline[key] for key in ("parameters", "macs")}
         self.folder.write("result.json", result)
+        if diverged := self.record.get("diverged"):
+            self.record["verdicts"].append(f"These trials diverged, and are in no mean: {', '.join(diverged)}.")
         self.record["finished"] = True
         self._save()
 

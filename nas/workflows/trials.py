@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from nas.config import Config
-from nas.errors import Paused
+from nas.data.readers.python import Datasets
+from nas.errors import Diverged, Paused
 from nas.genotype import Genotype
 from nas.run_folder import RunFolder
 from nas.runtime.cards import card_count
@@ -26,38 +28,59 @@ class Trial:
     stage: str
     genotype: Genotype | None = None
 
+    @property
+    def diverged(self) -> bool:
+        return bool(self.folder.read("diverged.json"))
+
     def is_done(self) -> bool:
-        return is_finished(self.folder.checkpoint(self.stage)) and bool(self.folder.read("result.json"))
+        has_result = is_finished(self.folder.checkpoint(self.stage)) and bool(self.folder.read("result.json"))
+        return has_result or self.diverged
 
 
 class TrialRunner:
     """The study's pause settings count over all its trials."""
 
-    def __init__(self, folder: RunFolder, config: Config) -> None:
-        self.folder, self.runtime = folder, config.runtime
+    def __init__(self, folder: RunFolder, config: Config, datasets: Datasets | None = None) -> None:
+        self.folder, self.runtime, self.datasets = folder, config.runtime, datasets
         self.started, self.epochs_before = time.monotonic(), self._epochs_done()
         cards = card_count(config.device) if config.device in ("auto", "cuda") else 0
         places = [f"cuda:{card}" for card in range(cards)] or [config.device]
         self.devices = [places[slot % len(places)] for slot in range(config.study.parallel or len(places))]
+        if datasets is not None and len(self.devices) > 1:
+            log.warning("The trials run one at a time, since `datasets` cannot be passed to other processes.")
+            self.devices = self.devices[:1]
 
     def run(self, trials: list[Trial]) -> None:
+        """One that diverges is marked so, and stays so. If all do, the same command tries them again."""
         waiting = [trial for trial in trials if not trial.is_done()]
         try:
             if len(self.devices) > 1:
                 self._side_by_side(waiting)
-                return
-            for trial in waiting:
-                config = self._prepare(trial, self.devices[0])
-                if trial.stage == "train":
-                    running.train(config, genotype=trial.genotype, out=trial.folder.path)
-                else:
-                    running.search(config, out=trial.folder.path)
+            else:
+                for trial in waiting:
+                    self._here(trial)
         except Paused as pause:
             message = f"The study has paused. To go on, run the same command with --out {self.folder.path}."
             raise Paused(message, pause.signal) from None
+        reasons = [trial.folder.read("diverged.json")["message"] for trial in trials if trial.diverged]
+        if trials and len(reasons) == len(trials):
+            for trial in trials:
+                (trial.folder.path / "diverged.json").unlink()
+            raise Diverged(f"Every trial diverged. {reasons[0]}")
+        for trial in (trial for trial in trials if trial.diverged):
+            log.warning(f"The trial {trial.folder.path.name} diverged, and the study goes on without it.")
+
+    def _here(self, trial: Trial) -> None:
+        config = self._prepare(trial, self.devices[0])
+        with suppress(Diverged):
+            if trial.stage == "train":
+                running.train(config, genotype=trial.genotype, out=trial.folder.path, datasets=self.datasets)
+            else:
+                running.search(config, out=trial.folder.path, datasets=self.datasets)
 
     def _side_by_side(self, trials: list[Trial]) -> None:
         waiting, busy, paused = list(trials), dict[int, tuple[Trial, subprocess.Popen]](), False
+        statuses: list[int | None] = []
         with children(len(self.devices)) as group:
             while busy or (waiting and not paused and not group.signal):
                 free = [slot for slot in range(len(self.devices)) if slot not in busy]
@@ -74,8 +97,9 @@ class TrialRunner:
                 for slot, (trial, process) in list(busy.items()):
                     if process.poll() is not None:
                         paused |= not trial.is_done()  # the trials under way still finish
+                        statuses += [] if trial.diverged else [process.returncode]
                         del busy[slot]
-            signal = group.signal or check_exits([process.returncode for process in group.processes], "A trial")
+            signal = group.signal or check_exits(statuses, "A trial")
         if signal or paused:
             raise Paused("", signal)
 

@@ -1,0 +1,145 @@
+"""Telling a folder's splits from its classes, and both from the folders that only wrap them."""
+
+from dataclasses import dataclass, field
+
+from nas.data.readers.names import UNLABELLED, is_container, is_only_a_split, is_usual_split, listed, role, without_role
+from nas.data.readers.tree import TABLE_SUFFIXES, Folder
+from nas.data.sources import SPLITS, Notes
+from nas.errors import InputError
+
+
+@dataclass
+class Part:
+    """One split's images."""
+
+    trail: list[Folder]  # from the split's folder down to the one that holds its classes or loose images
+    classes: list[tuple[str, Folder]] = field(default_factory=list)  # none, where the images are loose
+
+    @property
+    def folder(self) -> Folder:
+        return self.trail[-1]
+
+
+@dataclass
+class Layout:
+    trail: list[Folder]  # from the root down to the folder that holds the splits, or the classes
+    parts: dict[str, Part]  # by split; without split folders, all is "train"
+    notes: Notes  # which hold if the folders give the labels
+    has_split_folders: bool = True
+
+
+def find_layout(top: Folder, known: list[str] | None = None) -> Layout:
+    """With the `known` classes of a trained run, there need be no training split."""
+    trail, notes = [top], Notes()
+    while True:
+        splits, others = _split_folders(trail[-1], notes, known)
+        if splits or not (inner := _wrapped(trail[-1], others, known)):
+            break
+        trail.append(inner)
+    top = trail[-1]
+    if not splits:
+        parts = _splits_within_classes(top, others)
+        return Layout(trail, parts or {"train": Part([top], _named(others))}, notes, bool(parts))
+    if others:
+        notes.warnings.append(f"Left out, as no split is named so: {listed(others)}.")
+    parts = {"train": _part(splits["train"], known)} if "train" in splits else {}
+    known = known or [name for name, _ in parts["train"].classes]
+    parts |= {split: _part(folder, known) for split, folder in splits.items() if split != "train"}
+    return Layout(trail, parts, notes)
+
+
+def _split_folders(top: Folder, notes: Notes, known: list[str] | None) -> tuple[dict[str, Folder], list[Folder]]:
+    """The folders that are splits, and the others that have images."""
+    children = top.children
+    present = {role(child.name) for child in children}
+    children = children + [
+        archive
+        for archive in top.contents.archives
+        if "train" in present and role(archive.name) not in {*present, None} and archive.has_images
+    ]
+    named = [child for child in children if _is_split(child, children) and child.name not in (known or ())]
+    others = [child for child in children if child not in named]
+    training = [child for child in named if role(child.name) == "train"]
+    if any(_has_classes(child) or not others for child in training) or (known and any(map(_has_classes, named))):
+        return _one_for_each(named, others)
+    if nested := [child for child in named if _has_classes(child) and role(child.name) != UNLABELLED]:
+        raise InputError(
+            f"{top} has the split '{nested[0].name}' but no 'train' with class folders. Name the training split so."
+        )
+    # What is left are classes, which may be called train or valid, and perhaps loose images to predict.
+    names = {child.name.lower() for child in children}
+    loose = [child for child in named if child not in training and f"in{child.name.lower()}" not in names]
+    classes = [child for child in children if child not in loose]
+    if loose and (len(classes) > 1 or any(child.children for child in classes)):
+        notes.warnings += [
+            f"{child} is left out, as its images are in no class folders. If it is a class, rename it."
+            for child in loose
+        ]
+        return {}, classes
+    return {}, children
+
+
+def _is_split(folder: Folder, siblings: list[Folder]) -> bool:
+    split = role(folder.name)
+    if split is None or is_only_a_split(folder.name):
+        return split is not None
+    rest = without_role(folder.name)
+    is_paired = any(role(other.name) not in (None, split) and without_role(other.name) == rest for other in siblings)
+    roles = {role(other.name) for other in siblings}
+    return is_paired or (_has_classes(folder) and None not in roles and len(roles) > 1)
+
+
+def _one_for_each(named: list[Folder], others: list[Folder]) -> tuple[dict[str, Folder], list[Folder]]:
+    splits = {}
+    for split in SPLITS:
+        matches = [folder for folder in named if role(folder.name) == split]
+        matches = [folder for folder in matches if is_usual_split(folder.name)] or matches
+        matches = [folder for folder in matches if _has_classes(folder)] or matches
+        if len(matches) > 1:
+            raise InputError(f"Both {matches[0]} and {matches[1]} could be the {split} split. Rename or move one.")
+        if matches:
+            splits[split] = matches[0]
+    return splits, others + [folder for folder in named if folder not in splits.values()]
+
+
+def _has_classes(folder: Folder) -> bool:
+    return bool(_part(folder, None).classes)
+
+
+def _part(folder: Folder, known: list[str] | None) -> Part:
+    trail = [folder]
+    while inner := _wrapped(trail[-1], trail[-1].children, known):
+        trail.append(inner)
+    children = trail[-1].children
+    if len(children) == 1 and children[0].name not in (known or ()):
+        name = children[0].name
+        if is_container(name) or role(name) or name.lower() == "unknown" or trail[-1].contents.images:
+            return Part(trail)
+    return Part(trail, _named(children))
+
+
+def _wrapped(folder: Folder, children: list[Folder], known: list[str] | None) -> Folder | None:
+    """The only folder with images, if it is itself arranged: as unzipping leaves one."""
+    if len(children) != 1 or children[0].name in (known or ()):
+        return None
+    return children[0] if children[0].children or children[0].documents(*TABLE_SUFFIXES[:2]) else None
+
+
+def _splits_within_classes(top: Folder, classes: list[Folder]) -> dict[str, Part]:
+    """As in `cat/train` and `cat/test`."""
+
+    def is_divided(folder: Folder) -> bool:
+        roles = [role(child.name) if is_only_a_split(child.name) else None for child in folder.children]
+        return "train" in roles and set(roles) <= set(SPLITS) and not folder.contents.images
+
+    if not classes or not all(map(is_divided, classes)):
+        return {}
+    parts: dict[str, Part] = {}
+    for folder in classes:
+        for child in folder.children:
+            parts.setdefault(role(child.name) or "", Part([top])).classes.append((folder.name, child))
+    return parts
+
+
+def _named(folders: list[Folder]) -> list[tuple[str, Folder]]:
+    return [(folder.name, folder) for folder in folders]

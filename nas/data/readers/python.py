@@ -1,0 +1,312 @@
+"""Data sets from Python: torch's, Hugging Face's, lists of pairs, and arrays."""
+
+import copy
+import os
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Subset
+
+from nas.config import DataConfig
+from nas.data.pictures import image_suffixes
+from nas.data.readers.columns import column_named, image_rank, names_labels
+from nas.data.readers.labels import check_class_count, flat_labels, plain_label
+from nas.data.readers.names import composed, listed, role
+from nas.data.sources import SPLITS, Notes, Picture, Source, Sources, Unreadable
+from nas.errors import InputError
+from nas.progress import progress_bar
+
+Datasets = Any  # see `given_splits`
+
+_CHECKED = 16  # items, before a data set's own list of labels is believed
+_TITLES = {"train": "training", "validation": "validation", "test": "test"}
+
+
+def given_splits(datasets: Datasets) -> dict[str, Any]:
+    """From one data set, (train, test, validation) or the first of these, or a mapping of splits."""
+    if isinstance(datasets, Mapping):
+        roles = [role(str(name)) for name in datasets]
+        if not roles or not set(roles) <= set(SPLITS) or len(set(roles)) < len(roles):
+            raise InputError(f"datasets has the keys {listed(datasets)}. Give one each of train, validation and test.")
+        given = dict(zip(map(str, roles), datasets.values(), strict=True))
+    elif not isinstance(datasets, tuple | list) or _is_two_arrays(datasets) or _are_items(datasets):
+        given = {"train": datasets}
+    elif 1 <= len(datasets) <= 3:
+        given = dict(zip(("train", "test", "validation"), datasets, strict=False))
+    else:
+        raise InputError("datasets must be a tuple: (train,), (train, test) or (train, test, validation).")
+    return {
+        split: _Arrays(*data) if _is_two_arrays(data) else data for split, data in given.items() if data is not None
+    }
+
+
+def dataset_sources(datasets: Datasets, data: DataConfig) -> Sources:
+    notes, sources = Notes(), {}
+    for split, dataset in given_splits(datasets).items():
+        source = DatasetSource(dataset, _TITLES[split], data)
+        if source.has_labels:
+            sources[split] = source
+        else:
+            notes.warnings.append(f"The {split} data is left out: it has no labels.")
+    if "train" not in sources:
+        raise InputError("datasets has no labelled training data.")
+    classes = _classes(sources)
+    for source in sources.values():
+        source.number_labels(classes)
+    return Sources(classes, dict[str, Source](sources), notes)
+
+
+def scored_dataset(datasets: Datasets, data: DataConfig, classes: list[str]) -> Sources:
+    """Only the most held-out split that has labels, numbered as a run's `classes` are."""
+    given = given_splits(datasets)
+    for split in (split for split in reversed(SPLITS) if split in given):
+        source = DatasetSource(given[split], _TITLES[split] if len(given) > 1 else "given", data)
+        if source.has_labels:
+            source.number_labels(classes)
+            return Sources(classes, {split: source})
+    raise InputError("datasets has no labelled data.")
+
+
+def as_picture(image: Any) -> Picture | None:
+    """None for what is not one."""
+    if isinstance(image, Mapping) and {"bytes", "path"} & image.keys():  # as Hugging Face keeps it undecoded
+        image = image.get("bytes") or image.get("path")
+    if isinstance(image, str | os.PathLike):
+        return Path(image).expanduser()
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    image = np.asarray(image) if isinstance(image, list) else image
+    is_array = isinstance(image, np.ndarray | Tensor) and image.ndim in (2, 3)
+    return image if is_array or isinstance(image, Image.Image) else None
+
+
+class DatasetSource:
+    """A map-style data set of (image, label) pairs, or of dicts."""
+
+    def __init__(self, dataset: Any, title: str, data: DataConfig) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or len(dataset) == 0:
+            raise InputError(f"The {title} data must be a Dataset with a length, and not be empty.")
+        self.dataset, self.title, self.origin = dataset, title, f"the {title} data"
+        self.image_key, self.label_key = self._keys(data)
+        with _seeded(0):
+            self.written = self._read_labels()  # None where an item cannot be read
+        self.labels = np.zeros(0, np.int64)
+
+    @property
+    def has_labels(self) -> bool:
+        return not set(self.written) <= {-1, None}
+
+    @property
+    def class_names(self) -> list[str]:
+        """For labels that are numbers."""
+        dataset = self.dataset
+        while isinstance(dataset, Subset) and not hasattr(dataset, "classes"):
+            dataset = dataset.dataset
+        features = getattr(dataset, "features", None)
+        feature = features.get(self.label_key) if isinstance(features, Mapping) else None
+        names = getattr(dataset, "classes", getattr(feature, "names", None))
+        if getattr(dataset, "target_transform", None) is not None and dataset is not self.dataset:
+            return []
+        return [composed(str(name)) for name in names] if isinstance(names, Sequence | np.ndarray) else []
+
+    def number_labels(self, classes: list[str]) -> None:
+        numbers, own = {name: number for number, name in enumerate(classes)}, self.class_names
+        # Two ImageFolders number their classes alike only if both have all of them.
+        is_by_name = own != classes[: len(own)] and not set(own).isdisjoint(classes)
+        lookup: dict[Any, int] = {None: 0}  # an unreadable item's label is never used
+        for label in set(self.written) - {None}:
+            name = label if isinstance(label, str) else own[label] if is_by_name and label < len(own) else None
+            lookup[label] = label if name is None else numbers.get(name, -1)
+            if not 0 <= lookup[label] < len(classes):
+                raise InputError(
+                    f"The {self.title} data has the label {name or label!r}, which is none of the training data's "
+                    f"classes: {listed(classes)}."
+                )
+        self.labels = np.array([lookup[label] for label in self.written], np.int64)
+
+    def is_transparent(self) -> bool:
+        """Whether all that happens to a file on its way to an item is open to `original`."""
+        dataset = self.dataset
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        with suppress(Unreadable):
+            if isinstance(self.picture(0), Path | bytes):
+                return True
+        return _is_torchvisions(dataset)
+
+    def picture(self, index: int, seed: int = 0) -> Picture:
+        return self._picture(self.dataset, index, seed)
+
+    def original(self, index: int) -> Picture | None:
+        """The item's file, or else its picture before the data set's `transform`. None if neither can be had."""
+        dataset = self.dataset
+        while isinstance(dataset, Subset):
+            index, dataset = dataset.indices[index], dataset.dataset
+        has_files = _is_torchvisions(dataset) and hasattr(dataset, "samples")
+        if has_files and (file := Path(dataset.samples[index][0])).suffix.lower() in image_suffixes():
+            return file
+        if not hasattr(dataset, "transform"):
+            return None
+        try:
+            plain = copy.copy(dataset)
+            plain.transform = plain.transforms = None
+            return self._picture(plain, index, 0)
+        except Exception:  # a user's class may not work without its transform
+            return None
+
+    def name(self, index: int) -> str:
+        return f"{self.title} item {index}"
+
+    def _picture(self, dataset: Any, index: int, seed: int) -> Picture:
+        try:
+            with _seeded(int(seed)):  # the data set may augment its images itself
+                picture = as_picture(dataset[int(index)][self.image_key])
+        except OSError as error:  # as Pillow raises
+            raise Unreadable(str(error)) from None
+        if picture is None:
+            raise InputError(
+                f"Images of {self.origin} must be PIL images, paths, the bytes of image files, or arrays or tensors "
+                "shaped (height, width), (channels, height, width) or (height, width, channels)."
+            )
+        return picture
+
+    def _keys(self, data: DataConfig) -> tuple[Any, Any]:
+        with _seeded(0):
+            item = next((item for index in range(len(self.dataset)) if (item := self._item(index)) is not None), (0, 0))
+        if not isinstance(item, Mapping):
+            if not isinstance(item, tuple | list) or len(item) < 2:
+                raise InputError(f"Each item of {self.origin} must be (image, label), or a dict with both.")
+            return 0, 1
+        names = list(map(str, item))
+        pictures = [name for name in names if as_picture(item[name]) is not None]
+        images = [name for name in pictures if not isinstance(item[name], str) and not names_labels(name)]
+        images = images or [name for name in pictures if image_rank(name) > 1]
+        image = self._key(names, images, data.image_column, "image_column")
+        others = [name for name in names if name != image]
+        return image, self._key(names, list(filter(names_labels, others)) or others, data.label_column, "label_column")
+
+    def _key(self, names: list[str], likely: list[str], wanted: str | None, setting: str) -> str:
+        if wanted is not None:
+            return names[column_named(names, wanted, setting, self.origin)]
+        if len(likely) != 1:
+            what, keys = setting.removesuffix("_column"), listed(map(repr, likely or names))
+            raise InputError(f"In {self.origin}, each of {keys} could be the {what}. Choose one with data.{setting}.")
+        return likely[0]
+
+    def _item(self, index: int) -> Any:
+        try:
+            return self.dataset[index]
+        except OSError:
+            return None
+
+    def _label(self, index: int) -> Any:
+        item = self._item(index)
+        return None if item is None else self._checked(plain_label(item[self.label_key], self.origin))
+
+    def _checked(self, label: Any) -> str | int:
+        if isinstance(label, str) and label.strip():
+            return composed(label.strip())
+        if isinstance(label, str) or not (label >= -1 and label % 1 == 0):
+            raise InputError(f"The labels of {self.origin} must be names, or whole numbers from 0, not {label!r}.")
+        return int(label)
+
+    def _read_labels(self) -> list[Any]:
+        size = len(self.dataset)
+        if (listed_labels := _own_labels(self.dataset, self.label_key)) is not None and len(listed_labels) == size:
+            checked = {index: self._label(index) for index in np.linspace(0, size - 1, _CHECKED).astype(int).tolist()}
+            if all(label in (None, listed_labels[index]) for index, label in checked.items()):
+                return [self._checked(label) for label in listed_labels]
+        labels = []
+        with progress_bar(f"reading the {self.title} labels", size) as advance:
+            for index in range(size):
+                labels.append(self._label(index))
+                advance(1)
+        return labels
+
+
+class _Arrays:
+    def __init__(self, images: Any, labels: Any) -> None:
+        if len(images) != len(labels):
+            raise InputError(f"There are {len(images):,} images, but {len(labels):,} labels. Give one for each.")
+        labels = labels.cpu().double().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+        self.images, self.targets = images, flat_labels(labels, "the arrays").tolist()
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self.images[index], self.targets[index]
+
+
+def _is_two_arrays(data: Any) -> bool:
+    is_pair = isinstance(data, tuple | list) and len(data) == 2
+    return (
+        is_pair and isinstance(data[0], np.ndarray | Tensor) and data[0].ndim in (3, 4) and np.ndim(data[1]) in (1, 2)
+    )
+
+
+def _are_items(data: Sequence[Any]) -> bool:
+    """Whether a list is itself a data set."""
+    first: Any = data[0] if data else None
+    is_pair = isinstance(first, tuple | list) and len(first) == 2 and not _is_two_arrays(first)
+    return isinstance(first, Mapping) or (is_pair and not isinstance(first[0], tuple | list | Mapping))
+
+
+def _own_labels(dataset: Any, key: Any) -> list[Any] | None:
+    """The list that many data sets keep, which spares decoding every image."""
+    if isinstance(dataset, Subset):
+        labels = _own_labels(dataset.dataset, key)
+        return labels and [labels[index] for index in dataset.indices]
+    if getattr(dataset, "target_transform", None) is not None:
+        return None
+    if key in getattr(dataset, "column_names", ()):
+        return list(dataset[key])
+    for name in ("targets", "labels", "_labels", "y", "samples", "_samples"):
+        labels = getattr(dataset, name, None)
+        if isinstance(labels, list | tuple | np.ndarray | Tensor) and len(labels) == len(dataset):
+            try:
+                own = [sample[1] for sample in labels] if name.endswith("samples") else labels
+                return flat_labels(np.asarray(own), "").tolist()
+            except (TypeError, ValueError, LookupError):  # it is something else
+                continue
+    return None
+
+
+def _is_torchvisions(dataset: Any) -> bool:
+    return getattr(type(dataset).__getitem__, "__module__", "").startswith("torchvision.datasets.")
+
+
+def _classes(sources: dict[str, DatasetSource]) -> list[str]:
+    labels = {label for source in sources.values() for label in source.written} - {None}
+    if all(isinstance(label, str) for label in labels):
+        check_class_count(len(labels), "the data")
+        return sorted(labels)
+    if any(isinstance(label, str) for label in labels) or -1 in labels:
+        raise InputError("The labels of the data must be all names, or all whole numbers from 0.")
+    train = sources["train"]
+    names, count = train.class_names, max(labels) + 1
+    check_class_count(count, "the data")
+    if len(names) < count:
+        return list(map(str, range(count)))
+    return names[:count] if isinstance(train.dataset, Subset) and not hasattr(train.dataset, "classes") else names
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,89 @@
+"""What a user's own transform did to their images, and so which other pictures a run can be given."""
+
+from pathlib import Path
+
+import torch
+
+from nas.config import DataConfig
+from nas.data.decoding import Decoder
+from nas.data.pictures import is_file
+from nas.data.readers.python import DatasetSource
+from nas.data.sources import Picture, Unreadable
+from nas.data.splits import Split
+from nas.data.survey import Look, look_at, sample_looks
+from nas.errors import InputError
+from nas.seeds import permutation
+
+_SAMPLED = 16
+_ROUNDING = 0.05  # of an image's own deviation; two libraries' resizing differs by less
+
+
+def was_transformed(source: DatasetSource, data: DataConfig) -> bool:
+    """By comparing items with the pictures that they were made from. Without those, by their values."""
+    looks = sample_looks(Split.whole(source), data, _SAMPLED)
+    for index, look in looks.items():
+        original = source.original(index)
+        if original is not None and _differs(source.picture(index, index), original, look, data):
+            return True
+        is_compared = isinstance(original, Path) or (original is not None and source.is_transparent())
+        if not is_compared and look.is_float_array and not look.is_bytes_scaled:
+            return True
+    return False
+
+
+def _differs(item: Picture, original: Picture, look: Look, data: DataConfig) -> bool:
+    shape = look.shape if len(look.shape) == 3 else (1, *look.shape)
+    is_last = look.form in ("array", "tensor") and (data.channel_axis == "last" or shape[2] <= 4 < shape[0])
+    channels, height, width = (shape[2], *shape[:2]) if is_last else shape
+    decode = Decoder((height, width), channels, "pad", (0, 1), channel_axis="last" if is_last else "first")
+    try:
+        ours, theirs = decode(original), decode(item)
+    except Unreadable:
+        return True
+    return bool((ours - theirs).abs().mean() > _ROUNDING * ours.std(correction=0) + 1 / 510)
+
+
+def check_kind(picture: Picture, name: str, data: DataConfig) -> None:
+    """Refuses a picture that is not of the kind that the run is trained on."""
+    if is_file(picture):
+        if data.transformed:
+            raise InputError(
+                f"{name} is a file, but this run's images came from Python through a transform of your own, which "
+                "nas cannot repeat on files. From Python, give images that went through the same transform: "
+                "nas.evaluate(run, datasets=...) or nas.predict(run, tensors)."
+            )
+        return
+    try:
+        look = look_at(picture)
+    except Unreadable:
+        return  # it is named when it is read
+    if data.transformed and data.range == (0, 1) and not look.is_float_array:
+        raise InputError(
+            f"{name} holds {look.values}, but this run's images are floats, on a scale that your own transform "
+            "chose. Put it through the same transform."
+        )
+    if not data.transformed and data.range == "bytes" and look.is_rescaled:
+        raise InputError(
+            f"{name} holds floats from {look.low:.4g} to {look.high:.4g}, but this run's images are bytes, or floats "
+            "from 0 to 1. Give it as those, and do not normalise it: the run does that."
+        )
+
+
+def check_split(split: Split, data: DataConfig) -> None:
+    for index in split.indices[permutation(0, len(split))[:_SAMPLED]]:
+        try:
+            check_kind(split.source.picture(index), split.source.name(index), data)
+        except Unreadable:
+            continue
+
+
+def scale_warning(normalised: torch.Tensor, is_sample: bool = True) -> str | None:
+    """The training images have mean 0 and deviation 1. A few, or those of one class, may be far from that."""
+    mean, deviation = normalised.mean().item(), normalised.std().item()
+    is_many = is_sample and len(normalised) >= _SAMPLED
+    if abs(mean) < (3 if is_many else 20) and (not is_many or 1 / 3 < deviation < 3):
+        return None
+    return (
+        f"These images are unlike the training images: normalised, they have mean {mean:.3g} and deviation "
+        f"{deviation:.3g}, not 0 and 1. Check that they have the same depth, and went through the same transform."
+    )

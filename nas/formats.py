@@ -1,0 +1,79 @@
+"""Every stored format, with its own version and the migrations that bring older files up to it."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nas.errors import InputError
+
+Content = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    """To change a format, append a migration. The first takes version 1 to 2, and none is ever removed."""
+
+    migrations: list[Callable[[Content], Content]] = field(default_factory=list)
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def stamped(self, content: Mapping[str, Any]) -> Content:
+        return {"version": self.version} | {key: value for key, value in content.items() if key != "version"}
+
+    def upgraded(self, content: Mapping[str, Any], origin: object) -> Content:
+        """`content` as this release would have written it. Without a version, it is taken to have the first."""
+        version = content.get("version", 1)
+        if type(version) is not int or version < 1:
+            raise InputError(f"{origin} has the version {reprlib.repr(version)}, which is no format version.")
+        if version > self.version:
+            shown = version if version < 10**9 else "over a billion"
+            raise InputError(
+                f"{origin} has format version {shown}, and this release reads up to {self.version}. Upgrade nas."
+            )
+        for migrate in self.migrations[version - 1 :]:
+            content = migrate(dict(content))
+        return self.stamped(content)
+
+
+def _keep_reading_bytes(config: Content) -> Content:
+    """Version 1 read each file's first page, as bytes. A run's weights and its mean depend on that."""
+    data = config.get("data")
+    chosen = ("image_size", "classes", "channels", "mean", "std", "padding")
+    if "version" not in config or not isinstance(data, dict) or any(data.get(key) is None for key in chosen):
+        return config  # not a run's, so nothing depends on it yet
+    # No picture of values from 0 to 1 has such moments. A deviation of 1 stood for a constant channel.
+    try:
+        moments = zip(data["mean"], data["std"], strict=False) if data.get("name") == "custom" else ()
+        transformed = any(not 0 <= mean <= 1 or 0.5 < std != 1 for mean, std in moments)
+    except TypeError:
+        return config  # the schema will name the value
+    released: Content = {"range": [0, 1] if transformed else "bytes", "pages": "first", "channel_axis": "first"}
+    released["transformed"] = transformed
+    return config | {"data": released | data}
+
+
+def _without_notes(listing: Content) -> Content:
+    """Version 1 listed class folders alone. Its stamp never matches, so only a run that has begun keeps it."""
+    return listing | {"notes": {}, "visited": []}
+
+
+CONFIG = Format([_keep_reading_bytes])
+GENOTYPE = Format()
+EPOCH = Format()  # α and β after a search epoch, beside a genotype of `genotype_version`
+METRICS = Format()  # one line
+RESULT = Format()
+DATA = Format()
+ENVIRONMENT = Format()
+STUDY = Format()
+DIVERGED = Format()
+CHECKPOINT = Format()  # these two reach a migration as their header, with their `tensors` added
+LISTING = Format([_without_notes])
+
+# Written for others to read, and never read back.
+EXPORT = Format()
+ROBUSTNESS = Format()
+BENCH = Format()
+DOCTOR = Format()
