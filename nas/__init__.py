@@ -14,8 +14,8 @@ _EXPORTS = {
         *("CircularConv2d", "IntegratedConv2d", "OptimalSeparableConv2d", "OptimalSeparableLinear"),
         *("convert_convolutions", "fold_convolutions"),
     ),
-    "searching.method": ("Method", "SearchEpoch", "register_method"),
-    "space": ("OpContext", "register_op"),
+    "searching.oneshot.method": ("Method", "SearchEpoch", "register_method"),
+    "ops": ("OpContext", "register_op"),
     "training.stored": ("load_model",),
     "workflows.benchmarking": ("bench",),
     "workflows.costing": ("cost",),
@@ -45,8 +45,8 @@ if TYPE_CHECKING:
         convert_convolutions,
         fold_convolutions,
     )
-    from nas.searching.method import Method, SearchEpoch, register_method
-    from nas.space import OpContext, register_op
+    from nas.ops import OpContext, register_op
+    from nas.searching.oneshot.method import Method, SearchEpoch, register_method
     from nas.training.stored import load_model
     from nas.workflows.benchmarking import bench
     from nas.workflows.costing import cost

@@ -15,13 +15,13 @@ import torch
 from PIL import Image
 
 import nas
+from nas.common.tensor_files import read_tensors
 from nas.data.batches import Batch, Piece
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.engine.dispatch import PLAIN, Recomputing
-from nas.models.skeleton import plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.weights import with_gaps
-from nas.tensor_files import read_tensors
+from nas.spaces.darts.skeleton import plain_engine
 
 ROOT = Path(__file__).parents[1]
 CPU = Compute(torch.device("cpu"), backend="cpp")

@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 from torchvision import transforms
 
 import nas
+from nas.common.seeds import uniform_draws
 from nas.config import DataConfig
 from nas.data.augmentation import DRAWS, Augmentation, Normalisation, jitter_colors
 from nas.data.batches import Sharing, Stream, evaluation_batches
@@ -20,7 +21,6 @@ from nas.data.decoding import CROP_DRAWS, Decoder
 from nas.data.opening import open_data
 from nas.data.sources import ArraySource
 from nas.data.splits import Split
-from nas.seeds import uniform_draws
 
 
 def split_of(counts):

@@ -6,11 +6,11 @@ import torch
 from support import CPU, TINY, random_batch, resolved
 
 import nas
-from nas.models.supernet import cell_edges
+from nas.ops import SPACES
 from nas.searching.budget import Budget, ExpectedCost
 from nas.searching.derivation import derive_genotype, op_scores
-from nas.searching.searcher import Searcher
-from nas.space import SPACES
+from nas.searching.oneshot.searcher import Searcher
+from nas.spaces.darts.supernet import cell_edges
 
 OPS = SPACES["full"]
 

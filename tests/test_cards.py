@@ -11,12 +11,12 @@ import nas
 from nas.config import StageConfig, recipe_names
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.layers.blocks import AveragePool
-from nas.models.skeleton import plain_engine
 from nas.runtime import cards, precision
 from nas.runtime.hardware import choose_device
 from nas.runtime.precision import LossScale, choose_precision
 from nas.runtime.weights import FlatWeights
-from nas.searching.searcher import Searcher
+from nas.searching.oneshot.searcher import Searcher
+from nas.spaces.darts.skeleton import plain_engine
 from nas.training.trainer import Trainer
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]

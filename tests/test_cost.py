@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from nas.costs.counting import Cost, count_cost
 from nas.layers import CircularConv2d, IntegratedConv2d, OptimalSeparableConv2d
-from nas.models.cost import Cost, count_cost
 
 
 class Network(nn.Module):

@@ -20,13 +20,13 @@ from nas.engine.backends.cpp import library
 from nas.engine.backends.cpp.graph import Graph
 from nas.engine.backends.cpp.library import kernels, obstacle
 from nas.engine.backends.cpp.program import Program
-from nas.engine.plan import Branch, Factors, Sink, State
 from nas.layers.blocks import DepthwiseSeparable, ReluConvNorm
-from nas.models.derived import DerivedNetwork
-from nas.models.skeleton import Layout, plain_engine
-from nas.models.supernet import CellMixing, CellSpace, Mixing, Supernet
-from nas.space import SPACES, OpContext, build_op, op_names, op_structure, registry
-from nas.space.structure import depthwise_separable, pointwise
+from nas.ops import SPACES, OpContext, build_op, op_names, op_structure, registry
+from nas.ops.plan import Branch, Factors, Sink, State
+from nas.ops.structure import depthwise_separable, pointwise
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.skeleton import Dimensions, plain_engine
+from nas.spaces.darts.supernet import CellMixing, CellSpace, Mixing, Supernet
 
 UNSTRUCTURED = ("across", "down", "forgets_stride", "conv_7x1_1x7")
 COMPILED = [name for name in op_names() if name not in ("none", *UNSTRUCTURED)]
@@ -166,7 +166,7 @@ def test_variance_is_accurate_when_the_mean_is_large():
 @pytest.mark.parametrize("genotype", ["amoebanet", "nasnet", "o_darts", "pc_darts_circle_cifar10"])
 @pytest.mark.parametrize(("images", "stem"), [(1, "small"), (5, "large")])
 def test_evaluation_uses_the_running_statistics_and_updates_nothing(genotype, images, stem):
-    network = with_random_norms(DerivedNetwork(Layout(14, 4, stem, 3), nas.load_genotype(genotype))).double().eval()
+    network = with_random_norms(DerivedNetwork(Dimensions(14, 4, stem, 3), nas.load_genotype(genotype))).double().eval()
     x = torch.randn(images, 3, 37, 26).double().to(memory_format=torch.channels_last)
     before = copy.deepcopy(network.state_dict())
     with torch.no_grad(), using_threads(2):
@@ -175,7 +175,9 @@ def test_evaluation_uses_the_running_statistics_and_updates_nothing(genotype, im
 
 
 def test_a_supernet_in_evaluation_mode_uses_the_batchs_statistics():
-    network = Supernet(Layout(4, 3, "small", 3), CellSpace(SPACES["darts"], nodes=2, channel_divisor=2)).double().eval()
+    network = (
+        Supernet(Dimensions(4, 3, "small", 3), CellSpace(SPACES["darts"], nodes=2, channel_divisor=2)).double().eval()
+    )
     x, mixing = torch.randn(3, 3, 9, 8).double(), Mixing(*map(CellMixing, torch.rand(2, 5, 8).double()))
     with torch.no_grad():
         assert distance(network(x, mixing, cpp_engine()), network(x, mixing)) < 1e-10
@@ -184,7 +186,7 @@ def test_a_supernet_in_evaluation_mode_uses_the_batchs_statistics():
 @pytest.mark.parametrize("trained", ["", "norm.bias", "depthwise", "pointwise", "cells.1.ops.3"])
 def test_any_part_can_be_trained_while_the_rest_is_frozen(trained):
     network = with_random_norms(
-        DerivedNetwork(Layout(5, 3, "small", 3), nas.load_genotype("pc_darts_circle_cifar10"))
+        DerivedNetwork(Dimensions(5, 3, "small", 3), nas.load_genotype("pc_darts_circle_cifar10"))
     ).double()
     network.cells[1].pre1.norm.eval()
     wanted = [
@@ -209,14 +211,14 @@ def test_a_users_op_may_work_in_place(monkeypatch):
 
     monkeypatch.setitem(registry._OPS, "in_place", in_place)
     edges = [("in_place", 0), ("dil_conv_3x3", 1)]
-    network = DerivedNetwork(Layout(4, 3, "small", 3), nas.Genotype(edges, [2], edges, [2])).double()
+    network = DerivedNetwork(Dimensions(4, 3, "small", 3), nas.Genotype(edges, [2], edges, [2])).double()
     x, wanted = torch.randn(3, 3, 8, 8).double(), list(network.parameters())
     ours, theirs = (network(x, engine).square().sum() for engine in (cpp_engine(), plain_engine))
     torch.testing.assert_close(torch.autograd.grad(ours, wanted), torch.autograd.grad(theirs, wanted))
 
 
 def test_under_the_callers_autocast_pytorch_stands_in():
-    network = DerivedNetwork(Layout(4, 3, "small", 3), nas.load_genotype("darts_v2")).eval()
+    network = DerivedNetwork(Dimensions(4, 3, "small", 3), nas.load_genotype("darts_v2")).eval()
     x, engine = torch.randn(2, 3, 8, 8), FusedEngine("cpp")
     with torch.no_grad(), torch.autocast("cpu"):
         assert distance(network(x, engine), network(x)) < 0.1

@@ -19,12 +19,12 @@ import nas
 from nas.benchmark.sides import OperatorCounter, rival
 from nas.engine import PLAIN, build_engine
 from nas.engine.backends.cpp.library import kernels
-from nas.models.derived import DerivedNetwork
-from nas.models.skeleton import Layout
+from nas.ops import SPACES, OpContext, build_op, op_names
 from nas.runtime.compute import Compute
-from nas.searching.searcher import Searcher
+from nas.searching.oneshot.searcher import Searcher
 from nas.selfcheck import Chooser, Job
-from nas.space import SPACES, OpContext, build_op, op_names
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.skeleton import Dimensions
 from nas.training.trainer import Trainer
 
 BUILT_IN = [name for name in op_names() if name not in ("across", "down", "forgets_stride")]
@@ -87,7 +87,7 @@ def test_engines_agree_exactly(changes):
 @pytest.mark.parametrize("genotype", ["amoebanet", "nasnet", "o_darts", "pc_darts_circle_cifar10"])
 @pytest.mark.parametrize("backend", ["cpp", "torch"])
 def test_engines_agree_on_derived_networks_with_drop_path(genotype, backend):
-    network = DerivedNetwork(Layout(11, 4, "small", 3), nas.load_genotype(genotype), auxiliary=True).double()
+    network = DerivedNetwork(Dimensions(11, 4, "small", 3), nas.load_genotype(genotype), auxiliary=True).double()
     x, results = torch.randn(5, 3, 13, 10).double(), []
     for name, twin in ((PLAIN, copy.deepcopy(network)), (backend, network)):
         engine = build_engine(name)

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, TINY, make_images, metrics
 
 import nas
-from nas import formats
+from nas.common import formats
 
 READ_BACK = (
     "CONFIG",

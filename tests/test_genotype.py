@@ -8,9 +8,9 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from nas import limits
+from nas.common import limits
+from nas.common.files import shipped
 from nas.errors import InputError
-from nas.files import shipped
 from nas.genotype import Genotype, load_genotype, shipped_genotypes
 
 CELL = [["sep_conv_3x3", 0], ["skip_connect", 1], ["max_pool_3x3", 2], ["sep_conv_3x3", 0]]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nas import limits
+from nas.common import limits
 from nas.errors import InputError
 from nas.genotype import Genotype, load_genotype
 

@@ -22,7 +22,7 @@ import nas
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import choose_device
 from nas.runtime.precision import choose_precision, full_float32
-from nas.searching.searcher import Searcher
+from nas.searching.oneshot.searcher import Searcher
 from nas.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu

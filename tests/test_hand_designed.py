@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from nas.costs.counting import Cost, count_cost
 from nas.errors import InputError
 from nas.layers import KINDS, CircularConv2d, ConvFactory, initialise_convolutions
-from nas.models.cost import Cost, count_cost
 from nas.models.densenet import DenseNet
 from nas.models.resnet import BasicBlock, CifarResNet, imagenet_resnet
 from nas.models.wide_resnet import WideResNet

@@ -8,12 +8,12 @@ import user_ops  # noqa: F401
 from support import CPU, ROOT, TINY, assert_same_bits, distance, metrics, random_batch, resolved
 
 import nas
-from nas.models.supernet import CellMixing, Mixing
-from nas.searching.advice import collapse_warning
-from nas.searching.eigenvalue import largest_eigenvalue
-from nas.searching.later_methods import HessianWatch
-from nas.searching.perturbation import PerturbedSearcher
-from nas.searching.searcher import Searcher
+from nas.searching.oneshot.against_collapse import HessianWatch
+from nas.searching.oneshot.eigenvalue import largest_eigenvalue
+from nas.searching.oneshot.perturbation import PerturbedSearcher
+from nas.searching.oneshot.searcher import Searcher
+from nas.spaces.darts.advice import collapse_warning
+from nas.spaces.darts.supernet import CellMixing, Mixing
 
 SMALL = ("search.nodes=1", "search.channels=4", "data.image_size=8", "search.space=[none, skip_connect, dil_conv_3x3]")
 

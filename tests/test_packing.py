@@ -10,10 +10,10 @@ from PIL import Image
 from support import CPU, NAS, assert_same_bits, make_images
 
 import nas
+from nas.common.seeds import uniform_draws
 from nas.data import packing
 from nas.data.decoding import CROP_DRAWS, Decoder
 from nas.data.opening import open_data
-from nas.seeds import uniform_draws
 
 COUNTS = {"train/cat": 9, "train/dog": 8, "test/cat": 3, "test/dog": 2}
 

@@ -45,7 +45,7 @@ import json, sys, weakref
 import torch
 import torch.distributed as dist
 import nas
-from nas.searching.searcher import Searcher
+from nas.searching.oneshot.searcher import Searcher
 
 def step_and_compare(self, *arguments, step=Searcher.step):
     scores = step(self, *arguments)

@@ -6,7 +6,7 @@ from support import CPU, random_batch, reference
 import nas
 from nas.config import recipe_names
 from nas.data.catalog import NAMED_SETS, with_facts
-from nas.searching.searcher import Searcher
+from nas.searching.oneshot.searcher import Searcher
 from nas.training.trainer import Trainer
 
 # Parameters and MACs. A recipe without a genotype takes DARTS V2, and `folder` CIFAR-10's shape.

@@ -19,9 +19,9 @@ from torch import nn
 
 import nas
 from nas.engine import build_engine
-from nas.models.derived import DerivedNetwork
-from nas.models.skeleton import Layout
-from nas.searching.searcher import Searcher
+from nas.searching.oneshot.searcher import Searcher
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.skeleton import Dimensions
 
 SUPERNETS = ["supernet_darts", "supernet_pc_darts", "supernet_pc_darts_circle", "supernet_pc_darts_large_stem"]
 STEPS = [(name, key) for name in SUPERNETS for key in reference(name) if key.endswith("_steps")]
@@ -128,7 +128,7 @@ def test_a_whole_search_step_on_the_triton_kernels(monkeypatch):
 def test_derived_network(name, engine):
     expected = reference(name)
     setup = expected["setup"]
-    layout = Layout(setup["channels"], setup["cells"], setup["stem"], setup["classes"], 3, setup["circular_layout"])
+    layout = Dimensions(setup["channels"], setup["cells"], setup["stem"], setup["classes"], 3, setup["circular_layout"])
     network = DerivedNetwork(layout, nas.load_genotype(setup["genotype"]), auxiliary=True).double()
     fill_skeleton(network)
     fill(network.auxiliary, "auxiliary")

@@ -12,11 +12,11 @@ from torch.utils.data import TensorDataset
 
 import nas
 from nas.config import StageConfig
+from nas.ops import SPACES
 from nas.runtime.schedule import learning_rate
-from nas.searching.advice import twin_warnings
 from nas.searching.derivation import derive_genotype, op_scores
-from nas.searching.searcher import Searcher
-from nas.space import SPACES
+from nas.searching.oneshot.searcher import Searcher
+from nas.spaces.darts.advice import twin_warnings
 
 
 def small_searcher(*changes, backend="cpp"):

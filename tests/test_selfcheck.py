@@ -11,14 +11,14 @@ from support import CPU, NAS, ROOT, TINY, assert_same_bits, environment, needs_i
 from torch import nn
 
 import nas
-from nas import plugins
+from nas.common import plugins
 from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS
+from nas.ops import registry
 from nas.runtime.graphs import Replayer
 from nas.selfcheck import Chooser, Job, choosing, verdicts, worker
 from nas.selfcheck.agreement import disagreement
 from nas.selfcheck.verdicts import Check, Verdict
-from nas.space import registry
 
 SMALL = (*TINY, "search.nodes=1", "search.space=[skip_connect, dil_conv_3x3]", "data.image_size=8", "search.epochs=1")
 SEARCH = Job("search", resolved("quickstart", *SMALL))

@@ -6,7 +6,7 @@ import pytest
 from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
 
 import nas
-from nas.significance import welch_p_value
+from nas.common.significance import welch_p_value
 from nas.workflows import running
 from nas.workflows.studying import random_genotype, verdict
 

@@ -11,7 +11,7 @@ from PIL import Image
 from support import CPU, make_images
 
 import nas
-from nas import limits
+from nas.common import limits
 from nas.data.opening import open_data
 
 LABELS = {f"{number:03}": "cat" if number % 3 else "dög" for number in range(30)}

@@ -7,8 +7,8 @@ from support import CPU, distance, random_batch, resolved, without_gaps
 import nas
 from nas.benchmark.baseline import TextbookSearch, TextbookTraining
 from nas.data.batches import Batch, Piece
-from nas.models.derived import AuxiliaryHead
-from nas.searching.searcher import Searcher
+from nas.searching.oneshot.searcher import Searcher
+from nas.spaces.darts.derived import AuxiliaryHead
 from nas.training.trainer import Trainer
 
 GENOTYPE = nas.load_genotype("pc_darts_circle_cifar10")

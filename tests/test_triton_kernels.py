@@ -12,11 +12,11 @@ from torch import nn
 import nas
 from nas.engine import build_engine
 from nas.engine.backends.triton.tiles import as_on_card
-from nas.models.derived import DerivedCell
-from nas.models.skeleton import Slot, plain_engine
-from nas.models.supernet import CellMixing, CellSpace, SearchCell
+from nas.ops import SPACES, OpContext
 from nas.runtime.precision import full_float32
-from nas.space import SPACES, OpContext
+from nas.spaces.darts.derived import DerivedCell
+from nas.spaces.darts.skeleton import Slot, plain_engine
+from nas.spaces.darts.supernet import CellMixing, CellSpace, SearchCell
 
 triton = pytest.importorskip("triton")
 tl = triton.language

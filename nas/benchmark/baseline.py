@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from nas.config import Config, StageConfig
 from nas.genotype import Genotype
 from nas.models.building import layout_of
-from nas.models.derived import DerivedNetwork
-from nas.models.supernet import CellMixing, CellSpace, Mixing, Supernet, cell_edges
-from nas.searching.architecture import edge_softmax
-from nas.searching.searcher import candidate_ops
+from nas.searching.oneshot.architecture import edge_softmax
+from nas.searching.oneshot.searcher import candidate_ops
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.supernet import CellMixing, CellSpace, Mixing, Supernet, cell_edges
 
 Pair = tuple[Tensor, Tensor]  # images and labels
 

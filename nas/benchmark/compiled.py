@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from nas.benchmark.baseline import Pair, TextbookSearch
 from nas.config import Config
-from nas.models.skeleton import CellNetwork
-from nas.models.supernet import MixedOp, SearchCell
 from nas.runtime.gradients import frozen
+from nas.spaces.darts.skeleton import CellNetwork
+from nas.spaces.darts.supernet import MixedOp, SearchCell
 
 
 def compile_network(network: CellNetwork) -> None:

@@ -10,9 +10,9 @@ from nas.benchmark.baseline import TextbookSearch, TextbookTraining
 from nas.benchmark.compiled import CompiledSearch, compile_network
 from nas.layers import fold_convolutions
 from nas.models.building import build_network, input_shape
-from nas.models.skeleton import CellNetwork, plain_engine
 from nas.runtime.compute import Compute
 from nas.selfcheck.jobs import Halves, Job
+from nas.spaces.darts.skeleton import CellNetwork, plain_engine
 from nas.training.scoring import classifier
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nas.benchmark.sides import OperatorCounter, rival
-from nas.plugins import load_plugins
+from nas.common.plugins import load_plugins
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, synchronise, tuned_for

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 import nas
-from nas.plugins import load_plugins
+from nas.common.plugins import load_plugins
 
 
 class _BareFlags:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from nas import limits
+from nas.common import limits
 
 
 class Section(BaseModel):

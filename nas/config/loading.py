@@ -9,12 +9,12 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from nas import limits
+from nas.common import limits
+from nas.common.files import read_text, shipped
+from nas.common.formats import CONFIG
+from nas.common.yaml_text import KeyPath, parse_yaml
 from nas.config.schema import FROM_DATA, Config
 from nas.errors import InputError, suggest
-from nas.files import read_text, shipped
-from nas.formats import CONFIG
-from nas.yaml_text import KeyPath, parse_yaml
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Iterable[str] | Mapping[str, Any]

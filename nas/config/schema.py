@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from nas import limits
+from nas.common import limits
+from nas.common.formats import CONFIG
 from nas.config.fields import (
     Cells,
     Count,
@@ -20,7 +21,6 @@ from nas.config.fields import (
     Whole,
     Width,
 )
-from nas.formats import CONFIG
 
 Stem = Literal["auto", "small", "medium", "large"]
 Engine = Literal["fused", "plain"]

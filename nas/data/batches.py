@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from nas.common.seeds import derive_seed, permutation, uniform_draws
 from nas.data.augmentation import DRAWS, Augmentation
 from nas.data.loading import Job
 from nas.data.prepared import Data
 from nas.data.splits import Split
 from nas.errors import InputError, RunError
-from nas.seeds import derive_seed, permutation, uniform_draws
 
 
 class Piece(NamedTuple):

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from nas.common.files import cache_folder
 from nas.config import DataConfig
 from nas.data.sources import Unreadable
 from nas.errors import InputError
-from nas.files import cache_folder
 
 _VERSION = 1  # of the layout: the strings, the offsets of their starts and of the last one's end, and their count
 

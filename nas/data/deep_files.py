@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from nas import limits
+from nas.common import limits
 from nas.data.sources import Unreadable
 
 _GREY, _INVERTED_GREY, _RGB, _PALETTE = 1, 0, 2, 3  # TIFF's photometric interpretations

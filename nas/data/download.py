@@ -16,7 +16,7 @@ from urllib.error import HTTPError, URLError
 import tenacity
 from filelock import FileLock, Timeout
 
-from nas.progress import progress_bar
+from nas.common.progress import progress_bar
 
 log = logging.getLogger("nas")
 

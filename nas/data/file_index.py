@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from nas.common.formats import LISTING
+from nas.common.tensor_files import read_tensors, write_tensors
 from nas.config import DataConfig
 from nas.data.blobs import file_stamp
 from nas.data.readers.root import base_of, read_root
 from nas.data.sources import SPLITS, FileSource, Notes, Source, Sources
 from nas.errors import InputError
-from nas.formats import LISTING
-from nas.tensor_files import read_tensors, write_tensors
 
 _ARRAYS = {"paths": "paths", "ends": "ends", "classes": "labels", "members": "members"}  # as stored, and as held
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from nas.common.seeds import derive_seed, uniform_draws
 from nas.data.augmentation import alike
 from nas.data.decoding import CROP_DRAWS, Decoder
 from nas.data.sources import ArraySource, Unreadable
 from nas.data.splits import Split
 from nas.data.transfer import to_device
-from nas.seeds import derive_seed, uniform_draws
 
 _SUBSTITUTES_TRIED = 1000
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nas.common.seeds import derive_seed
 from nas.config import Config, DataConfig
 from nas.config.schema import TORCHVISION
 from nas.data.catalog import NAMED_SETS, with_facts
@@ -20,7 +21,6 @@ from nas.data.splits import Split
 from nas.data.survey import sample_looks, survey
 from nas.data.transforms import check_split, was_transformed
 from nas.errors import InputError
-from nas.seeds import derive_seed
 
 
 def open_data(

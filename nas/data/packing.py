@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from nas.common.progress import progress_bar
 from nas.config import DataConfig
 from nas.data.blobs import build_once, cached_path, file_stamp, read_blob
 from nas.data.decoding import CENTRE_SHARE, Decoder
@@ -19,7 +20,6 @@ from nas.data.pictures import Remark, opened, seen_shape
 from nas.data.readers.parquet import ParquetSource
 from nas.data.sources import FileSource, Picture, Unreadable
 from nas.data.splits import Split
-from nas.progress import progress_bar
 
 _SHARD = 1024  # images; a stop loses at most one shard for each thread
 _QUALITY = 90

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from nas import limits
+from nas.common import limits
 from nas.data import deep_files
 from nas.data.deep_files import Planes
 from nas.data.sources import Picture, Unreadable

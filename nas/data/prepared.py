@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nas.common.progress import progress_bar
 from nas.config import DataConfig
 from nas.data.augmentation import Augmentation, Normalisation, alike
 from nas.data.decoding import Decoder
@@ -19,7 +20,6 @@ from nas.data.readers.python import DatasetSource
 from nas.data.sources import ArraySource, Notes, Unreadable
 from nas.data.splits import Split
 from nas.errors import InputError
-from nas.progress import progress_bar
 
 log = logging.getLogger("nas")
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nas.common.seeds import permutation
 from nas.data.sources import Source
-from nas.seeds import permutation
 
 
 @dataclass(frozen=True)

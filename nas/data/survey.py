@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from nas.common.seeds import permutation
 from nas.config import DataConfig
 from nas.data.arrays import as_tensor, channels_first, choose_axis
 from nas.data.augmentation import to_unit_range
@@ -18,7 +19,6 @@ from nas.data.pictures import opened, seen_shape
 from nas.data.sources import Notes, Picture, Unreadable
 from nas.data.splits import Split
 from nas.errors import InputError
-from nas.seeds import permutation
 
 _HEADERS, _DECODED = 2000, 256  # images sampled
 _LARGEST_SIDE = 224

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from nas.common.seeds import permutation
 from nas.config import DataConfig
 from nas.data.decoding import Decoder
 from nas.data.pictures import is_file
@@ -12,7 +13,6 @@ from nas.data.sources import Picture, Unreadable
 from nas.data.splits import Split
 from nas.data.survey import Look, look_at, sample_looks
 from nas.errors import InputError
-from nas.seeds import permutation
 
 _SAMPLED = 16
 _ROUNDING = 0.05  # of an image's own deviation; two libraries' resizing differs by less

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nas.engine.backends import BACKENDS, Runner
-from nas.engine.plan import Factors, plan_cell
-from nas.models.derived import DerivedCell
-from nas.models.skeleton import Engine, plain_engine
-from nas.models.supernet import SearchCell
+from nas.ops.plan import Factors, plan_cell
+from nas.spaces.darts.derived import DerivedCell
+from nas.spaces.darts.skeleton import Engine, plain_engine
+from nas.spaces.darts.supernet import SearchCell
 
 PLAIN = "plain"  # in place of a back end: the modules' own forward passes
 

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nas.layers import CircularConv2d
-from nas.space.structure import Stage
+from nas.ops.structure import KernelStage
 
 
 class StageWeights:
     """Keeps the stages' constants on their device, so that a pass copies nothing from the host."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[KernelStage]) -> None:
         self.fixed = {
             stage: torch.from_numpy(stage.fixed_filters).to(stage.pointwise[0].weight)
             for stage in stages
@@ -26,7 +26,7 @@ class StageWeights:
             if stage.places is not None
         }
 
-    def filters(self, stages: Sequence[Stage]) -> list[Tensor]:
+    def filters(self, stages: Sequence[KernelStage]) -> list[Tensor]:
         """Of stages that have some. Circular ones of one shape take B in a single product."""
         filters = [self.fixed[stage] if stage.spatial is None else stage.spatial.weight for stage in stages]
         groups: dict[tuple, tuple[Tensor, list[int]]] = {}
@@ -42,7 +42,7 @@ class StageWeights:
                 filters[index] = piece
         return filters
 
-    def matrix(self, stage: Stage) -> Tensor:
+    def matrix(self, stage: KernelStage) -> Tensor:
         """As (out_channels, filters, 1, 1)."""
         if stage.places is None:
             return stage.pointwise[0].weight
@@ -51,5 +51,5 @@ class StageWeights:
         return after_a_zero.index_select(0, self.places[stage]).view(*stage.places.shape, 1, 1)
 
 
-def has_filters(stage: Stage) -> bool:
+def has_filters(stage: KernelStage) -> bool:
     return stage.spatial is not None or stage.fixed_filters is not None

@@ -11,10 +11,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from nas import limits
+from nas.common import limits
+from nas.common.files import write_atomically
+from nas.common.formats import GENOTYPE
 from nas.errors import InputError, suggest
-from nas.files import write_atomically
-from nas.formats import GENOTYPE
 
 KINDS = ("normal", "reduce")
 KEYS = ("normal", "normal_concat", "reduce", "reduce_concat")

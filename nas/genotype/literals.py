@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nas import limits
+from nas.common import limits
 from nas.errors import InputError
 from nas.genotype.cells import KINDS, brief
+from nas.genotype.documents import holds_genotype
 from nas.genotype.extras import Fields, positional_names
-from nas.genotype.layouts import holds_genotype
 from nas.genotype.logs import last_printed
 from nas.genotype.signatures import callee, name_arguments
 

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from nas import limits
+from nas.common import limits
 
 # The opening bracket of `Genotype(`, or of any class whose first field is one of a genotype's.
 _OPENING = re.compile(r"\((?:(?<=Genotype\()|(?=[\s\\]*+(?:normal|reduce)(?:_concat)?\s*=\s*(?:[\[(]|range|list)))")

@@ -33,7 +33,7 @@ def retranslated(genotype: Genotype) -> Genotype:
 
 def _translations(genotype: Genotype) -> dict[str, str]:
     # Importing the registry would load torch, and until it is imported no op has been registered.
-    registry = sys.modules.get("nas.space.registry")
+    registry = sys.modules.get("nas.ops.registry")
     registered = registry.op_names() if registry else []
     return {op: _OURS[op] for op in sorted(genotype.ops) if op in _OURS and op not in registered}
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from nas import limits
+from nas.common import limits
 from nas.errors import InputError
 from nas.genotype.cells import brief
-from nas.genotype.layouts import holds_genotype, is_positional
+from nas.genotype.documents import holds_genotype, is_positional
 from nas.genotype.logs import last_printed
 
 _Place = tuple[str, ...]

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from nas import limits
+from nas.common import limits
+from nas.common.yaml_text import parse_yaml
 from nas.errors import InputError
 from nas.genotype.cells import MisspeltKey, brief
-from nas.genotype.layouts import Reading, from_data, holds_genotype
+from nas.genotype.documents import Reading, from_data, holds_genotype
 from nas.genotype.literals import (
     Definition,
     SourceError,
@@ -22,7 +23,6 @@ from nas.genotype.literals import (
 )
 from nas.genotype.logs import Printed, last_printed
 from nas.genotype.several import chosen_name, entries
-from nas.yaml_text import parse_yaml
 
 log = logging.getLogger("nas")
 

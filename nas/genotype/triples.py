@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from nas import limits
+from nas.common import limits
 from nas.errors import InputError
 from nas.genotype.cells import brief, whole_number
 

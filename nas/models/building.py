@@ -4,14 +4,14 @@ import torch
 from torch import nn
 
 from nas.config import Config, ModelConfig, SearchConfig
+from nas.costs.counting import Cost, count_cost
 from nas.genotype import Genotype
 from nas.layers import ConvFactory
-from nas.models.cost import Cost, count_cost
 from nas.models.densenet import DenseNet
-from nas.models.derived import DerivedNetwork
 from nas.models.resnet import CifarResNet, imagenet_resnet
-from nas.models.skeleton import Layout
 from nas.models.wide_resnet import WideResNet
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.skeleton import Dimensions
 
 
 def input_shape(config: Config) -> tuple[int, int, int]:
@@ -19,10 +19,12 @@ def input_shape(config: Config) -> tuple[int, int, int]:
     return config.data.channels, *config.data.image_size
 
 
-def layout_of(config: Config, section: ModelConfig | SearchConfig) -> Layout:
+def layout_of(config: Config, section: ModelConfig | SearchConfig) -> Dimensions:
     assert config.data.classes and config.data.channels
     classes, image_channels = config.data.classes, config.data.channels
-    return Layout(section.channels, section.cells, section.stem, classes, image_channels, config.model.circular_layout)
+    return Dimensions(
+        section.channels, section.cells, section.stem, classes, image_channels, config.model.circular_layout
+    )
 
 
 def build_network(config: Config, genotype: Genotype | None, auxiliary: bool = False) -> nn.Module:

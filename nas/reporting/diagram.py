@@ -12,8 +12,8 @@ from pathlib import Path
 
 import graphviz
 
+from nas.common.files import write_atomically, writing_output
 from nas.errors import DrawingFailed, InputError, suggest
-from nas.files import write_atomically, writing_output
 from nas.genotype import Genotype
 from nas.genotype.cells import KINDS
 

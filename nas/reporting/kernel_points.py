@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
+from nas.common.files import write_atomically
 from nas.errors import InputError
-from nas.files import write_atomically
 from nas.layers import sample_points
 
 SUFFIXES = (".png", ".svg", ".pdf")

@@ -5,11 +5,11 @@ from html import escape
 from pathlib import Path
 from string import Template
 
-from nas.files import write_atomically
+from nas.common.files import write_atomically
 from nas.reporting import sections
 from nas.reporting.charts import line_chart
 from nas.reporting.tables import Table
-from nas.run_folder import STAGES, RunFolder
+from nas.store.run_folder import STAGES, RunFolder
 
 
 def write_report(folder: RunFolder, path: Path) -> None:

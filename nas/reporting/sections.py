@@ -13,7 +13,7 @@ from nas.reporting.charts import Series, legend, line_chart
 from nas.reporting.diagram import cell_dot, draw_cell, op_family
 from nas.reporting.flattery import flattery_warning
 from nas.reporting.tables import Table, study_table
-from nas.run_folder import RunFolder
+from nas.store.run_folder import RunFolder
 
 Record = dict[str, Any]
 

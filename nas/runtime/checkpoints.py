@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nas.common.formats import METRICS
+from nas.common.tensor_files import read_tensors, write_tensors
 from nas.errors import Diverged, InputError, RunError
-from nas.formats import METRICS
 from nas.runtime.precision import LOSS_SCALE
 from nas.runtime.session import Session
-from nas.tensor_files import read_tensors, write_tensors
 
 
 @dataclass

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from nas.common.formats import METRICS
+from nas.common.progress import clock, progress_bar
 from nas.config import StageConfig
 from nas.errors import Paused
-from nas.formats import METRICS
-from nas.progress import clock, progress_bar
 from nas.runtime.checkpoints import Checkpointer, Position
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate

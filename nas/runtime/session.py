@@ -17,10 +17,10 @@ from nas.data.opening import open_data
 from nas.data.prepared import Data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError, RunError
-from nas.run_folder import RunFolder
 from nas.runtime.hardware import choose_device, describe_device, loader_workers, software_versions, tuned_for
 from nas.runtime.ranks import Ranks, joined_ranks
 from nas.runtime.stopping import Stopper
+from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
 

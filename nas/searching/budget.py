@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from nas.config import Config
+from nas.costs.counting import Cost, count_cost
 from nas.genotype import Genotype
 from nas.models.building import build_network, input_shape
-from nas.models.cost import Cost, count_cost
-from nas.models.derived import DerivedNetwork
-from nas.models.skeleton import Slot
-from nas.models.supernet import cell_edges
-from nas.searching.architecture import edge_softmax
-from nas.space import NONE, OpContext, build_op
+from nas.ops import NONE, OpContext, build_op
+from nas.searching.oneshot.architecture import edge_softmax
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.skeleton import Slot
+from nas.spaces.darts.supernet import cell_edges
 
 
 @dataclass(frozen=True)

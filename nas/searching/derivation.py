@@ -8,11 +8,11 @@ from torch import Tensor
 
 from nas.errors import InputError
 from nas.genotype import Genotype
-from nas.models.supernet import cell_edges
-from nas.searching.architecture import edge_softmax
+from nas.ops import NONE, SKIP
 from nas.searching.budget import Budget
-from nas.searching.method import Method
-from nas.space import NONE, SKIP
+from nas.searching.oneshot.architecture import edge_softmax
+from nas.searching.oneshot.method import Method
+from nas.spaces.darts.supernet import cell_edges
 
 _MACS, _PARAMETERS, _SKIPS, _LOSS = range(4)  # columns of a choice's totals; the loss is minus its score
 

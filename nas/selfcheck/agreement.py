@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from nas.engine import FusedEngine
-from nas.engine.plan import Branch, plan_cell
-from nas.models.derived import DerivedCell
-from nas.models.skeleton import CellNetwork, Engine, plain_engine
-from nas.models.supernet import CellMixing, SearchCell
+from nas.ops.plan import Branch, plan_cell
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import frozen
 from nas.runtime.hardware import seed_generators
 from nas.runtime.precision import full_float32, precision_name
+from nas.spaces.darts.derived import DerivedCell
+from nas.spaces.darts.skeleton import CellNetwork, Engine, plain_engine
+from nas.spaces.darts.supernet import CellMixing, SearchCell
 
 _FEWEST_IMAGES, _MOST_IMAGES = 9, 131  # with the most, a sum over a 28×28 map takes every loop of the kernels twice
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from nas.common.plugins import load_plugins
 from nas.errors import RunError
-from nas.plugins import load_plugins
 from nas.runtime.processes import child_environment, python_module
 from nas.selfcheck.jobs import Job
 from nas.selfcheck.rehearsal import rehearsal

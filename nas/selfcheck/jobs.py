@@ -7,15 +7,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
+from nas.common.plugins import loaded_plugins
 from nas.config import Config, StageConfig
 from nas.data.batches import Batch, Piece, Sharing
 from nas.engine import build_engine
 from nas.genotype import Genotype
 from nas.models.building import build_network, input_shape
-from nas.plugins import loaded_plugins
 from nas.runtime.compute import Compute
 from nas.runtime.precision import choose_precision
-from nas.searching.searcher import Searcher, candidate_ops
+from nas.searching.oneshot.searcher import Searcher, candidate_ops
 from nas.training.scoring import SCORING_BATCH, classifier
 from nas.training.trainer import Trainer
 

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
+from nas.common.files import cache_folder, write_json
+from nas.common.plugins import plugin_files
 from nas.errors import InputError
-from nas.files import cache_folder, write_json
-from nas.plugins import plugin_files
 from nas.runtime.hardware import describe_device, software_versions
 from nas.runtime.processes import child_environment, python_module
 from nas.selfcheck.jobs import Job

@@ -17,16 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nas.common.plugins import load_plugins
 from nas.models.building import input_shape
-from nas.models.skeleton import CellNetwork
-from nas.plugins import load_plugins
+from nas.ops import build_op, op_names, register_op
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import EAGER_CALLS, Pass, Replayer
 from nas.runtime.hardware import seed_generators, synchronise, tuned_for
-from nas.searching.method import registered_methods
+from nas.searching.oneshot.method import registered_methods
 from nas.selfcheck.agreement import disagreement, images_to_compare
 from nas.selfcheck.jobs import Halves, Job
-from nas.space import build_op, op_names, register_op
+from nas.spaces.darts.skeleton import CellNetwork
 
 Tell = Callable[..., None]
 

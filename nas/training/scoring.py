@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.errors import InputError
-from nas.models.derived import DerivedNetwork
-from nas.models.skeleton import Engine
 from nas.runtime.precision import full_float32
 from nas.runtime.ranks import Ranks
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.skeleton import Engine
 
 SCORING_BATCH = 64  # where no stage sets one
 

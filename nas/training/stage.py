@@ -8,10 +8,10 @@ from torch import Tensor
 
 from nas.data.batches import Stream, evaluation_batches
 from nas.genotype import Genotype
-from nas.run_folder import RunFolder
 from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
 from nas.runtime.session import Session
+from nas.store.run_folder import RunFolder
 from nas.training.scoring import classifier, score
 from nas.training.stored import start_from
 from nas.training.trainer import Trainer

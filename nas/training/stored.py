@@ -6,17 +6,17 @@ import shlex
 import torch
 from torch import Tensor, nn
 
+from nas.common.files import PathLike
+from nas.common.tensor_files import read_tensors
 from nas.config import Config
 from nas.errors import InputError
-from nas.files import PathLike
 from nas.genotype import Genotype, load_genotype
 from nas.layers import fold_convolutions
 from nas.models.building import build_network
-from nas.run_folder import RunFolder
+from nas.ops import check_ops
 from nas.runtime.checkpoints import is_finished, restore
 from nas.runtime.weights import WEIGHTS
-from nas.space import check_ops
-from nas.tensor_files import read_tensors
+from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nas.common.seeds import derive_seed, uniform_draws
 from nas.config import Config
 from nas.data.batches import Batch
 from nas.data.transfer import to_device
@@ -15,13 +16,12 @@ from nas.genotype import Genotype
 from nas.layers import IntegratedConv2d
 from nas.layers.blocks import breaks_channels_last
 from nas.models.building import build_network
-from nas.models.derived import DerivedNetwork
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import Gradient, Loss
 from nas.runtime.hardware import seed_generators
 from nas.runtime.schedule import learning_rate
 from nas.runtime.weights import FlatWeights
-from nas.seeds import derive_seed, uniform_draws
+from nas.spaces.darts.derived import DerivedNetwork
 
 log = logging.getLogger("nas")
 

@@ -12,16 +12,16 @@ import torch
 
 from nas.benchmark.launches import count_launches
 from nas.benchmark.loading import time_loading
+from nas.common.formats import BENCH
 from nas.config import Overrides, load_config
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, RunError, suggest
-from nas.formats import BENCH
+from nas.runs.preparing import check_searchable, choose_genotype, prepare_config
 from nas.runtime.hardware import choose_device, describe_device
 from nas.runtime.processes import child_environment, python_module
 from nas.selfcheck import Chooser, Job
 from nas.training.scoring import SCORING_BATCH
-from nas.workflows.preparing import check_searchable, choose_genotype, prepare_config
 
 log = logging.getLogger("nas")
 

@@ -11,8 +11,8 @@ from nas.config import Config, ConfigSource, Overrides
 from nas.genotype import Genotype, GenotypeSource
 from nas.layers import fold_convolutions
 from nas.models.building import build_network, input_shape, network_cost
+from nas.runs.preparing import choose_genotype, prepare_config, with_data_facts, with_source_model
 from nas.runtime.hardware import choose_device, synchronise
-from nas.workflows.preparing import choose_genotype, prepare_config, with_data_facts, with_source_model
 
 _WARM_UP_PASSES, _TIMED_PASSES = 5, 30
 

@@ -5,27 +5,27 @@ import logging
 import numpy as np
 import torch
 
+from nas.common.files import PathLike, writing_output
+from nas.common.tensor_files import read_tensors
 from nas.config import Config, Overrides
 from nas.data.batches import Sharing
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
-from nas.files import PathLike, writing_output
 from nas.genotype import Genotype
 from nas.genotype.cells import KINDS
 from nas.models.building import network_cost
-from nas.run_folder import RunFolder, output_file
+from nas.runs.preparing import check_limits
+from nas.runs.reopening import stored_config, stored_data
 from nas.runtime.checkpoints import is_finished, restore
 from nas.runtime.hardware import tuned_for
 from nas.searching.budget import Budget
 from nas.searching.derivation import derive_genotype, op_scores
-from nas.searching.method import build_methods
-from nas.searching.perturbation import PerturbedSearcher, perturbation_scores
-from nas.searching.searcher import candidate_ops
-from nas.searching.stage import search_streams
+from nas.searching.oneshot.method import build_methods
+from nas.searching.oneshot.perturbation import PerturbedSearcher, perturbation_scores
+from nas.searching.oneshot.searcher import candidate_ops
+from nas.searching.oneshot.stage import search_streams
 from nas.selfcheck import Chooser, Job
-from nas.tensor_files import read_tensors
-from nas.workflows.preparing import check_limits
-from nas.workflows.reopening import stored_config, stored_data
+from nas.store.run_folder import RunFolder, output_file
 
 log = logging.getLogger("nas")
 

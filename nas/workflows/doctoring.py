@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
+from nas.common.formats import DOCTOR
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, suggest
-from nas.formats import DOCTOR
 from nas.genotype import Genotype
+from nas.runs.preparing import check_searchable, choose_genotype, prepare_config, with_data_facts
 from nas.runtime.cards import card_count, missing_code
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, describe_device, software_versions
 from nas.runtime.precision import choose_precision, precision_name
-from nas.searching.searcher import candidate_ops
+from nas.searching.oneshot.searcher import candidate_ops
 from nas.selfcheck import Job
 from nas.selfcheck.building import build_kernels
 from nas.selfcheck.choosing import obstacles
 from nas.selfcheck.verdicts import Check, forget_failures
-from nas.workflows.preparing import check_searchable, choose_genotype, prepare_config, with_data_facts
 
 _CARD_RECIPE, _CPU_RECIPE = "pc_darts_circle_cifar10", "quickstart"
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from nas.common.files import PathLike, Paths, as_paths, writing_output
 from nas.errors import InputError
-from nas.files import PathLike, Paths, as_paths, writing_output
 from nas.genotype import GenotypeSource, load_genotype
 from nas.reporting.diagram import render_cells
 from nas.reporting.page import write_comparison, write_report
-from nas.run_folder import RunFolder, output_file
+from nas.store.run_folder import RunFolder, output_file
 
 
 def render(genotype: GenotypeSource, out: PathLike, format: str = "svg") -> list[Path]:

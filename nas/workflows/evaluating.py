@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nas.common.files import PathLike
+from nas.common.progress import progress_bar
 from nas.config import Overrides
 from nas.data.augmentation import alike
 from nas.data.decoding import Decoder
@@ -19,11 +21,9 @@ from nas.data.readers.python import Datasets
 from nas.data.sources import Unreadable
 from nas.data.transforms import check_kind, scale_warning
 from nas.errors import InputError
-from nas.files import PathLike
-from nas.progress import progress_bar
 from nas.reporting.flattery import flattery_warning
+from nas.runs.trained_run import TrainedRun
 from nas.training.scoring import SCORING_BATCH
-from nas.workflows.trained_run import TrainedRun
 
 log = logging.getLogger("nas")
 

@@ -12,13 +12,13 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 import nas
+from nas.common.files import PathLike, write_atomically, writing_output
+from nas.common.formats import EXPORT
 from nas.config import DataConfig
 from nas.data.decoding import CENTRE_SHARE
 from nas.errors import InputError, suggest
-from nas.files import PathLike, write_atomically, writing_output
-from nas.formats import EXPORT
 from nas.models.building import input_shape
-from nas.run_folder import RunFolder, output_file
+from nas.store.run_folder import RunFolder, output_file
 from nas.training.stored import load_model, trained_setup
 
 log = logging.getLogger("nas")

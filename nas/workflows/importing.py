@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
+from nas.common.files import PathLike
 from nas.config import Config, Overrides
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.cifar import CIFAR10_CLASSES, RELEASES, cifar_folder
 from nas.data.opening import open_data
 from nas.errors import InputError
-from nas.files import PathLike
 from nas.genotype import GenotypeSource
 from nas.models.building import layout_of, network_cost
-from nas.models.derived import DerivedNetwork
-from nas.models.original_checkpoints import fill_network, read_layout, read_weights
-from nas.models.skeleton import Layout
 from nas.reporting.diagram import try_to_render_cells
 from nas.reporting.page import write_report
-from nas.run_folder import RunFolder
+from nas.runs.preparing import choose_genotype, prepare_config
 from nas.runtime.checkpoints import Position, write_checkpoint
 from nas.runtime.weights import WEIGHTS
-from nas.workflows.preparing import choose_genotype, prepare_config
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.original_checkpoints import fill_network, read_layout, read_weights
+from nas.spaces.darts.skeleton import Dimensions
+from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
 
@@ -66,7 +66,7 @@ def import_checkpoint(
     return folder.read("result.json") | {"run": str(folder.path)}
 
 
-def _config(layout: Layout, overrides: Overrides, path: Path) -> tuple[Config, list[str]]:
+def _config(layout: Dimensions, overrides: Overrides, path: Path) -> tuple[Config, list[str]]:
     """The run's config, and its class names if they can be known."""
     model = {key: getattr(layout, key) for key in ("channels", "cells", "stem", "circular_layout")}
     data = {"name": "custom", "classes": layout.classes, "channels": layout.image_channels}

@@ -1,7 +1,7 @@
 """`nas list`: each list maps names to a short note."""
 
+from nas.common.files import shipped
 from nas.config import recipe_names
-from nas.files import shipped
 from nas.genotype import shipped_genotypes
 
 
@@ -15,19 +15,19 @@ def _genotypes() -> dict[str, str]:
 
 
 def _spaces() -> dict[str, str]:
-    from nas.space import SPACES
+    from nas.ops import SPACES
 
     return {name: ", ".join(ops) for name, ops in SPACES.items()}
 
 
 def _ops() -> dict[str, str]:
-    from nas.space import op_names
+    from nas.ops import op_names
 
     return dict.fromkeys(op_names(), "")
 
 
 def _methods() -> dict[str, str]:
-    from nas.searching.method import registered_methods
+    from nas.searching.oneshot.method import registered_methods
 
     return {name: (method.__doc__ or "").strip().partition("\n")[0] for name, method in registered_methods().items()}
 

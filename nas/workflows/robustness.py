@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nas.common.files import PathLike, Paths, as_paths, write_atomically, write_json, writing_output
+from nas.common.formats import ROBUSTNESS
+from nas.common.progress import progress_bar
+from nas.common.seeds import derive_seed, uniform_draws
+from nas.common.significance import mean_and_deviation
 from nas.config import Overrides, refused_changes
 from nas.data.augmentation import to_unit_range
 from nas.data.distortion import rotate, shear
 from nas.data.prepared import Data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
-from nas.files import PathLike, Paths, as_paths, write_atomically, write_json, writing_output
-from nas.formats import ROBUSTNESS
-from nas.progress import progress_bar
 from nas.reporting.page import distinct_names
 from nas.reporting.robustness_plot import robustness_plot
-from nas.seeds import derive_seed, uniform_draws
-from nas.significance import mean_and_deviation
+from nas.runs.trained_run import TrainedRun
 from nas.training.stored import trained_setup
-from nas.workflows.trained_run import TrainedRun
 
 log = logging.getLogger("nas")
 

@@ -7,17 +7,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
+from nas.common.files import PathLike
 from nas.config import Config, ConfigSource, Overrides
 from nas.data.readers.python import Datasets
 from nas.errors import Diverged, DrawingFailed, InputError, Paused
-from nas.files import PathLike
 from nas.genotype import Genotype, GenotypeSource, load_genotype
 from nas.genotype.cells import KINDS
 from nas.models.building import network_cost
 from nas.reporting.diagram import draw_cell, try_to_render_cells
 from nas.reporting.flattery import flattery_warning
 from nas.reporting.page import write_report
-from nas.run_folder import RunFolder
+from nas.runs import preparing
+from nas.runs.children import local_ranks, run_on_ranks
 from nas.runtime.checkpoints import is_finished, read_position
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import choose_device
@@ -25,12 +26,11 @@ from nas.runtime.logbook import Logbook
 from nas.runtime.loop import run_stage
 from nas.runtime.precision import choose_precision, precision_name
 from nas.runtime.session import Session, open_session
-from nas.searching.stage import SearchStage
+from nas.searching.oneshot.stage import SearchStage
 from nas.selfcheck import Chooser, Job
 from nas.selfcheck.choosing import check_named_backend
+from nas.store.run_folder import RunFolder
 from nas.training.stage import TrainStage
-from nas.workflows import preparing
-from nas.workflows.children import local_ranks, run_on_ranks
 
 log = logging.getLogger("nas")
 

@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
+from nas.common.files import PathLike
+from nas.common.seeds import derive_seed, uniform_draws
+from nas.common.significance import mean_and_deviation, welch_p_value
 from nas.config import Config, ConfigSource, Overrides
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
-from nas.files import PathLike
 from nas.genotype import Genotype, GenotypeSource, load_genotype
-from nas.models.supernet import cell_edges
 from nas.reporting.diagram import try_to_render_cells
 from nas.reporting.page import write_report
-from nas.run_folder import STAGES, RunFolder
+from nas.runs import preparing
+from nas.runs.trials import Trial, TrialRunner
 from nas.runtime.ranks import launched_ranks
 from nas.runtime.session import open_session
 from nas.searching.budget import Budget
 from nas.searching.derivation import derive_genotype
-from nas.searching.searcher import candidate_ops
-from nas.seeds import derive_seed, uniform_draws
-from nas.significance import mean_and_deviation, welch_p_value
-from nas.workflows import preparing
-from nas.workflows.trials import Trial, TrialRunner
+from nas.searching.oneshot.searcher import candidate_ops
+from nas.spaces.darts.supernet import cell_edges
+from nas.store.run_folder import STAGES, RunFolder
 
 Group = dict[str, Any]
 

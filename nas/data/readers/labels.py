@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nas import limits
+from nas.common import limits
 from nas.data.readers.names import composed, listed
 from nas.data.sources import Notes
 from nas.errors import InputError

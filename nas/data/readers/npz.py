@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from nas import limits
+from nas.common import limits
 from nas.config import DataConfig
 from nas.data.blobs import build_once, cached_path, file_stamp, read_blob
 from nas.data.deep_files import array_header

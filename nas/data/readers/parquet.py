@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from nas.common.progress import progress_bar
 from nas.config import DataConfig
 from nas.data.blobs import build_once, cached_path, file_stamp, read_blob
 from nas.data.readers.columns import Columns, choose_columns, column_named, names_labels
@@ -23,7 +24,6 @@ from nas.data.readers.names import is_only_a_split, listed, role
 from nas.data.readers.table_text import Table, with_image_column
 from nas.data.sources import SPLITS, Notes, Sources, Unreadable
 from nas.errors import InputError
-from nas.progress import progress_bar
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
 _IMAGES_AT_ONCE, _SAMPLED = 32, 2000

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Subset
 
+from nas.common.progress import progress_bar
 from nas.config import DataConfig
 from nas.data.pictures import image_suffixes
 from nas.data.readers.columns import column_named, image_rank, names_labels
@@ -21,7 +22,6 @@ from nas.data.readers.labels import check_class_count, flat_labels, plain_label
 from nas.data.readers.names import composed, listed, role
 from nas.data.sources import SPLITS, Notes, Picture, Source, Sources, Unreadable
 from nas.errors import InputError
-from nas.progress import progress_bar
 
 Datasets = Any  # see `given_splits`
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nas import limits
+from nas.common import limits
+from nas.common.files import read_text
 from nas.data.readers.columns import NotLabels, Row, column_named, image_rank, names_labels
 from nas.data.readers.finder import Finder
 from nas.data.readers.names import listed
 from nas.errors import InputError
-from nas.files import read_text
 
 _SEPARATORS = ",;\t| "
 _SAMPLED_CHARACTERS, _SAMPLED_LINES, _HEAD_LINES = 2**18, 2000, 200

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor, device, dtype
 
 from nas.engine.backends import cpp, torch, triton
-from nas.engine.plan import Factors, Plan
+from nas.ops.plan import Factors, Plan
 
 Runner = Callable[[Tensor, Tensor, Factors], Tensor]  # a cell's output, from its older and newer inputs
 

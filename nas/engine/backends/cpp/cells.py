@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nas.engine.backends.cpp.program import Program
-from nas.engine.plan import INPUTS, Branch, Factors, Plan, State, weighted
+from nas.ops.plan import INPUTS, Branch, Factors, Plan, State, weighted
 
 
 def runner(plan: Plan) -> Callable[[Tensor, Tensor, Factors], Tensor]:

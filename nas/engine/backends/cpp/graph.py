@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from nas.engine.backends.cpp.library import kernels
-from nas.engine.plan import State
 from nas.engine.weights import has_filters
+from nas.ops.plan import State
 
 Size = tuple[int, int]  # height and width
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from nas.common.files import cache_folder
 from nas.engine.backends.cpp.compiling import (
     SOURCES,
     BuildFailed,
@@ -20,7 +21,6 @@ from nas.engine.backends.cpp.compiling import (
     how_to_get_a_compiler,
     system_compiler,
 )
-from nas.files import cache_folder
 
 SWITCHED_OFF = "NAS_CPU_KERNELS is 0"
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nas.engine.backends.cpp.graph import Graph, Size
-from nas.engine.plan import Branch, Factors, State
 from nas.engine.weights import StageWeights, has_filters
-from nas.space.structure import Kind
+from nas.ops.plan import Branch, Factors, State
+from nas.ops.structure import Kind
 
 _LINE_BYTES = 64
 _WEIGHTS = ("spatial", "pointwise", "scale", "shift")

@@ -5,7 +5,7 @@
 
 enum Kind : Index { IDENTITY, CONVOLUTION, MAX_POOL, AVERAGE_POOL };
 
-// Mirrored by `_StageSpec` in graph.py. See `Stage` in structure.py.
+// Mirrored by `_StageSpec` in graph.py. See `KernelStage` in structure.py.
 struct StageSpec {
   Kind kind;
   Index in_channels, filters, out_channels, fan_in, kernel, stride, dilation;

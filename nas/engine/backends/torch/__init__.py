@@ -4,8 +4,8 @@ import torch
 
 from nas.engine.backends.torch.banks import BankedCell
 from nas.engine.backends.torch.modules import ModuleCell
-from nas.engine.plan import Plan
-from nas.models.supernet import SearchCell
+from nas.ops.plan import Plan
+from nas.spaces.darts.supernet import SearchCell
 
 
 def runner(plan: Plan) -> BankedCell | ModuleCell:

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nas.engine.backends.torch.modules import channels_last
-from nas.engine.plan import FIRST_NODE, INPUTS, Branch, Factors, Plan
 from nas.engine.weights import StageWeights, has_filters
-from nas.space.structure import Chain, Kind, Stage
+from nas.ops.plan import FIRST_NODE, INPUTS, Branch, Factors, Plan
+from nas.ops.structure import Chain, KernelStage, Kind
 
 Places = list[int]  # in `Factors.mix`
 
@@ -157,11 +157,11 @@ def _add_weighted(total: Tensor | None, edge_weights: Tensor, values: Tensor) ->
     return column * values if total is None else torch.addcmul(total, column, values)
 
 
-def _pointwise(x: Tensor, stages: Sequence[Stage], weights: StageWeights) -> Tensor:
+def _pointwise(x: Tensor, stages: Sequence[KernelStage], weights: StageWeights) -> Tensor:
     return F.conv2d(x, _join([weights.matrix(stage) for stage in stages]), groups=len(stages))
 
 
-def _filter(x: Tensor, stages: Sequence[Stage], weights: StageWeights) -> Tensor:
+def _filter(x: Tensor, stages: Sequence[KernelStage], weights: StageWeights) -> Tensor:
     stage = stages[0]
     if not has_filters(stage):
         return x

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nas.engine.plan import Factors, Plan, weighted
+from nas.ops.plan import Factors, Plan, weighted
 
 
 class ModuleCell:

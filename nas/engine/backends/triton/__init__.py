@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from nas.engine.plan import Factors, Plan
+from nas.ops.plan import Factors, Plan
 
 OLDEST_CARD = 7, 5
 

@@ -30,8 +30,8 @@ from nas.engine.backends.triton.schedule import (
 )
 from nas.engine.backends.triton.tables import Fields, Row, Table, table_of, tiled
 from nas.engine.backends.triton.totals import Totals, span_sums, sums_per_span
-from nas.engine.plan import FIRST_NODE, INPUTS
-from nas.space.structure import Kind
+from nas.ops.plan import FIRST_NODE, INPUTS
+from nas.ops.structure import Kind
 
 
 class Wanted(NamedTuple):

@@ -13,7 +13,7 @@ from nas.engine.backends.triton.launching import Buffers
 from nas.engine.backends.triton.placement import INPUT_BUFFERS, Placement, Rows
 from nas.engine.backends.triton.tiles import tiles_for
 from nas.engine.backends.triton.vector import WeightVector
-from nas.engine.plan import Factors, Plan
+from nas.ops.plan import Factors, Plan
 
 
 class TritonCell:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nas.engine.backends.triton.tiles import Tiles
 from nas.engine.backends.triton.vector import ZERO, WeightVector
-from nas.engine.plan import FIRST_NODE, INPUTS, Branch, Plan, Sink
-from nas.space.structure import Kind, Stage, identity
+from nas.ops.plan import FIRST_NODE, INPUTS, Branch, Plan, Sink
+from nas.ops.structure import KernelStage, Kind, identity
 
 INPUT_BUFFERS = ("older", "newer")
 
@@ -60,7 +60,7 @@ class Unit:
 
     state: int  # that its branch leaves
     branch: Branch
-    stage: Stage
+    stage: KernelStage
     source: Rows
     before: "Unit | None"  # the stage whose result `source` is, still to be normalised
     middle: Rows  # a convolution's filtered rows, or a pool's notes

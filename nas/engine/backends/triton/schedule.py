@@ -12,8 +12,8 @@ from nas.engine.backends.triton.kernels.mixing import mix_rows
 from nas.engine.backends.triton.launching import Buffers, Launch, Step
 from nas.engine.backends.triton.placement import Block, Placement, Rows, Unit
 from nas.engine.backends.triton.tables import Fields, Row, Table, tiled
-from nas.engine.plan import Sink
-from nas.space.structure import Kind
+from nas.ops.plan import Sink
+from nas.ops.structure import Kind
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from nas.engine.weights import StageWeights, has_filters
-from nas.space.structure import Stage
+from nas.ops.structure import KernelStage
 
 ZERO, ONE = 0, 1  # the places of these two numbers
 
 
 class WeightVector:
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[KernelStage]) -> None:
         self.stage_weights = StageWeights(stages)
         self.filtered = [stage for stage in stages if has_filters(stage)]
         self.constants = torch.arange(2).to(stages[0].pointwise[0].weight)
@@ -30,11 +30,11 @@ class WeightVector:
         tensors = [self.constants, *self.stage_weights.filters(self.filtered), *others]
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
-    def taps_of(self, stage: Stage, entry: int) -> int:
+    def taps_of(self, stage: KernelStage, entry: int) -> int:
         """Where the K×K weights begin with which a filter reads `stage.gather[entry]`."""
         return self.taps[stage] + entry * stage.kernel**2 if stage in self.taps else ONE
 
-    def matrix(self, stage: Stage) -> np.ndarray:
+    def matrix(self, stage: KernelStage) -> np.ndarray:
         """The place of each entry of the pointwise matrix."""
         if stage.places is None:
             return self.pointwise[stage] + np.arange(stage.out_channels * stage.filters).reshape(-1, stage.filters)

@@ -1,0 +1,1 @@
+"""Plumbing that every layer may use. Only `tensor_files` imports torch."""

@@ -1,0 +1,82 @@
+"""Finding the genotype that a user means: a file, a run folder, a shipped name or pasted text."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nas.common import limits
+from nas.common.files import read_text, shipped
+from nas.errors import InputError, suggest
+from nas.genotype.cells import Genotype, brief
+from nas.genotype.documents import Reading
+from nas.genotype.op_names import retranslated, translated
+from nas.genotype.text import from_document, from_text, refuse_name
+
+log = logging.getLogger("nas")
+
+# What text has and a mistyped path or name does not.
+_PASTED = re.compile(r"[\n{]|[=:(]\s?[\[(]| --\w")
+_RUN_FILES = ("config.yaml", "data.json")
+_GIVEN, _PASTED_TEXT = "The genotype given", "The pasted text"
+
+GenotypeSource = Genotype | str | os.PathLike[str] | Mapping[str, Any]
+
+
+def shipped_genotypes() -> list[str]:
+    """The names that `load_genotype` knows."""
+    return sorted(path.stem for path in shipped("genotypes").glob("*.json"))
+
+
+def load_genotype(source: GenotypeSource, name: str | None = None) -> Genotype:
+    """Read a file, a run folder, a shipped name, pasted text or a mapping. Nothing in it is executed.
+
+    `name` picks one genotype from a source that has several: by its variable, its key or its place in a list.
+    """
+    name = None if name is None else str(name)
+    if isinstance(source, Genotype):
+        refuse_name(name)
+        return retranslated(source)
+    if isinstance(source, Mapping) or (isinstance(source, tuple) and hasattr(source, "_fields")):
+        return _accepted(from_document(source, _GIVEN, name), _GIVEN)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A genotype is a file, a run folder, a name or pasted text, not {brief(source)}.")
+    given = os.fspath(source)
+    if path := _find_file(given):
+        reading = from_text(read_text(path, limits.GENOTYPE_BYTES), str(path), name)
+        return _accepted(reading, str(path), _is_in_a_run(path))
+    if _PASTED.search(given):
+        if len(given) > limits.GENOTYPE_BYTES:
+            raise InputError(f"The pasted genotype is over the limit of {limits.GENOTYPE_BYTES // 2**20} MB.")
+        text = given.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        return _accepted(from_text(text, _PASTED_TEXT, name), _PASTED_TEXT)
+    if os.path.isdir(os.path.expanduser(given)):
+        raise InputError(f"{given} has no genotype.json. Give the folder of a search, or a genotype's file.")
+    raise InputError(
+        f"There is no file, run folder or shipped genotype called {given[:300]!r}. "
+        + suggest(given.lower(), shipped_genotypes())
+    )
+
+
+def _accepted(reading: Reading, origin: str, is_in_a_run: bool = False) -> Genotype:
+    for warning in reading.warnings:
+        log.warning("%s: %s", origin, warning)
+    if reading.is_a_runs or is_in_a_run:  # it was built with these names, so Katib's are a plugin's ops
+        return reading.genotype
+    return translated(reading.genotype, origin)
+
+
+def _is_in_a_run(path: Path) -> bool:
+    return path.name == "genotype.json" and all(path.with_name(mark).exists() for mark in _RUN_FILES)
+
+
+def _find_file(given: str) -> Path | None:
+    # Unlike pathlib, os.path answers False for pasted text that is too long to be a path.
+    path = os.path.expanduser(given)
+    if os.path.isdir(path):
+        path = os.path.join(path, "genotype.json")
+    if os.path.exists(path):
+        return Path(path)
+    return shipped("genotypes") / f"{given}.json" if given in shipped_genotypes() else None

@@ -1,0 +1,42 @@
+"""A finished run's config and data, for commands that read it and change nothing."""
+
+import torch
+
+from nas.common.plugins import load_plugins
+from nas.config import Config, Overrides, load_config, refused_changes
+from nas.data.opening import open_data
+from nas.data.prepared import Data
+from nas.data.readers.python import Datasets
+from nas.data.transforms import check_split
+from nas.errors import InputError
+from nas.runtime.hardware import choose_device, loader_workers
+from nas.store.run_folder import RunFolder
+
+
+def stored_config(folder: RunFolder, overrides: Overrides, free: tuple[str, ...] = ()) -> tuple[Config, torch.device]:
+    """Overrides may say how or where to run, or set the `free` keys.
+
+    The stored device and back end are dropped, as the run may have moved, and so are the stored plugins.
+    """
+    stored = folder.config().updated({"device": "auto", "plugins": (), "runtime.backend": "auto"})
+    config = load_config(stored, overrides)
+    if changes := [line for line in refused_changes(stored, config, ["study"]) if not line.startswith(free)]:
+        raise InputError(f"These settings of {folder.path} cannot change here: {'; '.join(changes)}.")
+    load_plugins(config.plugins)
+    return config, choose_device(config.device)
+
+
+def stored_data(folder: RunFolder, config: Config, device: torch.device, datasets: Datasets | None = None) -> Data:
+    """The run's own data, split as it was. `datasets` are those that it was given."""
+    facts, index = folder.read("data.json"), folder.index_file if folder.index_file.exists() else None
+    if datasets is not None and config.data.name != "custom":
+        raise InputError(f"{folder.path} did not get its data from Python, and finds it itself. Leave out `datasets`.")
+    data = open_data(config, device, loader_workers(config.runtime.workers), index, True, datasets)[1]
+    if not facts.get("unnamed"):
+        data.check_classes(folder.classes(), folder.path)
+    if datasets is not None:
+        if facts.get("fingerprint") not in (None, data.from_python["fingerprint"]):
+            raise InputError(f"`datasets` has other training data than {folder.path} had. Give the same.")
+        for split in data.splits.values():
+            check_split(split, config.data)
+    return data

@@ -1,0 +1,124 @@
+"""Running a study's trials, each an ordinary run: one after another, or one on each local GPU."""
+
+import logging
+import os
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nas.config import Config
+from nas.data.readers.python import Datasets
+from nas.errors import Diverged, Paused
+from nas.genotype import Genotype
+from nas.runs.children import check_exits, children
+from nas.runtime.cards import card_count
+from nas.runtime.checkpoints import is_finished
+from nas.store.run_folder import RunFolder
+from nas.workflows import running
+
+log = logging.getLogger("nas")
+
+
+@dataclass(frozen=True)
+class Trial:
+    folder: RunFolder
+    config: Config
+    stage: str
+    genotype: Genotype | None = None
+
+    @property
+    def diverged(self) -> bool:
+        return bool(self.folder.read("diverged.json"))
+
+    def is_done(self) -> bool:
+        has_result = is_finished(self.folder.checkpoint(self.stage)) and bool(self.folder.read("result.json"))
+        return has_result or self.diverged
+
+
+class TrialRunner:
+    """The study's pause settings count over all its trials."""
+
+    def __init__(self, folder: RunFolder, config: Config, datasets: Datasets | None = None) -> None:
+        self.folder, self.runtime, self.datasets = folder, config.runtime, datasets
+        self.started, self.epochs_before = time.monotonic(), self._epochs_done()
+        cards = card_count(config.device) if config.device in ("auto", "cuda") else 0
+        places = [f"cuda:{card}" for card in range(cards)] or [config.device]
+        self.devices = [places[slot % len(places)] for slot in range(config.study.parallel or len(places))]
+        if datasets is not None and len(self.devices) > 1:
+            log.warning("The trials run one at a time, since `datasets` cannot be passed to other processes.")
+            self.devices = self.devices[:1]
+
+    def run(self, trials: list[Trial]) -> None:
+        """One that diverges is marked so, and stays so. If all do, the same command tries them again."""
+        waiting = [trial for trial in trials if not trial.is_done()]
+        try:
+            if len(self.devices) > 1:
+                self._side_by_side(waiting)
+            else:
+                for trial in waiting:
+                    self._here(trial)
+        except Paused as pause:
+            message = f"The study has paused. To go on, run the same command with --out {self.folder.path}."
+            raise Paused(message, pause.signal) from None
+        reasons = [trial.folder.read("diverged.json")["message"] for trial in trials if trial.diverged]
+        if trials and len(reasons) == len(trials):
+            for trial in trials:
+                (trial.folder.path / "diverged.json").unlink()
+            raise Diverged(f"Every trial diverged. {reasons[0]}")
+        for trial in (trial for trial in trials if trial.diverged):
+            log.warning(f"The trial {trial.folder.path.name} diverged, and the study goes on without it.")
+
+    def _here(self, trial: Trial) -> None:
+        config = self._prepare(trial, self.devices[0])
+        with suppress(Diverged):
+            if trial.stage == "train":
+                running.train(config, genotype=trial.genotype, out=trial.folder.path, datasets=self.datasets)
+            else:
+                running.search(config, out=trial.folder.path, datasets=self.datasets)
+
+    def _side_by_side(self, trials: list[Trial]) -> None:
+        waiting, busy, paused = list(trials), dict[int, tuple[Trial, subprocess.Popen]](), False
+        statuses: list[int | None] = []
+        with children(len(self.devices)) as group:
+            while busy or (waiting and not paused and not group.signal):
+                free = [slot for slot in range(len(self.devices)) if slot not in busy]
+                if free and waiting and not paused and not group.signal:
+                    try:
+                        config = self._prepare(waiting[0], self.devices[free[0]])
+                    except Paused:
+                        paused = True
+                        continue
+                    trial = waiting.pop(0)
+                    busy[free[0]] = trial, group.start(trial.stage, config, trial.genotype, trial.folder)
+                    continue
+                group.wait_until(lambda: any(process.poll() is not None for _, process in busy.values()))
+                for slot, (trial, process) in list(busy.items()):
+                    if process.poll() is not None:
+                        paused |= not trial.is_done()  # the trials under way still finish
+                        statuses += [] if trial.diverged else [process.returncode]
+                        del busy[slot]
+            signal = group.signal or check_exits(statuses, "A trial")
+        if signal or paused:
+            raise Paused("", signal)
+
+    def _prepare(self, trial: Trial, device: str) -> Config:
+        left: dict[str, float] = {}
+        if epochs := self.runtime.pause_after_epochs:
+            left["runtime.pause_after_epochs"] = epochs - (self._epochs_done() - self.epochs_before)
+        if minutes := self.runtime.pause_after_minutes:
+            left["runtime.pause_after_minutes"] = minutes - (time.monotonic() - self.started) / 60
+        if any(amount <= 0 for amount in left.values()):
+            raise Paused("")
+        if self.folder.index_file.exists() and not trial.folder.index_file.exists():
+            trial.folder.path.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(self.folder.index_file, trial.folder.index_file)
+            except OSError:
+                shutil.copyfile(self.folder.index_file, trial.folder.index_file)
+        log.info(f"Trial {trial.folder.path.name}")
+        return trial.config.updated({"device": device, "runtime.ranks": 1, **left})
+
+    def _epochs_done(self) -> int:
+        return sum(len(RunFolder(path).metrics()) for path in self.folder.path.glob("trials/*"))

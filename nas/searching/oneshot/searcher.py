@@ -1,0 +1,157 @@
+"""A search step: the architecture's update on held-out images, then the weights' on the others."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nas.common.seeds import derive_seed
+from nas.config import Config, SearchConfig
+from nas.data.batches import Batch
+from nas.engine import PLAIN, build_engine
+from nas.genotype import Genotype
+from nas.models.building import layout_of
+from nas.ops import resolve_space
+from nas.runtime.compute import Compute
+from nas.runtime.gradients import Gradient
+from nas.runtime.hardware import seed_generators
+from nas.runtime.weights import FlatWeights
+from nas.searching.budget import Budget, ExpectedCost
+from nas.searching.derivation import derive_genotype, op_scores
+from nas.searching.oneshot.architecture import Architecture
+from nas.searching.oneshot.method import build_methods
+from nas.spaces.darts.skeleton import Engine, plain_engine
+from nas.spaces.darts.supernet import CellMixing, CellSpace, Mixing, Supernet
+
+
+def candidate_ops(settings: SearchConfig) -> tuple[str, ...]:
+    ops = resolve_space(settings.space, settings.channels // settings.channel_divisor)
+    for method in build_methods(settings):
+        ops = method.candidates(ops)
+    return ops
+
+
+class Searcher:
+    def __init__(self, config: Config, compute: Compute, dtype: torch.dtype = torch.float32) -> None:
+        self.settings = settings = config.search
+        self.compute = compute
+        self.ops, self.methods = candidate_ops(settings), build_methods(settings)
+        self.progress = torch.zeros((), dtype=dtype, device=compute.device)  # epoch / epochs
+        extra_skip = self._skip_weight() is not None
+        space = CellSpace(self.ops, settings.nodes, settings.channel_divisor, settings.target_channels, extra_skip)
+
+        seed_generators(derive_seed(config.seed, "search", "weights"), compute.device)
+        self.network = Supernet(layout_of(config, settings), space).to(compute.device, dtype)
+        self.weights = FlatWeights(self.network, compute.loss_scale)
+        self.architecture = Architecture(settings, len(self.ops), self.progress, compute.loss_scale)
+        self.budget = Budget.of(config, self.ops)
+        self.expected_cost = self.budget and ExpectedCost(self.budget, like=self.progress)
+
+        self.engine = build_engine(compute.backend, settings.recompute)
+        loss, weights, architecture = (
+            partial(self.loss, self.engine),
+            self.weights.parameters,
+            self.architecture.parameters,
+        )
+        self.weight_gradient = Gradient(loss, weights, compute, frozen=architecture, gaps=self.weights.gaps)
+        self.first_order_gradient = Gradient(loss, architecture, compute, frozen=weights)
+        self.joint_gradient = Gradient(loss, [*weights, *architecture], compute, gaps=self.weights.gaps)
+        self.probe_gradient = Gradient(loss, architecture, compute, frozen=weights, exact=True)
+
+    def step(self, training: Batch, held_out: Batch | None, rate: float) -> Tensor:
+        """Without `held_out`, as in warm-up, only the weights move. Returns the scores of both batches."""
+        held_out_scores = None
+        if held_out is not None:
+            gradient, held_out_scores = self.architecture_gradient(training, held_out, rate)
+            self.architecture.step(gradient)
+        gradient, scores = self.weight_gradient(training)
+        self.weights.step(gradient, rate, self.settings)
+        return torch.stack([scores, torch.zeros_like(scores) if held_out_scores is None else held_out_scores])
+
+    def mixing(self) -> Mixing:
+        alpha = self.architecture.alpha
+        ops = alpha.softmax(dim=-1)
+        for method in self.methods:
+            ops = method.mix(ops, alpha, self.progress)
+        if (skip := self._skip_weight()) is not None:
+            ops = torch.cat([ops, skip.expand(*ops.shape[:2], 1)], dim=-1)
+        edges = self.architecture.edge_weights()
+        return Mixing(*map(CellMixing, ops, (None, None) if edges is None else edges))
+
+    def loss(self, engine: Engine, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.network(images, self.mixing(), engine)
+        return F.cross_entropy(logits, labels), logits
+
+    def architecture_gradient(self, training: Batch, held_out: Batch, rate: float) -> tuple[Tensor, Tensor]:
+        if self.settings.order == 1:
+            gradient, scores = self.first_order_gradient(held_out)
+        else:
+            gradient, scores = self._unrolled_gradient(training, held_out, rate)
+        if (penalty := self._penalty()) is not None:
+            parts = torch.autograd.grad(penalty, self.architecture.parameters, materialize_grads=True)
+            gradient = gradient + torch.cat([part.flatten() for part in parts])
+        return gradient, scores
+
+    def _unrolled_gradient(self, training: Batch, held_out: Batch, rate: float) -> tuple[Tensor, Tensor]:
+        """The gradient of the held-out loss after one virtual step of the weights."""
+        settings, weights = self.settings, self.weights
+        descent = self.weight_gradient(training)[0]
+        with self._moved(
+            -rate * (settings.momentum * weights.momentum + descent + settings.weight_decay * weights.values)
+        ):
+            joint, scores = self.joint_gradient(held_out)
+        direction, direct = joint.split([len(weights.values), len(self.architecture.values)])
+        epsilon = settings.probe / direction.norm().clamp(min=1e-30)
+        with self._moved(epsilon * direction):
+            ahead = self.probe_gradient(training)[0]
+        with self._moved(-epsilon * direction):
+            behind = self.probe_gradient(training)[0]
+        gradient = direct - rate * (ahead - behind) / (2 * epsilon)
+        if self.compute.loss_scale:  # an overflow in either pass must reach the optimiser, which then skips the step
+            gradient = gradient + 0 * (descent.sum() + direction.sum())
+        return gradient, scores
+
+    @contextmanager
+    def _moved(self, offset: Tensor) -> Iterator[None]:
+        original = self.weights.values.clone()  # subtracting the offset again would not give the same bits
+        self.weights.values += offset.nan_to_num(0, 0, 0) if self.compute.loss_scale else offset
+        try:
+            yield
+        finally:
+            self.weights.values.copy_(original)
+
+    def _skip_weight(self) -> Tensor | None:
+        return _sum([method.skip_weight(self.progress) for method in self.methods])
+
+    def _penalty(self) -> Tensor | None:
+        alpha, beta = self.architecture.alpha, self.architecture.beta
+        terms = [method.penalty(alpha, self.progress) for method in self.methods]
+        if self.expected_cost:
+            terms.append(self.settings.budget_weight * self.expected_cost.excess(alpha, beta))
+        return _sum(terms)
+
+    def genotype(self) -> Genotype:
+        scores = op_scores(self.architecture.alpha, self.architecture.beta, self.settings.nodes, self.methods)
+        return derive_genotype(scores, self.ops, self.settings.nodes, self.settings.max_skips, self.budget)
+
+    def hessian_product(self, batch: Batch, vector: Tensor) -> Tensor:
+        """The loss's Hessian in α, times `vector`. Only the plain engine has second derivatives."""
+        alpha = self.architecture.alpha
+
+        def slope(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+            loss, logits = self.loss(plain_engine, images, labels)
+            return torch.autograd.grad(loss, alpha, create_graph=True)[0].flatten() @ vector, logits
+
+        eager = Compute(self.compute.device, PLAIN, ranks=self.compute.ranks)
+        return Gradient(slope, [alpha], eager, frozen=self.weights.parameters, exact=True)(batch)[0]
+
+    def state(self) -> dict[str, Tensor]:
+        return self.weights.state() | self.architecture.state() | self.compute.state()
+
+
+def _sum(terms: list[Tensor | None]) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    return torch.stack(present).sum() if present else None

@@ -1,0 +1,181 @@
+"""The files of a run. Reading them needs no torch."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from nas.common import formats
+from nas.common.files import PathLike, write_atomically, write_json
+from nas.config import Config, dump_config, load_config
+from nas.config.loading import RUN_HEADER
+from nas.errors import InputError
+from nas.genotype import Genotype
+
+STAGES = ("search", "train")
+_FILES = ("config.yaml", "genotype.json", "metrics.jsonl", "result.json", "data.json", "study.json", "report.html")
+_FORMATS = {
+    "result.json": formats.RESULT,
+    "data.json": formats.DATA,
+    "environment.json": formats.ENVIRONMENT,
+    "study.json": formats.STUDY,
+    "diverged.json": formats.DIVERGED,
+}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: PathLike) -> "RunFolder":
+        folder = cls(Path(path).expanduser())
+        if not os.path.isfile(folder.config_file):
+            raise InputError(f"{path} is not a run folder: it has no config.yaml. Give the --out of a run.")
+        return folder
+
+    @classmethod
+    def named(cls, out: PathLike | None, recipe: str) -> "RunFolder":
+        """The folder `out`, or without one, a new one under `runs`."""
+        if out is not None:
+            return cls(Path(out).expanduser())
+        # The jobs of an array start within one second.
+        return cls(Path("runs", f"{recipe}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"))
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def genotype_file(self) -> Path:
+        return self.path / "genotype.json"
+
+    @property
+    def index_file(self) -> Path:
+        return self.path / "files.safetensors"
+
+    def checkpoint(self, stage: str) -> Path:
+        return self.path / "checkpoints" / f"{stage}.safetensors"
+
+    def epoch_file(self, epoch: int) -> Path:
+        """The genotype, α and β after a search epoch."""
+        return self.path / "epochs" / f"{epoch:03}.json"
+
+    def classes(self) -> list[str]:
+        """Their names, in the order of the network's outputs."""
+        return self.read("data.json").get("classes") or list(map(str, range(self.config().data.classes or 0)))
+
+    def epochs(self) -> list[dict[str, Any]]:
+        """The epoch files of the search so far."""
+        return [self.read_epoch(line["epoch"]) for line in self.metrics("search")]
+
+    def read_epoch(self, epoch: int) -> dict[str, Any]:
+        path = self.epoch_file(epoch)
+        if not path.exists():
+            raise InputError(f"{path} is missing. Restore it from a copy.")
+        record = {"genotype_version": 1} | _parse(path, path.read_bytes(), formats.EPOCH)
+        return record | Genotype.from_dict(record).to_dict() | {"genotype_version": formats.GENOTYPE.version}
+
+    def write_epoch(self, epoch: int, genotype: Genotype, **search: Any) -> None:
+        record = {"genotype_version": formats.GENOTYPE.version, **genotype.to_dict(), "epoch": epoch, **search}
+        write_atomically(self.epoch_file(epoch), json.dumps(formats.EPOCH.stamped(record)) + "\n")
+
+    def choose_epoch(self, epoch: int) -> None:
+        """Make that epoch's genotype the run's."""
+        record = self.read_epoch(epoch)
+        search = {key: record[key] for key in ("epoch", "ops", "alpha", "beta") if key in record}
+        Genotype.from_dict(record).save(self.genotype_file, **search)
+
+    def stages_begun(self) -> list[str]:
+        stages = [stage for stage in STAGES if self.checkpoint(stage).exists()]
+        trials_begun = any(self.path.glob("trials/*/checkpoints/*.safetensors"))
+        return [*stages, "study"] if trials_begun else stages
+
+    def config(self) -> Config:
+        return load_config(self.config_file)
+
+    def write_config(self, config: Config) -> None:
+        """It names the run's own genotype, so that it repeats this run and not the recipe's published cell."""
+        genotype = self.genotype_file.name if config.model.family == "cells" else None
+        write_atomically(self.config_file, RUN_HEADER + dump_config(config.updated({"model.genotype": genotype})))
+
+    def read(self, name: str) -> dict[str, Any]:
+        """One of the folder's JSON files, or nothing if it is not there yet."""
+        path = self.path / name
+        return _parse(path, path.read_bytes(), _FORMATS[name]) if path.exists() else {}
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        write_json(self.path / name, _FORMATS[name].stamped(content))
+
+    def metrics(self, stage: str | None = None) -> list[dict[str, Any]]:
+        path = self.path / "metrics.jsonl"
+        texts = path.read_bytes().splitlines() if path.exists() else []
+        lines = [_parse(path, text, formats.METRICS) for text in texts if text]
+        return [line for line in lines if stage in (None, line.get("stage"))]
+
+    def write_metrics(self, stage: str, epochs: list[dict[str, Any]]) -> None:
+        """Rewritten from the checkpoint's record, so that no kill can drop or repeat a line."""
+        lines = [line for name in STAGES for line in (epochs if name == stage else self.metrics(name))]
+        write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other processes out. A folder in which no run was set up is not left behind."""
+        self._check_ours()
+        lock, is_new = self.path / ".lock", not self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = lock.open("w")
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        with file:
+            try:
+                # Unlike flock, this is not inherited by loader workers, which outlive a killed run for a while.
+                os.lockf(file.fileno(), os.F_TLOCK, 0)
+            except (BlockingIOError, PermissionError):
+                raise InputError(f"Another process is running in {self.path}. Wait, or choose another --out.") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            try:
+                yield
+            finally:
+                if is_new and not self.config_file.exists():
+                    lock.unlink()
+                    self.index_file.unlink(missing_ok=True)
+                    with suppress(OSError):
+                        self.path.rmdir()
+
+    def _check_ours(self) -> None:
+        if os.path.isfile(self.config_file) and self.config_file.read_bytes().startswith(RUN_HEADER.strip().encode()):
+            return
+        for name in _FILES:
+            if os.path.exists(self.path / name):
+                raise InputError(
+                    f"{self.path} is not a run folder, and its {name} would be lost. Choose another --out."
+                )
+
+
+def output_file(out: PathLike, default_name: str) -> Path:
+    """The file that an `--out` names, or `default_name` in the folder that it names. Never a run's own."""
+    path = Path(out).expanduser()
+    path = path / default_name if path.is_dir() or not path.suffix else path
+    parent = path.resolve().parent
+    in_store = parent.name in ("checkpoints", "epochs")
+    is_own = in_store or path.name in {*_FILES, "files.safetensors"} - {"report.html"}
+    if is_own and RunFolder(parent.parent if in_store else parent).config_file.exists():
+        raise InputError(f"{path} is one of a run's own files. Choose another --out.")
+    return path
+
+
+def _parse(path: Path, text: bytes, format: formats.Format) -> dict[str, Any]:
+    content = None
+    with suppress(ValueError, RecursionError):
+        content = json.loads(text)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged: it is not the JSON that nas wrote. Restore it, or remove it.")
+    return format.upgraded(content, path)
