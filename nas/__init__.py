@@ -9,7 +9,11 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "config": ("Config", "load_config"),
     "errors": ("InputError", "NasError", "Paused", "RunError"),
-    "genotype": ("Genotype", "load_genotype"),
+    "genotype": ("Genotype",),
+    "spaces.genotypes": ("load_genotype",),
+    "spaces.module.choice": ("Choice",),
+    "spaces.module.kernel_choices": ("with_kernel_choices",),
+    "spaces.module.space": ("register_network",),
     "layers": (
         *("CircularConv2d", "IntegratedConv2d", "OptimalSeparableConv2d", "OptimalSeparableLinear"),
         *("convert_convolutions", "fold_convolutions"),
@@ -36,7 +40,7 @@ __all__ = sorted(_HOMES)
 if TYPE_CHECKING:
     from nas.config import Config, load_config
     from nas.errors import InputError, NasError, Paused, RunError
-    from nas.genotype import Genotype, load_genotype
+    from nas.genotype import Genotype
     from nas.layers import (
         CircularConv2d,
         IntegratedConv2d,
@@ -47,6 +51,10 @@ if TYPE_CHECKING:
     )
     from nas.ops import OpContext, register_op
     from nas.searching.oneshot.method import Method, SearchEpoch, register_method
+    from nas.spaces.genotypes import load_genotype
+    from nas.spaces.module.choice import Choice
+    from nas.spaces.module.kernel_choices import with_kernel_choices
+    from nas.spaces.module.space import register_network
     from nas.training.stored import load_model
     from nas.workflows.benchmarking import bench
     from nas.workflows.costing import cost

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from support import NAS, TINY, assert_same_bits, make_images, metrics, run_process
 
-from nas.runtime.checkpoints import read_position
+from nas.store.checkpoints import read_position
 
 
 def interrupt_and_compare(stage, stops, scratch):

@@ -19,9 +19,16 @@ from nas.common.tensor_files import read_tensors
 from nas.data.batches import Batch, Piece
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.engine.dispatch import PLAIN, Recomputing
+from nas.ops.plan import plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.weights import with_gaps
-from nas.spaces.darts.skeleton import plain_engine
+from nas.searching.oneshot.architecture import op_scores
+from nas.searching.oneshot.searcher import Searcher
+from nas.searching.problem import Problem
+from nas.spaces.darts.space import DartsSpace, cell_decisions
+from nas.spaces.derivation import best_picks
+from nas.spaces.families import space_of
+from nas.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 CPU = Compute(torch.device("cpu"), backend="cpp")
@@ -82,6 +89,24 @@ def distance(actual, expected):
 def resolved(recipe, *overrides):
     config = nas.load_config(recipe, overrides)
     return with_facts(config, NAMED_SETS[config.data.name])
+
+
+def searcher_for(config, compute, dtype=torch.float32):
+    return Searcher(Problem(space_of(config)), config.seed, compute, dtype)
+
+
+def trainer_for(config, genotype, compute):
+    return Trainer(space_of(config), genotype, config.train, config.seed, compute)
+
+
+def cell_from(scores, ops, nodes, limits=()):
+    """By DARTS's rule."""
+    decisions, config = cell_decisions(tuple(ops), nodes), nas.load_config({"search.nodes": nodes})
+    return DartsSpace(config.model, config.search, None).genotype_of(best_picks(scores, decisions, limits), decisions)
+
+
+def cell_scores(alpha, beta, nodes):
+    return op_scores(alpha, beta, cell_decisions(("any",), nodes, edge_normalization=True))
 
 
 def batch_of(images, labels, seed=0):

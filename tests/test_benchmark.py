@@ -10,10 +10,10 @@ from support import CPU, ROOT, distance, random_batch, resolved
 
 import nas
 from nas.benchmark.baseline import TextbookSearch
+from nas.benchmark.comparing import launches_on_card
 from nas.benchmark.compiled import CompiledSearch
 from nas.reporting.machine import bench_text
 from nas.selfcheck import Job
-from nas.workflows import benchmarking
 
 SMALL = ["search.cells=3", "search.nodes=1", "search.batch_size=2", "data.image_size=8", "device=cpu"]
 
@@ -38,7 +38,7 @@ def test_bench_reports_every_side(cli, monkeypatch):
 
 def test_a_step_that_needs_values_is_timed_without_its_count_of_launches():
     config = resolved("darts_first_order_cifar10", *SMALL, "search.methods=[dirichlet]")
-    assert benchmarking._launches(Job("search", config)) is None
+    assert launches_on_card(Job("search", config)) is None
 
 
 @pytest.mark.slow

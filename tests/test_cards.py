@@ -3,7 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TINY, assert_same_bits, distance, environment, metrics, on, random_batch, resolved, stored
+from support import (
+    TINY,
+    assert_same_bits,
+    distance,
+    environment,
+    metrics,
+    on,
+    random_batch,
+    resolved,
+    searcher_for,
+    stored,
+    trainer_for,
+)
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -11,13 +23,11 @@ import nas
 from nas.config import StageConfig, recipe_names
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.layers.blocks import AveragePool
+from nas.ops.plan import plain_engine
 from nas.runtime import cards, precision
 from nas.runtime.hardware import choose_device
 from nas.runtime.precision import LossScale, choose_precision
 from nas.runtime.weights import FlatWeights
-from nas.searching.oneshot.searcher import Searcher
-from nas.spaces.darts.skeleton import plain_engine
-from nas.training.trainer import Trainer
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]
 
@@ -42,7 +52,7 @@ def misaligned_calls(recipe):
     config = with_facts(config, NAMED_SETS.get(config.data.name, NAMED_SETS["cifar10"]))
     is_searched, batch = config.model.family == "cells", random_batch(config, 2).pieces[0][:2]
     genotype = nas.load_genotype(config.model.genotype or "darts_v2") if is_searched else None
-    trainer, searcher = Trainer(config, genotype, on("torch")), is_searched and Searcher(config, on("torch"))
+    trainer, searcher = trainer_for(config, genotype, on("torch")), is_searched and searcher_for(config, on("torch"))
     with Alignment() as seen, torch.no_grad():
         trainer.loss(*batch)
         if searcher:
@@ -134,7 +144,7 @@ def test_loss_scaling_follows_pytorchs_scaler(monkeypatch):
 @pytest.mark.parametrize("order", [1, 2])
 def test_float16_gradients_are_unscaled_and_an_overflow_moves_nothing(order):
     config = resolved("quickstart", "search.nodes=1", "data.image_size=8", f"search.order={order}")
-    lowered, exact = Searcher(config, on("torch", torch.float16)), Searcher(config, on("torch"))
+    lowered, exact = searcher_for(config, on("torch", torch.float16)), searcher_for(config, on("torch"))
     batch, scale = random_batch(config, 8), lowered.compute.loss_scale.value
     scale.fill_(256)
     assert 1e-5 < distance(lowered.joint_gradient(batch)[0], exact.joint_gradient(batch)[0]) < 0.3

@@ -21,12 +21,12 @@ from nas.engine.backends.cpp.graph import Graph
 from nas.engine.backends.cpp.library import kernels, obstacle
 from nas.engine.backends.cpp.program import Program
 from nas.layers.blocks import DepthwiseSeparable, ReluConvNorm
-from nas.ops import SPACES, OpContext, build_op, op_names, op_structure, registry
-from nas.ops.plan import Branch, Factors, Sink, State
+from nas.ops import OP_LISTS, OpContext, build_op, op_names, op_structure, registry
+from nas.ops.plan import Branch, Factors, Mixing, Sink, State, plain_engine
 from nas.ops.structure import depthwise_separable, pointwise
 from nas.spaces.darts.derived import DerivedNetwork
-from nas.spaces.darts.skeleton import Dimensions, plain_engine
-from nas.spaces.darts.supernet import CellMixing, CellSpace, Mixing, Supernet
+from nas.spaces.darts.skeleton import Dimensions
+from nas.spaces.darts.supernet import CellSpace, Supernet
 
 UNSTRUCTURED = ("across", "down", "forgets_stride", "conv_7x1_1x7")
 COMPILED = [name for name in op_names() if name not in ("none", *UNSTRUCTURED)]
@@ -141,7 +141,7 @@ def test_each_instruction_set_equals_pytorch(instructions, monkeypatch):
     for size in [(3, 2), (7, 7), (8, 16), (19, 37)]:
         wide = ReluConvNorm(nn.Conv2d(101, 7, 1, bias=False), nn.BatchNorm2d(7))
         assert_equals_pytorch("pointwise", wide, torch.randn(3, 101, *size), rtol=1e-3, atol=1e-3)
-        for name in (*SPACES["full"][1:], "dil_conv_7x7"):
+        for name in (*OP_LISTS["full"][1:], "dil_conv_7x7"):
             for stride in (1, 2):
                 op, x = build_op(name, 6, stride, OpContext()), torch.randn(3, 6, *size).round(decimals=1)
                 assert_equals_pytorch(name, op, x, rtol=1e-3, atol=1e-3)
@@ -176,9 +176,9 @@ def test_evaluation_uses_the_running_statistics_and_updates_nothing(genotype, im
 
 def test_a_supernet_in_evaluation_mode_uses_the_batchs_statistics():
     network = (
-        Supernet(Dimensions(4, 3, "small", 3), CellSpace(SPACES["darts"], nodes=2, channel_divisor=2)).double().eval()
+        Supernet(Dimensions(4, 3, "small", 3), CellSpace(OP_LISTS["darts"], nodes=2, channel_divisor=2)).double().eval()
     )
-    x, mixing = torch.randn(3, 3, 9, 8).double(), Mixing(*map(CellMixing, torch.rand(2, 5, 8).double()))
+    x, mixing = torch.randn(3, 3, 9, 8).double(), list(map(Mixing, torch.rand(2, 5, 8).double()))
     with torch.no_grad():
         assert distance(network(x, mixing, cpp_engine()), network(x, mixing)) < 1e-10
 

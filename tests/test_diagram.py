@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 
 from nas.errors import InputError
-from nas.genotype import Genotype, load_genotype
-from nas.reporting.diagram import cell_dot, draw_cell, op_family, render_cells
+from nas.genotype import Genotype
+from nas.reporting.diagram import cell_dot, draw_cell, render_cells
+from nas.spaces.genotypes import load_genotype
 
 MIXED = Genotype(
     [("sep_circle_conv_5x5", 0), ("opt_sep_conv_3x3", 0), ("sep_conv_3x3", 2), ("dil_circle_conv_5x5", 1)],
@@ -54,7 +55,7 @@ def test_circular_ops_are_red_and_optimal_separable_ones_blue():
     ],
 )
 def test_op_families(op, family):
-    assert op_family(op) == family
+    assert MIXED.op_group(op) == family
 
 
 @pytest.mark.parametrize(

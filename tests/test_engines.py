@@ -13,22 +13,32 @@ from pathlib import Path
 import pytest
 import torch
 import user_ops  # noqa: F401
-from support import CPU, ROOT, TINY, assert_ran, distance, environment, on, random_batch, resolved
+from support import (
+    CPU,
+    ROOT,
+    TINY,
+    assert_ran,
+    distance,
+    environment,
+    on,
+    random_batch,
+    resolved,
+    searcher_for,
+    trainer_for,
+)
 
 import nas
 from nas.benchmark.sides import OperatorCounter, rival
 from nas.engine import PLAIN, build_engine
 from nas.engine.backends.cpp.library import kernels
-from nas.ops import SPACES, OpContext, build_op, op_names
+from nas.ops import OP_LISTS, OpContext, build_op, op_names
 from nas.runtime.compute import Compute
-from nas.searching.oneshot.searcher import Searcher
 from nas.selfcheck import Chooser, Job
 from nas.spaces.darts.derived import DerivedNetwork
 from nas.spaces.darts.skeleton import Dimensions
-from nas.training.trainer import Trainer
 
 BUILT_IN = [name for name in op_names() if name not in ("across", "down", "forgets_stride")]
-WITH_USERS_OP = f"search.space=[{', '.join(SPACES['full'])}, across]"
+WITH_USERS_OP = f"search.space=[{', '.join(OP_LISTS['full'])}, across]"
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -46,7 +56,7 @@ def test_every_op_keeps_the_width_and_gets_gradients(name, stride):
 def test_engines_agree_in_float32_at_the_recipes_widths(recipe):
     config, results = resolved(recipe, WITH_USERS_OP, "search.cells=4", "data.image_size=[13, 17]"), []
     for backend in (PLAIN, "cpp", "torch"):
-        searcher, batch = Searcher(config, on(backend)), random_batch(config)
+        searcher, batch = searcher_for(config, on(backend)), random_batch(config)
         searcher.architecture.values.copy_(torch.randn(len(searcher.architecture.values)))
         logits = searcher.loss(searcher.engine, *batch.pieces[0][:2])[1]
         results.append((logits, *searcher.joint_gradient(batch)[0].split(len(searcher.weights.values))))
@@ -75,7 +85,7 @@ def test_engines_agree_exactly(changes):
         extra = ["search.recompute=false"] * (backend == PLAIN)
         shape = ["search.channels=6", "data.image_size=[19, 13]"]
         config = resolved("quickstart", WITH_USERS_OP, *shape, *changes, *extra)
-        searcher = Searcher(config, on(backend), torch.float64)
+        searcher = searcher_for(config, on(backend), torch.float64)
         searcher.architecture.values.copy_(torch.randn(len(searcher.architecture.values)))
         batch = random_batch(config, dtype=torch.float64)
         gradients.append(torch.cat([searcher.joint_gradient(batch)[0], searcher.first_order_gradient(batch)[0]]))
@@ -101,7 +111,7 @@ def test_engines_agree_on_derived_networks_with_drop_path(genotype, backend):
 def test_recomputing_saves_memory():
     def saved_bytes(recompute):
         config = resolved("quickstart", f"search.recompute={recompute}")
-        searcher, sizes = Searcher(config, CPU), []
+        searcher, sizes = searcher_for(config, CPU), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
             searcher.loss(searcher.engine, *random_batch(config, 8).pieces[0][:2])
         assert_ran(searcher.engine, "cpp")
@@ -112,7 +122,9 @@ def test_recomputing_saves_memory():
 
 def distance_from_plain(expected_backend):
     config = resolved("quickstart", "search.nodes=1")
-    chosen, plain = (Searcher(config, how) for how in (Chooser(CPU.device).compute(Job("search", config)), on(PLAIN)))
+    chosen, plain = (
+        searcher_for(config, how) for how in (Chooser(CPU.device).compute(Job("search", config)), on(PLAIN))
+    )
     gradients = [searcher.weight_gradient(random_batch(config))[0] for searcher in (chosen, plain)]
     assert_ran(chosen.engine, expected_backend)
     return distance(*gradients)
@@ -238,7 +250,7 @@ def meta(request):
 def test_a_search_step_reads_nothing_back(changes, meta):
     config = resolved("quickstart", "search.nodes=1", *changes)
     batch = random_batch(config, device="meta")
-    searcher = Searcher(config, meta)
+    searcher = searcher_for(config, meta)
     assert searcher.step(batch, batch, 0.1).is_meta
     assert_ran(searcher.engine, meta.backend)
 
@@ -252,7 +264,7 @@ def test_a_search_step_reads_nothing_back(changes, meta):
 )
 def test_a_training_step_reads_nothing_back(config, meta):
     config = resolved(*config)
-    trainer = Trainer(config, nas.load_genotype("pc_darts_circle_cifar10"), meta)
+    trainer = trainer_for(config, nas.load_genotype("pc_darts_circle_cifar10"), meta)
     assert trainer.step(random_batch(config, device="meta"), 0, 1).is_meta
     if config.model.family == "cells":
         assert_ran(trainer.engine, meta.backend)
@@ -260,8 +272,8 @@ def test_a_training_step_reads_nothing_back(config, meta):
 
 def test_bfloat16_autocast_keeps_alpha_in_float32():
     config = resolved("quickstart", "search.nodes=1", "search.order=2", "runtime.precision=bfloat16")
-    batch, searcher = random_batch(config, 8), Searcher(config, on("torch", torch.bfloat16))
-    exact = Searcher(config, on("torch"))
+    batch, searcher = random_batch(config, 8), searcher_for(config, on("torch", torch.bfloat16))
+    exact = searcher_for(config, on("torch"))
     lowered = searcher.first_order_gradient(batch)[0]
     assert lowered.dtype == torch.float32
     assert 1e-4 < distance(lowered, exact.first_order_gradient(batch)[0]) < 0.5

@@ -11,7 +11,8 @@ import pytest
 from nas.common import limits
 from nas.common.files import shipped
 from nas.errors import InputError
-from nas.genotype import Genotype, load_genotype, shipped_genotypes
+from nas.genotype import Genotype
+from nas.spaces.genotypes import load_genotype, shipped_genotypes
 
 CELL = [["sep_conv_3x3", 0], ["skip_connect", 1], ["max_pool_3x3", 2], ["sep_conv_3x3", 0]]
 FIELDS = {"normal": CELL, "normal_concat": [2, 3], "reduce": CELL[:2], "reduce_concat": [2]}

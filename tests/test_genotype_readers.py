@@ -11,7 +11,8 @@ import yaml
 
 from nas.common import limits
 from nas.errors import InputError
-from nas.genotype import Genotype, load_genotype
+from nas.genotype import Genotype
+from nas.spaces.genotypes import load_genotype
 
 FORMS = Path(__file__).parent / "genotype_forms"
 V1, V2 = load_genotype("darts_v1"), load_genotype("darts_v2")

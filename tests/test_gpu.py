@@ -15,6 +15,8 @@ from support import (
     random_batch,
     resolved,
     run_process,
+    searcher_for,
+    trainer_for,
 )
 from torch import nn
 
@@ -22,8 +24,6 @@ import nas
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import choose_device
 from nas.runtime.precision import choose_precision, full_float32
-from nas.searching.oneshot.searcher import Searcher
-from nas.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
@@ -48,7 +48,7 @@ COMMANDS = {
 @pytest.mark.parametrize("backend", ["plain", "torch"])
 def test_cuda_steps_equal_the_cpus(backend):
     config = resolved("quickstart", "search.order=2", "data.image_size=[13, 18]")
-    searchers = [Searcher(config, how, torch.float64) for how in (CPU, Compute(choose_device("cuda"), backend))]
+    searchers = [searcher_for(config, how, torch.float64) for how in (CPU, Compute(choose_device("cuda"), backend))]
     for searcher in searchers:
         batches = [random_batch(config, 4, seed, torch.float64, searcher.compute.device) for seed in range(2)]
         searcher.step(*batches, 0.05)
@@ -64,7 +64,7 @@ def test_cuda_retraining_gradients_equal_the_cpus(genotype, backend):
     gradients = []
     for compute in (CPU, Compute(choose_device("cuda"), backend)):
         with full_float32(compute.device):
-            trainer = Trainer(config, nas.load_genotype(genotype), compute)
+            trainer = trainer_for(config, nas.load_genotype(genotype), compute)
             gradients.append(trainer.gradient(random_batch(config, 16, device=compute.device))[0])
         assert_ran(trainer.engine, compute.backend)
     assert distance(*gradients) < 2e-2
@@ -80,7 +80,7 @@ def test_half_precision_gradients_point_the_same_way(precision, backend):
     )
     if lowered.loss_scale:
         lowered.loss_scale.value.fill_(256)
-    searchers = [Searcher(config, how) for how in (lowered, Compute(device, "plain"))]
+    searchers = [searcher_for(config, how) for how in (lowered, Compute(device, "plain"))]
     assert torch.cosine_similarity(*(searcher.joint_gradient(batch)[0] for searcher in searchers), dim=0) > 0.9
     assert_ran(searchers[0].engine, backend)
 
@@ -102,7 +102,7 @@ def test_the_probes_have_no_tf32():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_step_never_waits_for_the_gpu(backend):
     config, device = resolved("quickstart", "search.order=2"), choose_device("cuda")
-    searcher, batch = Searcher(config, Compute(device, backend, torch.float16)), random_batch(config, device="cuda")
+    searcher, batch = searcher_for(config, Compute(device, backend, torch.float16)), random_batch(config, device="cuda")
     searcher.step(batch, batch, 0.1)
     torch.cuda.set_sync_debug_mode("error")
     try:

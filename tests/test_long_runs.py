@@ -10,8 +10,8 @@ from interruptions import interrupt_and_compare
 from support import NAS, TINY, assert_same_bits, metrics, stored
 
 import nas
-from nas.runtime.checkpoints import read_position
 from nas.searching.oneshot.searcher import Searcher
+from nas.store.checkpoints import read_position
 from nas.store.run_folder import RunFolder
 from nas.training.trainer import Trainer
 

@@ -8,12 +8,12 @@ import user_ops  # noqa: F401
 from support import CPU, ROOT, TINY, assert_same_bits, distance, metrics, random_batch, resolved
 
 import nas
+from nas.ops.plan import Mixing
 from nas.searching.oneshot.against_collapse import HessianWatch
 from nas.searching.oneshot.eigenvalue import largest_eigenvalue
 from nas.searching.oneshot.perturbation import PerturbedSearcher
 from nas.searching.oneshot.searcher import Searcher
-from nas.spaces.darts.advice import collapse_warning
-from nas.spaces.darts.supernet import CellMixing, Mixing
+from nas.spaces.advice import collapse_warning
 
 SMALL = ("search.nodes=1", "search.channels=4", "data.image_size=8", "search.space=[none, skip_connect, dil_conv_3x3]")
 
@@ -37,7 +37,7 @@ def test_beta_darts_adds_the_gradient_of_logsumexp():
 def test_darts_minus_adds_a_fading_skip_that_derivation_ignores():
     searcher, _ = build("search.methods=[darts_minus]", "search.channel_divisor=1", "search.space=[none, dil_conv_3x3]")
     searcher.progress.fill_(0.25)
-    weights, x = searcher.mixing().normal.ops[0], torch.randn(3, 4, 6, 6).double()
+    weights, x = searcher.mixing()[0].ops[0], torch.randn(3, 4, 6, 6).double()
     edge = searcher.network.cells[0].edges[0]
     by_hand = searcher.architecture.alpha[0, 0].softmax(-1)[1] * edge.ops[1](x) + 0.75 * x
     assert distance(edge(x, weights), by_hand) < 1e-12
@@ -47,9 +47,9 @@ def test_darts_minus_adds_a_fading_skip_that_derivation_ignores():
 
 def test_dirichlet_draws_have_its_moments_and_their_gradient():
     searcher, _ = build("search.methods=[dirichlet]", "search.edge_normalization=false", "search.space=darts")
-    assert "none" not in searcher.ops
+    assert "none" not in searcher.decisions.ops
     alpha = searcher.architecture.alpha
-    draws = torch.stack([searcher.mixing().normal.ops[0] for _ in range(3000)])
+    draws = torch.stack([searcher.mixing()[0].ops[0] for _ in range(3000)])
     concentration = torch.where(alpha[0, 0] > 0, alpha[0, 0] + 1, alpha[0, 0].exp())
     mean = concentration / concentration.sum()
     assert distance(draws.mean(0), mean) < 0.05
@@ -64,7 +64,7 @@ def test_the_eigenvalue_is_that_of_the_full_hessian():
     edges = searcher.architecture.edge_weights().detach()
 
     def loss(alpha):
-        mixing = Mixing(*map(CellMixing, alpha.view(2, 2, 3).softmax(-1), edges))
+        mixing = list(map(Mixing, alpha.view(2, 2, 3).softmax(-1), edges))
         return F.cross_entropy(searcher.network(images, mixing), labels)
 
     hessian = torch.autograd.functional.hessian(loss, searcher.architecture.alpha.detach().flatten())
@@ -140,7 +140,7 @@ def test_a_users_method_derives_and_logs(tmp_path, cli):
 
     capped = nas.load_genotype(cli("derive", tmp_path, "--max-skips", 1).out)
     assert [op for op, _ in capped.normal].count("skip_connect") == 1
-    assert collapse_warning(capped) is None
+    assert collapse_warning(capped.ops_by_kind()["normal"], "the cell's", "edges") is None
 
 
 def test_derive_takes_any_epoch(finished_run, cli, tmp_path):
@@ -159,7 +159,7 @@ def test_perturbation_zeroes_a_weight_without_renormalising():
     images, labels = batch.pieces[0][:2]
     ops = searcher.architecture.alpha.softmax(-1).detach()
     ops[1, 0, 2] = 0
-    logits = searcher.network(images, Mixing(*map(CellMixing, ops, searcher.architecture.edge_weights())))
+    logits = searcher.network(images, list(map(Mixing, ops, searcher.architecture.edge_weights())))
     wrong, loss = searcher.damage_without(searcher.op_mask, (1, 0, 2), [batch])
     assert wrong == (logits.argmax(1) != labels).sum()
     assert loss == pytest.approx(F.cross_entropy(logits, labels, reduction="sum").item(), rel=1e-5)

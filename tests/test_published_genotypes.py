@@ -11,7 +11,7 @@ import yaml
 from support import NAS, TINY, run_process
 
 import nas
-from nas.genotype import load_genotype
+from nas.spaces.genotypes import load_genotype
 
 V1, V2 = load_genotype("darts_v1"), load_genotype("darts_v2")
 OLD, PRINTED, DATA = V1.to_python(), V2.to_python(), V2.to_dict()

@@ -1,15 +1,13 @@
 import math
 
 import pytest
-from support import CPU, random_batch, reference
+from support import CPU, random_batch, reference, searcher_for, trainer_for
 
 import nas
 from nas.config import recipe_names
 from nas.data.catalog import NAMED_SETS, with_facts
-from nas.searching.oneshot.searcher import Searcher
-from nas.training.trainer import Trainer
 
-# Parameters and MACs. A recipe without a genotype takes DARTS V2, and `folder` CIFAR-10's shape.
+# Parameters and MACs. A recipe without a genotype takes DARTS V2 or a stand-in, and `folder` CIFAR-10's shape.
 COSTS = {
     "cifar10_cpu": (129_706, 6_352_384),
     "darts_cifar10": (3_349_342, 528_359_040),
@@ -20,6 +18,9 @@ COSTS = {
     "densenet_cifar100": (800_032, 287_960_472),
     "folder": (529_474, 92_495_616),
     "kernels_small": (13_190, 1_646_560),
+    "macro_cifar10": (2_932_586, 105_660_928),
+    "mobile_imagenet": (0, 0),
+    "nb201_cifar10": (802_426, 113_951_360),
     "o_darts_cifar10": (2_918_094, 508_208_384),
     "o_darts_imagenet": (4_257_577, 519_056_640),
     "o_resnet_cifar10": (204_093, 40_388_080),
@@ -40,11 +41,17 @@ COSTS = {
     "wrn_cifar10": (36_479_194, 5_243_328_768),
     "wrn_cifar100": (36_536_884, 5_243_386_368),
 }
+STAND_INS = {
+    "macro_cifar10": "22222222",
+    "mobile_imagenet": ",".join(["mb6_3x3"] * 21),
+    "nb201_cifar10": "|nor_conv_3x3~0|+|nor_conv_3x3~0|avg_pool_3x3~1|+|skip_connect~0|nor_conv_3x3~1|skip_connect~2|",
+}
 
 
 def load(name, *changes):
     config = nas.load_config(name, changes)
-    genotype = nas.load_genotype(config.model.genotype or "darts_v2") if config.model.family == "cells" else None
+    source = config.model.genotype or STAND_INS.get(name, "darts_v2" if config.model.family == "cells" else None)
+    genotype = source and nas.load_genotype(source)
     return with_facts(config, NAMED_SETS.get(config.data.name, NAMED_SETS["cifar10"])), genotype
 
 
@@ -58,11 +65,17 @@ def test_every_recipes_cost_is_pinned(name):
 def test_every_recipe_takes_a_step(name):
     depth = {"resnet_imagenet": 18, "resnet_cifar": 8}.get(nas.load_config(name).model.family, 10)
     shrunk = ["data.image_size=16", "model.cells=3", "model.channels=6", f"model.depth={depth}"]
-    config, genotype = load(name, *shrunk, "search.cells=3", "search.nodes=1")
-    batch, trainer = random_batch(config), Trainer(config, genotype, CPU)
+    config, genotype = load(
+        name,
+        *shrunk,
+        "search.cells=3",
+        "search.nodes=1",
+        *["search.space=[skip_connect, mb1_3x3]"] * ("mobile" in name),
+    )
+    batch, trainer = random_batch(config), trainer_for(config, genotype, CPU)
     steps = [(trainer.weights.values, lambda: trainer.step(batch, 0, 1))]
     if genotype:
-        searcher = Searcher(config, CPU)
+        searcher = searcher_for(config, CPU)
         steps.append((searcher.architecture.values, lambda: searcher.step(batch, batch, 0.1)))
     for values, step in steps:
         before = values.clone()

@@ -13,13 +13,13 @@ from support import (
     on,
     reference,
     resolved,
+    searcher_for,
     without_gaps,
 )
 from torch import nn
 
 import nas
 from nas.engine import build_engine
-from nas.searching.oneshot.searcher import Searcher
 from nas.spaces.darts.derived import DerivedNetwork
 from nas.spaces.darts.skeleton import Dimensions
 
@@ -64,7 +64,7 @@ def build_searcher(setup, engine, order=1):
     search = {key: setup[key] for key in keys} | {"space": setup["ops"], "order": order}
     config = {"search": search | {"arch_lr": 6e-4}, "model": {"circular_layout": setup["circular_layout"]}}
     config = resolved(config, "data.name=cifar10", f"data.classes={setup['classes']}")
-    searcher = Searcher(config, on(engine), torch.float64)
+    searcher = searcher_for(config, on(engine), torch.float64)
     fill_skeleton(searcher.network)
     for index, cell in enumerate(searcher.network.cells):
         for number, edge in enumerate(cell.edges):

@@ -6,23 +6,33 @@ import pytest
 import torch
 import torch.nn.functional as F
 import user_ops  # noqa: F401
-from support import CPU, TINY, assert_ran, distance, on, random_batch, resolved, stored
+from support import (
+    CPU,
+    TINY,
+    assert_ran,
+    cell_from,
+    cell_scores,
+    distance,
+    on,
+    random_batch,
+    resolved,
+    searcher_for,
+    stored,
+)
 from torch.func import functional_call
 from torch.utils.data import TensorDataset
 
 import nas
 from nas.config import StageConfig
-from nas.ops import SPACES
+from nas.ops import OP_LISTS
 from nas.runtime.schedule import learning_rate
-from nas.searching.derivation import derive_genotype, op_scores
-from nas.searching.oneshot.searcher import Searcher
-from nas.spaces.darts.advice import twin_warnings
+from nas.spaces.advice import twin_warnings
 
 
 def small_searcher(*changes, backend="cpp"):
     config = resolved("quickstart", "search.nodes=2", "search.channels=4", "data.image_size=10", *changes)
     batches = [random_batch(config, seed=seed, dtype=torch.float64) for seed in (1, 2)]
-    return Searcher(config, on(backend), torch.float64), *batches
+    return searcher_for(config, on(backend), torch.float64), *batches
 
 
 @pytest.mark.parametrize("backend", ["plain", "cpp"])
@@ -64,13 +74,13 @@ def test_each_half_step_moves_only_its_own_parameters(order):
 
 
 def test_a_constant_added_to_a_row_of_alpha_changes_no_genotype():
-    generator, ops = torch.Generator().manual_seed(0), SPACES["full"]
+    generator, ops = torch.Generator().manual_seed(0), OP_LISTS["full"]
     alpha, beta = torch.randn(2, 14, len(ops), generator=generator), torch.randn(2, 14, generator=generator)
-    genotype = derive_genotype(op_scores(alpha, beta, 4), ops, 4)
+    genotype = cell_from(cell_scores(alpha, beta, 4), ops, 4)
     for edge in range(14):
         shifted = alpha.clone()
         shifted[:, edge] += 7
-        assert derive_genotype(op_scores(shifted, beta, 4), ops, 4) == genotype
+        assert cell_from(cell_scores(shifted, beta, 4), ops, 4) == genotype
 
 
 def test_the_ramp_multiplies_the_scheduled_rate():
@@ -103,7 +113,7 @@ def test_the_saved_genotype_comes_from_the_last_alpha(finished_run):
     saved, state = json.loads((finished_run / "genotype.json").read_text()), stored(finished_run, "search")
     assert saved["alpha"]["normal"] == state["alpha"][0].tolist()
     assert saved["beta"]["reduce"] == state["beta"][1].tolist()
-    assert nas.load_genotype(saved) == derive_genotype(op_scores(state["alpha"], state["beta"], 2), saved["ops"], 2)
+    assert nas.load_genotype(saved) == cell_from(cell_scores(state["alpha"], state["beta"], 2), saved["ops"], 2)
     assert [path.name for path in sorted((finished_run / "epochs").iterdir())] == ["000.json", "001.json", "002.json"]
 
 
@@ -116,12 +126,12 @@ def test_warm_up_freezes_alpha(tmp_path):
 
 def test_optimal_ops_take_the_retrained_fan_in():
     config = resolved("pc_darts_circle_cifar10", "search.space=[opt_sep_conv_3x3]", "search.cells=3", "search.nodes=1")
-    fan_ins = [cell.edges[0].ops[0][0].conv.plan[0].fan_in for cell in Searcher(config, CPU).network.cells]
+    fan_ins = [cell.edges[0].ops[0][0].conv.plan[0].fan_in for cell in searcher_for(config, CPU).network.cells]
     assert (
         fan_ins == [nas.OptimalSeparableConv2d(width, width, 3).plan[0].fan_in for width in (36, 72, 144)] == [2, 3, 4]
     )
-    assert list(twin_warnings(SPACES["full"], config.search)) == []
-    (warning,) = twin_warnings(SPACES["full"], config.updated({"search.target_channels": 8}).search)
+    assert list(twin_warnings(OP_LISTS["full"], config.search)) == []
+    (warning,) = twin_warnings(OP_LISTS["full"], config.updated({"search.target_channels": 8}).search)
     assert "opt_sep_conv_5x5 and sep_conv_5x5" in warning
 
 

@@ -105,7 +105,7 @@ def test_the_comparison_names_each_kind_of_fault(name, monkeypatch):
 
     def runner(plan):
         run = sound(plan)
-        return lambda *inputs: fault(run, plan.cell, *inputs)
+        return lambda inputs, f: fault(lambda *given: run(given[:-1], given[-1]), plan.module, *inputs, f)
 
     monkeypatch.setitem(BACKENDS, "torch", SimpleNamespace(runner=runner))
     assert name in compare(job, on("torch"))

@@ -7,8 +7,9 @@ from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
 
 import nas
 from nas.common.significance import welch_p_value
-from nas.workflows import running
-from nas.workflows.studying import random_genotype, verdict
+from nas.runs.study import verdict
+from nas.searching.problem import Problem
+from nas.spaces.families import space_of
 
 STUDY = ("study", "quickstart", *TINY, "search.epochs=1", "study.searches=2", "study.seeds=2", "study.trial_epochs=1")
 
@@ -87,7 +88,7 @@ def test_a_hand_designed_network_is_repeated_over_seeds(tmp_path):
 
 
 def test_random_cells_are_even_over_the_space():
-    cells = [random_genotype(resolved("darts_cifar10"), seed) for seed in range(300)]
+    cells = list(map(Problem(space_of(resolved("darts_cifar10"))).random_genotype, range(300)))
     ops = Counter(op for cell in cells for op, _ in cell.normal + cell.reduce)
     sources = Counter(source for cell in cells for _, source in cell.normal[6:] + cell.reduce[6:])
     assert list(ops.values()) == pytest.approx([4800 / 7] * 7, rel=0.12)

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from support import CPU, distance, random_batch, resolved, without_gaps
+from support import CPU, distance, random_batch, resolved, searcher_for, trainer_for, without_gaps
 
 import nas
 from nas.benchmark.baseline import TextbookSearch, TextbookTraining
 from nas.data.batches import Batch, Piece
-from nas.searching.oneshot.searcher import Searcher
 from nas.spaces.darts.derived import AuxiliaryHead
-from nas.training.trainer import Trainer
+from nas.spaces.families import space_of
 
 GENOTYPE = nas.load_genotype("pc_darts_circle_cifar10")
 SMALL = (
@@ -27,7 +26,10 @@ def flat(network):
 
 def test_steps_equal_those_of_stock_optimisers():
     config = resolved(*SMALL, "train.drop_path=0", "train.grad_clip=0.5", "train.weight_decay=0.01")
-    trainer, textbook = Trainer(config, GENOTYPE, CPU), TextbookTraining(config, GENOTYPE, CPU.device)
+    trainer, textbook = (
+        trainer_for(config, GENOTYPE, CPU),
+        TextbookTraining(space_of(config), GENOTYPE, config.train, CPU.device),
+    )
     textbook.network.load_state_dict(trainer.network.state_dict())
     start = flat(trainer.network)
     for step in range(3):
@@ -40,7 +42,7 @@ def test_steps_equal_those_of_stock_optimisers():
 @pytest.mark.parametrize("order", [1, 2])
 def test_the_baseline_searches_as_the_product_does(order):
     config = resolved("quickstart", "search.nodes=2", "search.channels=4", "data.image_size=8", f"search.order={order}")
-    searcher, textbook = Searcher(config, CPU, torch.float64), TextbookSearch(config, CPU.device)
+    searcher, textbook = searcher_for(config, CPU, torch.float64), TextbookSearch(space_of(config), CPU.device)
     textbook.network.double().load_state_dict(searcher.network.state_dict())
     for theirs, ours in zip(textbook.architecture, searcher.architecture.parameters, strict=True):
         theirs.data = ours.detach().clone()
@@ -55,7 +57,7 @@ def test_the_baseline_searches_as_the_product_does(order):
 
 def test_accumulation_weights_each_piece_by_its_images():
     config = resolved(*SMALL, "train.drop_path=0")
-    trainer, (images, labels, *_) = Trainer(config, GENOTYPE, CPU), random_batch(config, 7).pieces[0]
+    trainer, (images, labels, *_) = trainer_for(config, GENOTYPE, CPU), random_batch(config, 7).pieces[0]
     pieces = [Piece(images[:3], labels[:3], 3 / 7, 0), Piece(images[3:], labels[3:], 4 / 7, 0)]
     gradient, scores = trainer.gradient(Batch(pieces, 7))
     loss = (3 * trainer.loss(*pieces[0][:2])[0] + 4 * trainer.loss(*pieces[1][:2])[0]) / 7
@@ -66,7 +68,7 @@ def test_accumulation_weights_each_piece_by_its_images():
 
 def test_drop_path_rises_is_per_image_and_spares_identities():
     config = resolved(*SMALL, "train.epochs=10", "train.drop_path=0.5")
-    trainer, factors = Trainer(config, GENOTYPE, CPU), []
+    trainer, factors = trainer_for(config, GENOTYPE, CPU), []
     trainer.engine = lambda cell, older, newer, keep: factors.append(keep) or cell(older, newer, keep)
     trainer.step(random_batch(config, 128), 0, epoch=4)
     keep = torch.cat(factors)
@@ -85,7 +87,7 @@ def test_integrated_kernels_choose_by_layer_and_step():
     config = resolved(
         "resnet_cifar10", "model.depth=8", "model.width=0.25", "model.kernel=integrated", "data.image_size=4"
     )
-    trainer, choices = Trainer(config, None, CPU), []
+    trainer, choices = trainer_for(config, None, CPU), []
     layers = [layer for layer in trainer.network.modules() if isinstance(layer, nas.IntegratedConv2d)]
     for step in range(60):
         trainer.step(random_batch(config), step, 0)
@@ -104,7 +106,10 @@ def test_the_compiled_pass_is_one_graph_that_follows_the_schedule(monkeypatch):
         lambda f, **options: compile(f, backend=lambda graph, _: graphs.append(graph) or graph, **options),
     )
     config = resolved(*SMALL)
-    eager, compiled = Trainer(config, GENOTYPE, CPU), Trainer(config.updated({"train.compile": True}), GENOTYPE, CPU)
+    eager, compiled = (
+        trainer_for(config, GENOTYPE, CPU),
+        trainer_for(config.updated({"train.compile": True}), GENOTYPE, CPU),
+    )
     for epoch in (0, 500):
         scores = [trainer.step(random_batch(config, 8), 0, epoch) for trainer in (eager, compiled)]
         assert distance(*scores) < 1e-4

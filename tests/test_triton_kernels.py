@@ -12,11 +12,12 @@ from torch import nn
 import nas
 from nas.engine import build_engine
 from nas.engine.backends.triton.tiles import as_on_card
-from nas.ops import SPACES, OpContext
+from nas.ops import OP_LISTS, OpContext
+from nas.ops.plan import Mixing, plain_engine
 from nas.runtime.precision import full_float32
 from nas.spaces.darts.derived import DerivedCell
-from nas.spaces.darts.skeleton import Slot, plain_engine
-from nas.spaces.darts.supernet import CellMixing, CellSpace, SearchCell
+from nas.spaces.darts.skeleton import Slot
+from nas.spaces.darts.supernet import CellSpace, SearchCell
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -69,7 +70,7 @@ SLOW_CASES = {
     "search with a user's op": Case(("across", "avg_pool_3x3", "dil_conv_3x3"), 2, (2, 4, 5), divisor=1, nodes=2),
     "search in half precision": Case((*POOLS, "dil_conv_3x3"), 4, (4, 6, 5), F16, divisor=2),
     "search with a large mean": Case((*POOLS, "skip_connect"), 2, (3, 13, 15), F32, divisor=1, mean=1000),
-    "the full space": Case(SPACES["full"], 4, (2, 4, 3), divisor=2),
+    "the full space": Case(OP_LISTS["full"], 4, (2, 4, 3), divisor=2),
 }
 CASES = QUICK_CASES | SLOW_CASES
 
@@ -105,7 +106,7 @@ def results(case, engine, dtype, device):
     cell, inputs = cell.to(device, stored), [x.to(device, dtype).requires_grad_() for x in inputs]
     argument = [x.to(device, stored).requires_grad_(case.divisor > 0) for x in argument]
     with torch.autocast(device, dtype) if dtype.itemsize == 2 else nullcontext():
-        output = engine(cell, *inputs, CellMixing(*argument) if case.divisor else argument[0])
+        output = engine(cell, *inputs, Mixing(*argument) if case.divisor else argument[0])
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
     wanted = {"older": inputs[0], "newer": inputs[1], **dict(cell.named_parameters())}
     wanted |= dict(zip(("alpha", "beta"), argument, strict=True)) if case.divisor else {}

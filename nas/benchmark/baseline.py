@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nas.config import Config, StageConfig
-from nas.genotype import Genotype
-from nas.models.building import layout_of
-from nas.searching.oneshot.architecture import edge_softmax
-from nas.searching.oneshot.searcher import candidate_ops
-from nas.spaces.darts.derived import DerivedNetwork
-from nas.spaces.darts.supernet import CellMixing, CellSpace, Mixing, Supernet, cell_edges
+from nas.config import StageConfig, TrainConfig
+from nas.genotype import AnyGenotype
+from nas.ops.plan import FixedNetwork, Mixing
+from nas.searching.oneshot.architecture import grouped_softmax
+from nas.searching.problem import Problem
+from nas.spaces.base import Space
 
 Pair = tuple[Tensor, Tensor]  # images and labels
 
@@ -26,7 +25,12 @@ class _Weights:
     def __init__(self, network: nn.Module, settings: StageConfig) -> None:
         self.tensors, self.settings = list(network.parameters()), settings
         self.optimiser = torch.optim.SGD(
-            self.tensors, settings.lr, settings.momentum, weight_decay=settings.weight_decay, foreach=True
+            self.tensors,
+            settings.lr,
+            settings.momentum,
+            weight_decay=settings.weight_decay,
+            nesterov=settings.nesterov,
+            foreach=True,
         )
 
     def descend(self, loss: Tensor) -> None:
@@ -38,13 +42,12 @@ class _Weights:
 
 
 class TextbookSearch:
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.settings = settings = config.search
-        ops, edges = candidate_ops(settings), len(cell_edges(settings.nodes))
-        space = CellSpace(ops, settings.nodes, settings.channel_divisor, settings.target_channels)
-        self.network = Supernet(layout_of(config, settings), space).to(device)
+    def __init__(self, space: Space, device: torch.device) -> None:
+        self.settings = settings = space.search
+        self.decisions = decisions = Problem(space).decisions
+        self.network = space.supernet(decisions).to(device)
         self.weights = _Weights(self.network, settings)
-        shapes = [(2, edges, len(ops)), (2, edges)][: 1 + settings.edge_normalization]
+        shapes = [decisions.shape, decisions.shape[:2]][: 1 + bool(decisions.edge_groups)]
         self.architecture = [(1e-3 * torch.randn(shape, device=device)).requires_grad_() for shape in shapes]
         self.adam = torch.optim.Adam(
             self.architecture, settings.arch_lr, (0.5, 0.999), weight_decay=settings.arch_weight_decay
@@ -52,8 +55,8 @@ class TextbookSearch:
 
     def loss(self, batch: Pair) -> Tensor:
         alpha, *beta = self.architecture
-        edges = edge_softmax(beta[0], self.settings.nodes) if beta else (None, None)
-        return F.cross_entropy(self.network(batch[0], Mixing(*map(CellMixing, alpha.softmax(-1), edges))), batch[1])
+        edges = grouped_softmax(beta[0], self.decisions.edge_groups) if beta else [None] * len(alpha)
+        return F.cross_entropy(self.network(batch[0], list(map(Mixing, alpha.softmax(-1), edges))), batch[1])
 
     def update_weights(self, training: Pair) -> None:
         self.weights.descend(self.loss(training))
@@ -86,11 +89,10 @@ class TextbookSearch:
 
 
 class TextbookTraining:
-    def __init__(self, config: Config, genotype: Genotype, device: torch.device) -> None:
-        self.settings = settings = config.train
-        self.network = DerivedNetwork(layout_of(config, config.model), genotype, settings.auxiliary_weight > 0).to(
-            device
-        )
+    def __init__(self, space: Space, genotype: AnyGenotype, settings: TrainConfig, device: torch.device) -> None:
+        network = space.network(genotype, settings.auxiliary_weight > 0).to(device)
+        assert isinstance(network, FixedNetwork)
+        self.network, self.settings = network, settings
         self.weights = _Weights(self.network, settings)
         self.drop_path = torch.tensor(settings.drop_path / 2, device=device) if settings.drop_path else None
 

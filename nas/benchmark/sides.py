@@ -9,10 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nas.benchmark.baseline import TextbookSearch, TextbookTraining
 from nas.benchmark.compiled import CompiledSearch, compile_network
 from nas.layers import fold_convolutions
-from nas.models.building import build_network, input_shape
+from nas.ops.plan import plain_engine
 from nas.runtime.compute import Compute
 from nas.selfcheck.jobs import Halves, Job
-from nas.spaces.darts.skeleton import CellNetwork, plain_engine
 from nas.training.scoring import classifier
 
 
@@ -22,25 +21,24 @@ def rival(job: Job, device: torch.device, compiled: bool) -> Halves:
     layout = torch.channels_last if compiled else torch.contiguous_format
     training, held_out = (
         (
-            torch.randn(size, *input_shape(config), device=device).contiguous(memory_format=layout),
+            torch.randn(size, *job.space.task.input_shape, device=device).contiguous(memory_format=layout),
             torch.randint(config.data.classes or 2, (size,), device=device),
         )
         for _ in range(2)
     )
     halves: Halves
     if job.stage == "search":
-        search = (CompiledSearch if compiled else TextbookSearch)(config, device)
+        search = (CompiledSearch if compiled else TextbookSearch)(job.space, device)
         halves = [lambda: search.update_architecture(training, held_out), lambda: search.update_weights(training)]
     elif job.stage == "train":
         assert job.genotype is not None
-        textbook = TextbookTraining(config, job.genotype, device)
+        textbook = TextbookTraining(job.space, job.genotype, config.train, device)
         if compiled:
             compile_network(textbook.network)
         halves = [lambda: textbook.update_weights(training)]
     else:
-        network = fold_convolutions(build_network(config, job.genotype).eval()).to(device)
+        network = fold_convolutions(job.space.network(job.genotype).eval()).to(device)
         if compiled:
-            assert isinstance(network, CellNetwork)
             compile_network(network)
         halves = [lambda: classifier(network, plain_engine)(training[0])]
     return [_lowered(half, Compute(device, "torch", job.precision(device))) for half in halves] if compiled else halves

@@ -25,7 +25,7 @@ def serve() -> None:
     job = Job.from_dict(case["job"])
     load_plugins(job.config.plugins)
     device = choose_device(job.config.device)
-    with tuned_for(job.config, device):
+    with tuned_for(job.config.runtime, device):
         if case["side"] == "product":
             replayer = Replayer(device) if case["cuda_graphs"] else None
             halves = job.workload(Compute(device, case["backend"], job.precision(device), replayer=replayer)).halves

@@ -68,7 +68,7 @@ def _print_version(wanted: bool) -> None:
 def _common(
     plugin: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODULE", help="Import a module or .py file that registers ops or methods."),
+        typer.Option(metavar="MODULE", help="Import a module or .py file that registers ops, methods or networks."),
     ] = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:

@@ -38,11 +38,11 @@ def genotype(
 @command(rich_help_panel=_PANEL)
 def render(
     source: GenotypeArgument,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where normal.* and reduce.* go.")] = Path("cells"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the pictures go.")] = Path("cells"),
     format: Annotated[str, typer.Option(help="svg, png, pdf or dot.")] = "svg",
     name: NameOption = None,
 ) -> None:
-    """Draw a genotype's two cells."""
+    """Draw a genotype's cells, blocks or choices."""
     print(*nas.render(nas.load_genotype(source, name), out, format), sep="\n")
 
 
@@ -100,9 +100,9 @@ def doctor(
 
 @command("list", rich_help_panel=_PANEL)
 def list_names(
-    kind: Annotated[str | None, typer.Argument(help="recipes, genotypes, spaces, ops or methods.")] = None,
+    kind: Annotated[str | None, typer.Argument(help="recipes, genotypes, families, spaces, ops or methods.")] = None,
 ) -> None:
-    """List the recipes, genotypes, spaces, ops and methods."""
+    """List the recipes, genotypes, families, spaces, ops and methods."""
     from nas.workflows.listing import LISTS
 
     if kind is not None and kind not in LISTS:

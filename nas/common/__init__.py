@@ -1,1 +1,1 @@
-"""Plumbing that every layer may use. Only `tensor_files` imports torch."""
+"""Plumbing that every layer may use. Only `tensor_files` and `generators` import torch."""

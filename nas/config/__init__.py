@@ -2,15 +2,28 @@
 
 from nas.config.changes import refused_changes
 from nas.config.loading import ConfigSource, Overrides, dump_config, load_config, recipe_names
-from nas.config.schema import Config, DataConfig, ModelConfig, SearchConfig, StageConfig, TrainConfig
+from nas.config.schema import (
+    STAGES,
+    Config,
+    DataConfig,
+    ModelConfig,
+    RuntimeConfig,
+    SearchConfig,
+    Stage,
+    StageConfig,
+    TrainConfig,
+)
 
 __all__ = [
+    "STAGES",
     "Config",
     "ConfigSource",
     "DataConfig",
     "ModelConfig",
     "Overrides",
+    "RuntimeConfig",
     "SearchConfig",
+    "Stage",
     "StageConfig",
     "TrainConfig",
     "dump_config",

@@ -1,6 +1,8 @@
 """Which settings may change when a run is continued."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
 
 from nas.config.schema import Config
 
@@ -24,11 +26,22 @@ _FREE = (
 )
 
 
-def refused_changes(stored: Config, requested: Config, stages_begun: Collection[str]) -> list[str]:
-    """A line for each key that differs although a stage that has begun depends on it."""
+@dataclass(frozen=True)
+class Change:
+    key: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} was {self.before} and is now {self.after}"
+
+
+def refused_changes(stored: Config, requested: Config, stages_begun: Collection[str]) -> list[Change]:
+    """Each key that differs although a stage that has begun depends on it."""
     fixed: tuple[str, ...] = ("seed", "data.") if stages_begun else ()
     if "search" in stages_begun:
-        fixed += ("search.", "model.circular_layout")
+        fixed += ("search.", "model.family", "model.circular_layout", "model.stages", "model.stem_channels")
+        fixed += ("model.head_channels",)
         if stored.search.max_macs or stored.search.max_parameters:
             fixed += ("model.channels", "model.cells", "model.stem")
     if "train" in stages_begun:
@@ -37,7 +50,7 @@ def refused_changes(stored: Config, requested: Config, stages_begun: Collection[
         fixed += ("search.", "model.", "train.", "study.")
     before = stored.flat()
     return [
-        f"{key} was {before[key]} and is now {value}"
+        Change(key, before[key], value)
         for key, value in requested.flat().items()
         # The genotype is compared by its cells, wherever it is read from.
         if key.startswith(fixed) and not key.startswith((*_FREE, "model.genotype")) and value != before[key]

@@ -13,7 +13,7 @@ from nas.common import limits
 from nas.common.files import read_text, shipped
 from nas.common.formats import CONFIG
 from nas.common.yaml_text import KeyPath, parse_yaml
-from nas.config.schema import FROM_DATA, Config
+from nas.config.schema import FROM_DATA, Config, MobileStage
 from nas.errors import InputError, suggest
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
@@ -161,6 +161,10 @@ class _Layers:
         key = ".".join(path)
         place = self.places.get(path) or self.places.get(path[:1], "the config")
         place = place[0].upper() + place[1:] if place.startswith("the ") else place
+        if path == ("model", "stages") and len(detail["loc"]) > 2:
+            where = " ".join([f"stage {int(detail['loc'][2]) + 1}", *map(repr, detail["loc"][3:])])
+            keys = ", ".join(MobileStage.model_fields)
+            return f"{place}: in model.stages, {where}: {detail['msg']}. A stage is a mapping with the keys {keys}."
         if detail["type"] == "extra_forbidden":
             return f"{place}: unknown key '{key}'. {_nearest_key(key)}"
         if detail["type"] == "model_type":

@@ -22,6 +22,9 @@ from nas.config.fields import (
     Width,
 )
 
+Stage = Literal["search", "train"]
+STAGES: tuple[Stage, ...] = ("search", "train")
+
 Stem = Literal["auto", "small", "medium", "large"]
 Engine = Literal["fused", "plain"]
 
@@ -154,6 +157,8 @@ class StageConfig(Section):
     """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1."""
     momentum: Fraction = 0.9
     """SGD's momentum."""
+    nesterov: bool = False
+    """Use Nesterov's form of it."""
     weight_decay: NonNegative = 3e-4
     """L2 decay on all weights."""
     grad_clip: Positive | None = 5.0
@@ -168,13 +173,13 @@ class StageConfig(Section):
 
 class SearchConfig(StageConfig):
     space: str | tuple[str, ...] = "full"
-    """`darts`, `circle`, `optimal`, `full`, or a list of op names."""
+    """The ops to choose among: one of the family's lists from `nas list spaces`, or a list of op names."""
     channels: Width = 16
     """Width of the supernet's first cells."""
     cells: Cells = 8
     """Cells in the supernet."""
     nodes: Annotated[Count, Field(le=limits.NODES)] = 4
-    """Intermediate nodes of a cell."""
+    """Intermediate nodes of a cell, in the `cells` family."""
     stem: Stem = "auto"
     """`small` keeps the image's size, `medium` halves it and `large` divides it by 8."""
     channel_divisor: Count = 1
@@ -202,7 +207,7 @@ class SearchConfig(StageConfig):
     methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Search methods: a list of names, or a mapping from each name to its options, or to false to drop it."""
     max_skips: Whole | None = None
-    """The most skip connections in the derived normal cell."""
+    """The most skip connections in the derived network; for `cells`, in its normal cell."""
     max_macs: Count | None = None
     """Budget for the retrained network's MACs, such as `600e6`."""
     max_parameters: Count | None = None
@@ -238,9 +243,21 @@ class SearchConfig(StageConfig):
         return self
 
 
+class MobileStage(Section):
+    """Blocks of one width, in the `mobile` family. The first has the stride."""
+
+    channels: Width
+    blocks: Count = 1
+    stride: Annotated[Count, Field(le=2)] = 1
+    block: str | None = None  # for all of them, if they are not searched
+
+
+_MACRO = tuple(MobileStage(channels=width, blocks=count, stride=2) for width, count in ((64, 2), (128, 3), (256, 3)))
+
+
 class ModelConfig(Section):
-    family: Literal["cells", "resnet_cifar", "resnet_imagenet", "wide_resnet", "densenet"] = "cells"
-    """The network to train: a genotype's cells, or a hand-designed one."""
+    family: str = "cells"
+    """`cells` (DARTS's), `nb201`, `mobile`, a hand-designed network from `nas list families`, or one of your own."""
     genotype: str | None = None
     """The genotype that `nas train` and `nas cost` take when neither `--genotype` nor a search gives one."""
     channels: Width = 36
@@ -249,6 +266,12 @@ class ModelConfig(Section):
     """Cells in the network."""
     stem: Stem = "auto"
     """As `search.stem`."""
+    stages: tuple[MobileStage, ...] = _MACRO
+    """Of `mobile`: each one's `channels`, `blocks` and `stride`, and a `block` if that is not to be searched."""
+    stem_channels: Width = 32
+    """Width of the `mobile` stem."""
+    head_channels: Width = 1280
+    """Width of the last convolution of `mobile`."""
     circular_layout: Literal["even", "radial"] = "even"
     """Where a circular kernel's points lie, in the search too."""
     depth: Annotated[Count, Field(le=2000)] = 20
@@ -270,16 +293,12 @@ class ModelConfig(Section):
     spatially_separable: bool = False
     """Split their K×K kernel into K×1 and 1×K."""
 
-    def ignored_keys(self) -> list[str]:
-        """Keys that were changed from their defaults, although this network does not read them."""
-        optimal = {"optimal_depth", "internal_width", "internal_norm", "spatially_separable"}
-        read = {
-            "cells": {"genotype", "channels", "cells"},
-            "resnet_imagenet": {"depth"},
-            "densenet": {"depth", "growth"},
-        }.get(self.family, {"depth", "width"}) | (optimal if self.kernel == "optimal" else set())
-        optional = optimal | {"genotype", "channels", "cells", "depth", "width", "growth"}
-        return [key for key, value in self if key in optional - read and value != getattr(ModelConfig(), key)]
+    @field_validator("stages")
+    @classmethod
+    def _few_blocks(cls, stages: tuple[MobileStage, ...]) -> tuple[MobileStage, ...]:
+        if not 0 < sum(stage.blocks for stage in stages) <= limits.CELLS:
+            raise ValueError(f"should have 1 to {limits.CELLS:,} blocks in all")
+        return stages
 
     @field_validator("kernel_size")
     @classmethod
@@ -288,15 +307,6 @@ class ModelConfig(Section):
             raise ValueError("should be odd")
         return size
 
-    @model_validator(mode="after")
-    def _kernel_applies(self) -> Self:
-        if self.family == "cells" and (self.kernel, self.kernel_size) != ("square", 3):
-            raise ValueError(
-                "kernel and kernel_size are for hand-designed networks; a genotype names its own ops. "
-                "Set model.family, or remove them"
-            )
-        return self
-
 
 class TrainConfig(StageConfig):
     cutout: Whole = 0
@@ -304,9 +314,9 @@ class TrainConfig(StageConfig):
     color_jitter: bool = False
     """Vary brightness, contrast and saturation by up to 0.4, and hue by up to 0.2."""
     auxiliary_weight: NonNegative = 0.0
-    """Weight of the auxiliary head's loss, in cell networks. 0 builds no head."""
+    """Weight of the auxiliary head's loss, in the `cells` family. 0 builds no head."""
     drop_path: Fraction = 0.0
-    """The probability towards which drop-path rises, in cell networks."""
+    """The probability towards which drop-path rises, in the `cells` family."""
     label_smoothing: Fraction = 0.0
     """Applied to both losses."""
     test_every: Whole | None = 1
@@ -340,7 +350,7 @@ class Config(Section):
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` is CUDA where there is a card."""
     plugins: Annotated[tuple[str, ...], OneOrMore] = ()
-    """Modules or `.py` files to import, which register your own ops and methods."""
+    """Modules or `.py` files to import, which register your own ops, methods and networks."""
     data: DataConfig = DataConfig()
     search: SearchConfig = SearchConfig()
     model: ModelConfig = ModelConfig()
@@ -361,6 +371,9 @@ class Config(Section):
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
             raise ValueError("should be auto, cpu, cuda or cuda:N")
         return device
+
+    def settings_of(self, stage: Stage) -> StageConfig:
+        return {"search": self.search, "train": self.train}[stage]
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""

@@ -1,4 +1,4 @@
-"""A network's size and arithmetic, counted without doing any of it."""
+"""A network's size and arithmetic. On the `meta` device, it is counted without doing any."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,16 +17,25 @@ class Cost:
     parameters: int  # without the auxiliary head
     macs: int  # of convolutions and linear layers, for one image
 
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.parameters + other.parameters, self.macs + other.macs)
 
-def count_cost(model: nn.Module, input_shape: tuple[int, int, int]) -> Cost:
+    def __sub__(self, other: "Cost") -> "Cost":
+        return Cost(self.parameters - other.parameters, self.macs - other.macs)
+
+    def __str__(self) -> str:
+        return f"{self.parameters:,} parameters and {self.macs:,} MACs"
+
+
+def count_cost(model: nn.Module, input_shape: tuple[int, int, int], device: str = "meta") -> Cost:
     """The cost of `model` in evaluation, on an image of (channels, height, width)."""
     named = model.named_parameters(remove_duplicate=False)
     parameters = {parameter for name, parameter in named if not name.startswith("auxiliary.")}
 
     # Folded, or W·B would count as part of each image's work.
-    folded = fold_convolutions(model).to("meta", torch.float32).eval()
+    folded = fold_convolutions(model).to(device, torch.float32).eval()
     with torch.no_grad(), _SkipUncounted(), FlopCounterMode(display=False) as counter:
-        folded(torch.empty(1, *input_shape, dtype=torch.float32, device="meta"))
+        folded(torch.zeros(1, *input_shape, dtype=torch.float32, device=device))
     return Cost(sum(parameter.numel() for parameter in parameters), counter.get_total_flops() // 2)
 
 

@@ -1,4 +1,4 @@
-"""Hands each cell's plan to a back end."""
+"""Hands each cell's or block's plan to a back end."""
 
 from typing import Any
 
@@ -7,28 +7,27 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nas.engine.backends import BACKENDS, Runner
-from nas.ops.plan import Factors, plan_cell
-from nas.spaces.darts.derived import DerivedCell
-from nas.spaces.darts.skeleton import Engine, plain_engine
-from nas.spaces.darts.supernet import SearchCell
+from nas.ops.plan import Engine, Factors, Fusible, plain_engine
 
 PLAIN = "plain"  # in place of a back end: the modules' own forward passes
 
 
 class FusedEngine:
-    """It plans each cell at first sight, so the network must stay on its device and in its type."""
+    """It plans each module at first sight, so the network must stay on its device and in its type."""
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
-        self.runners: dict[tuple[SearchCell | DerivedCell, str], Runner] = {}
+        self.runners: dict[tuple[Fusible, str], Runner] = {}
 
-    def __call__(self, cell: SearchCell | DerivedCell, older: Tensor, newer: Tensor, argument: Any) -> Tensor:
-        through_stored_statistics = not cell.training and torch.is_grad_enabled()  # the kernels lack that gradient
-        lowered_by_caller = self.backend == "cpp" and newer.dtype.itemsize < 4  # under an autocast of their own
+    def __call__(self, module: Fusible, *given: Any) -> Tensor:
+        *inputs, argument = given
+        through_stored_statistics = not module.training and torch.is_grad_enabled()  # the kernels lack that gradient
+        lowered_by_caller = self.backend == "cpp" and inputs[-1].dtype.itemsize < 4  # under an autocast of their own
         backend = "torch" if through_stored_statistics or lowered_by_caller else self.backend
-        if (cell, backend) not in self.runners:
-            self.runners[cell, backend] = BACKENDS[backend].runner(plan_cell(cell))
-        return self.runners[cell, backend](older, newer, Factors.of(argument))
+        if (module, backend) not in self.runners:
+            plan = module.plan()
+            self.runners[module, backend] = BACKENDS[backend if plan.suits_kernels else "torch"].runner(plan)
+        return self.runners[module, backend](inputs, Factors.of(argument))
 
 
 class Recomputing:

@@ -1,6 +1,6 @@
-"""The description of a normal and a reduction cell, and the readers of the forms that people keep it in."""
+"""What a genotype is, and the readers of the many forms that people keep DARTS's cells in."""
 
+from nas.genotype.base import AnyGenotype
 from nas.genotype.cells import Genotype
-from nas.genotype.finding import GenotypeSource, load_genotype, shipped_genotypes
 
-__all__ = ["Genotype", "GenotypeSource", "load_genotype", "shipped_genotypes"]
+__all__ = ["AnyGenotype", "Genotype"]

@@ -1,26 +1,27 @@
 """`Genotype`: what makes one valid, and how it is written."""
 
-import json
-import os
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from nas.common import limits
-from nas.common.files import write_atomically
 from nas.common.formats import GENOTYPE
 from nas.errors import InputError, suggest
+from nas.genotype.base import AnyGenotype, as_json
+from nas.genotype.graphs import Arrow, Graph, Node
 
 KINDS = ("normal", "reduce")
 KEYS = ("normal", "normal_concat", "reduce", "reduce_concat")
 OP_NAME_LENGTH = 64
 
 Edge = tuple[str, int]
+
+_INPUTS = ("c_{k-2}", "c_{k-1}")
+_TITLES = {"normal": "Normal cell", "reduce": "Reduction cell"}
 
 
 class MisspeltKey(InputError):
@@ -32,7 +33,7 @@ class MisspeltKey(InputError):
 
 
 @dataclass(frozen=True, init=False)
-class Genotype:
+class Genotype(AnyGenotype):
     """A normal and a reduction cell.
 
     Nodes 0 and 1 are a cell's inputs. Each later node sums two edges, listed flat as (op, input), and the
@@ -43,6 +44,8 @@ class Genotype:
     normal_concat: tuple[int, ...]
     reduce: tuple[Edge, ...]
     reduce_concat: tuple[int, ...]
+
+    family = "cells"
 
     def __init__(
         self,
@@ -57,9 +60,9 @@ class Genotype:
             object.__setattr__(self, f"{kind}_concat", _checked_concat(kind, concat, len(edges) // 2))
 
     @property
-    def ops(self) -> frozenset[str]:
-        """The names of the ops in either cell."""
-        return frozenset(op for op, _ in self.normal + self.reduce)
+    def text(self) -> str:
+        """The form that the original DARTS scripts keep in `genotypes.py`."""
+        return f"Genotype({', '.join(f'{key}={list(getattr(self, key))}' for key in KEYS)})"
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Genotype":
@@ -79,25 +82,39 @@ class Genotype:
             "reduce_concat": list(self.reduce_concat),
         }
 
-    def to_json(self, **provenance: Any) -> str:
-        """The stored form, one node a line. `provenance` adds keys that JSON can hold."""
-        if taken := provenance.keys() & {"version", *KEYS}:
-            raise InputError(f"'{min(taken)}' is one of the genotype's own keys. Choose another name for it.")
-        entries = []
-        for key, value in GENOTYPE.stamped(self.to_dict() | provenance).items():
-            text = _json(value)
-            if key in KINDS:
-                nodes = [f"    {_json(a)}, {_json(b)}" for a, b in zip(value[::2], value[1::2], strict=True)]
-                text = "[\n" + ",\n".join(nodes) + "\n  ]"
-            entries.append(f"  {_json(key)}: {text}")
-        return "{\n" + ",\n".join(entries) + "\n}\n"
+    def _stored_value(self, key: str, value: Any) -> str:
+        if key not in KINDS:
+            return as_json(value)
+        nodes = [f"    {as_json(a)}, {as_json(b)}" for a, b in zip(value[::2], value[1::2], strict=True)]
+        return "[\n" + ",\n".join(nodes) + "\n  ]"
 
-    def to_python(self) -> str:
-        """The form that the original DARTS scripts keep in `genotypes.py`."""
-        return f"Genotype({', '.join(f'{key}={list(getattr(self, key))}' for key in KEYS)})"
+    def ops_by_kind(self) -> dict[str, list[str]]:
+        return {kind: [op for op, _ in getattr(self, kind)] for kind in KINDS}
 
-    def save(self, path: str | os.PathLike[str], **provenance: Any) -> None:
-        write_atomically(Path(path).expanduser(), self.to_json(**provenance))
+    def decision_names(self) -> list[str]:
+        names = _node_names(len(self.normal) // 2)
+        return [f"{names[source]} → {node}" for node, source in cell_edges(len(self.normal) // 2)]
+
+    def graphs(self) -> dict[str, Graph]:
+        return {kind: self._graph(kind) for kind in KINDS}
+
+    def _graph(self, kind: str) -> Graph:
+        edges = getattr(self, kind)
+        names = enumerate(_node_names(len(edges) // 2))
+        nodes = [Node(str(node), name, "input" if name in _INPUTS else "inner") for node, name in names]
+        arrows = [Arrow(str(source), str(2 + index // 2), op) for index, (op, source) in enumerate(edges)]
+        arrows += [Arrow(str(node), "output") for node in getattr(self, f"{kind}_concat")]
+        return Graph(_TITLES[kind], [*nodes, Node("output", "c_{k}", "output")], arrows)
+
+
+def cell_edges(nodes: int) -> list[tuple[int, int]]:
+    """(node, source) of each edge, node by node. Nodes count from 0; sources 0 and 1 are the cell's inputs."""
+    return [(node, source) for node in range(nodes) for source in range(node + 2)]
+
+
+def _node_names(nodes: int) -> list[str]:
+    """As in the papers, which count the nodes from 0."""
+    return [*_INPUTS, *map(str, range(nodes))]
 
 
 def brief(value: Any) -> str:
@@ -119,8 +136,11 @@ def whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def checked_op_name(where: str, name: str) -> str:
+    op = str(name).strip()
+    if not 0 < len(op) <= OP_NAME_LENGTH or not op.isprintable():
+        raise InputError(f"{where}: an op's name is 1 to {OP_NAME_LENGTH} printable characters, not {brief(op)}.")
+    return op
 
 
 def _check_keys(data: Mapping[str, Any]) -> None:
@@ -151,9 +171,7 @@ def _checked_edges(kind: str, cell: Any) -> tuple[Edge, ...]:
 def _checked_edge(where: str, edge: Any, node: int) -> Edge:
     if not isinstance(edge, list | tuple) or len(edge) != 2 or not isinstance(edge[0], str):
         raise InputError(f"{where} must be an (op, input) pair like ['sep_conv_3x3', 0], not {brief(edge)}.")
-    op, source = str(edge[0]).strip(), whole_number(edge[1])
-    if not 0 < len(op) <= OP_NAME_LENGTH or not op.isprintable():
-        raise InputError(f"{where}: an op's name is 1 to {OP_NAME_LENGTH} printable characters, not {brief(op)}.")
+    op, source = checked_op_name(where, edge[0]), whole_number(edge[1])
     if op == "none":
         raise InputError(f"{where} is 'none', which only a search can use. Give the edge a real op.")
     if type(source) is not int or not 0 <= source < node:

@@ -15,14 +15,19 @@ def breaks_channels_last(layer: nn.Module) -> bool:
     return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels // layer.groups < 8
 
 
-class ReluConvNorm(nn.Module):
+class ConvNorm(nn.Module):
     def __init__(self, conv: nn.Module, norm: nn.Module) -> None:
         super().__init__()
         self.conv = conv
         self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.conv(F.relu(x)))
+        return self.norm(self.conv(x.contiguous() if breaks_channels_last(self.conv) else x))
+
+
+class ReluConvNorm(ConvNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(F.relu(x))
 
 
 class DepthwiseSeparable(nn.Module):

@@ -39,15 +39,24 @@ def convert_convolutions(
     """
     factory = ConvFactory(kind, layout, depth, internal_width, spatially_separable, internal_norm)
     size = None if kernel_size is None else odd_square("kernel_size", kernel_size)
+    copies: Copies = {}
+    for name, layer in convertible_layers(model, kind, where).items():
+        copies[id(layer)] = converted(name, layer, factory, size or layer.kernel_size[0], copies)
+    return deepcopy(model, copies)
+
+
+def convertible_layers(
+    model: nn.Module, kind: str, where: Callable[[str, nn.Conv2d], bool] | None
+) -> dict[str, nn.Conv2d]:
     if where is not None and not callable(where):
         raise InputError(f"where must be a function of a layer's name and the layer, not {where!r}.")
     modules = _named_modules(model)
     parts = {part for _, m in modules if isinstance(m, OptimalSeparableConv2d) for part in m.convs}
-    copies: Copies = {}
-    for name, module in modules:
-        if _is_eligible(module, kind) and module not in parts and (where is None or where(name, module)):
-            copies[id(module)] = _converted(name, module, factory, size or module.kernel_size[0], copies)
-    return deepcopy(model, copies)
+    return {
+        name: module
+        for name, module in modules
+        if _is_eligible(module, kind) and module not in parts and (where is None or where(name, module))
+    }
 
 
 def fold_convolutions(model: nn.Module) -> nn.Module:
@@ -76,7 +85,7 @@ def _is_eligible(module: nn.Module, kind: str) -> TypeGuard[nn.Conv2d]:
     return has_rings and isinstance(module.weight, nn.Parameter) and (kind != "optimal" or module.groups == 1)
 
 
-def _converted(name: str, old: nn.Conv2d, factory: ConvFactory, size: int, copies: Copies) -> nn.Module:
+def converted(name: str, old: nn.Conv2d, factory: ConvFactory, size: int, copies: Copies) -> nn.Module:
     new = factory(
         old.in_channels,
         old.out_channels,

@@ -1,18 +1,19 @@
-"""The op registry and the named search spaces."""
+"""The op registry and the named lists of ops."""
 
 from nas.ops.built_in import NONE, SKIP
-from nas.ops.lists import SPACES, resolve_space
+from nas.ops.lists import OP_LISTS, named_ops, resolve_ops
 from nas.ops.registry import OpContext, build_op, check_ops, op_names, op_structure, register_op
 
 __all__ = [
     "NONE",
+    "OP_LISTS",
     "SKIP",
-    "SPACES",
     "OpContext",
     "build_op",
     "check_ops",
+    "named_ops",
     "op_names",
     "op_structure",
     "register_op",
-    "resolve_space",
+    "resolve_ops",
 ]

@@ -33,13 +33,13 @@ def none(channels: int, stride: int, context: OpContext) -> nn.Module:
 @register_built_in("max_pool_3x3", partial(_pool_structure, Kind.MAX_POOL))
 def max_pool(channels: int, stride: int, context: OpContext) -> nn.Module:
     window = nn.MaxPool2d(3, stride, padding=1)
-    return nn.Sequential(window, context.norm(channels)) if context.searching else window
+    return nn.Sequential(window, context.norm(channels)) if context.searching and context.normalised_pools else window
 
 
 @register_built_in("avg_pool_3x3", partial(_pool_structure, Kind.AVERAGE_POOL))
 def average_pool(channels: int, stride: int, context: OpContext) -> nn.Module:
     window = AveragePool(stride)
-    return nn.Sequential(window, context.norm(channels)) if context.searching else window
+    return nn.Sequential(window, context.norm(channels)) if context.searching and context.normalised_pools else window
 
 
 @register_built_in(SKIP, _skip_structure)
@@ -88,3 +88,16 @@ for _size in (3, 5, 7):
     _register_separable("square", _size, "sep_conv", "dil_conv")
     _register_separable("circular", _size, "sep_circle_conv", "dil_circle_conv")
     _register_separable("optimal", _size, "opt_sep_conv", "opt_dil_conv")
+
+
+def _register_dense(name: str, kind: str, size: int) -> None:
+    @register_built_in(name, structure=None, reserved=False)  # PyTorch's own kernels are the best for these
+    def dense(channels: int, stride: int, context: OpContext) -> nn.Module:
+        conv = ConvFactory(kind, context.circular_layout)(channels, channels, size, stride)
+        return ReluConvNorm(conv, context.norm(channels))
+
+
+for _size in (1, 3, 5):
+    _register_dense(f"nor_conv_{_size}x{_size}", "square", _size)
+for _size in (3, 5):
+    _register_dense(f"nor_circle_conv_{_size}x{_size}", "circular", _size)

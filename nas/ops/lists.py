@@ -1,6 +1,6 @@
 """Named sets of candidate ops. The order is that of α's columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nas.errors import InputError, suggest
 from nas.ops.built_in import NONE, SKIP
@@ -13,7 +13,7 @@ _CIRCLE = (
     *("dil_conv_3x3", "dil_circle_conv_5x5", "dil_conv_5x5"),
 )
 
-SPACES = {
+OP_LISTS = {
     "darts": (*_FREE, "sep_conv_3x3", "sep_conv_5x5", "dil_conv_3x3", "dil_conv_5x5"),
     "circle": _CIRCLE,
     "optimal": (*_FREE, "opt_sep_conv_3x3", "opt_sep_conv_5x5", "opt_dil_conv_3x3", "opt_dil_conv_5x5"),
@@ -21,17 +21,20 @@ SPACES = {
 }
 
 
-def resolve_space(space: str | Sequence[str], channels: int) -> tuple[str, ...]:
-    """The ops of a named or listed space, checked at the width that they will have."""
+def named_ops(space: str | Sequence[str], lists: Mapping[str, tuple[str, ...]]) -> tuple[str, ...]:
+    """What `search.space` names among a family's `lists`, or lists itself."""
     if isinstance(space, str):
-        if space not in SPACES:
-            raise InputError(
-                f"Unknown search.space '{space}'. {suggest(space, SPACES)} A list of ops goes in brackets."
-            )
-        return SPACES[space]
-    check_ops(space, "search.space", channels)
+        if space not in lists:
+            raise InputError(f"Unknown search.space '{space}'. {suggest(space, lists)} A list of ops goes in brackets.")
+        return lists[space]
     if repeated := sorted({name for name in space if space.count(name) > 1}):
         raise InputError(f"search.space lists {', '.join(repeated)} more than once. Keep one of each.")
     if not set(space) - {NONE}:
         raise InputError("search.space needs at least one op other than 'none'.")
     return tuple(space)
+
+
+def resolve_ops(space: str | Sequence[str], lists: Mapping[str, tuple[str, ...]], channels: int) -> tuple[str, ...]:
+    """The same for registered ops, which are checked at the width that they will have."""
+    check_ops(ops := named_ops(space, lists), "search.space", channels)
+    return ops

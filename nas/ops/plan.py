@@ -1,23 +1,17 @@
-"""What a cell computes, for any device. Every back end runs this one description.
+"""What a cell or a block computes, for any device. Every back end runs this one description.
 
-A cell is a list of states: its two inputs, the two preprocessed inputs, then its nodes. Branches leave each
-state, and each adds its result to later states through its sinks.
+A plan is a list of states, of which the first are its inputs. Branches leave each state, and each adds its
+result to later states through its sinks. A state that nothing is added to is zero.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nas.ops import op_structure
-from nas.ops.structure import Chain, KernelStage, Kind, factorized_reduce, identity, pointwise, pool
-from nas.spaces.darts.derived import DerivedCell
-from nas.spaces.darts.skeleton import Cell
-from nas.spaces.darts.supernet import CellMixing, MixedOp, SearchCell, cell_edges
-
-INPUTS = 2  # a genotype's node n is state n + INPUTS
-FIRST_NODE = 2 * INPUTS
+from nas.ops.structure import Chain, KernelStage, Kind
 
 
 class Sink(NamedTuple):
@@ -36,7 +30,6 @@ class Branch:
     chain: Chain | None  # None for an op that declares no structure, whose module is called
     sinks: list[Sink]
     channels: int  # of the source, that it reads
-    stride: int = 1
     source_channel: int = 0
 
     def read(self, source: Tensor) -> Tensor:
@@ -47,6 +40,14 @@ class Branch:
 class State:
     channels: int
     branches: list[Branch] = field(default_factory=list)
+    stride: int = 1  # by which its sides are shorter than the last input's
+
+
+class Mixing(NamedTuple):
+    """The weights of a supernet's candidates in one pass."""
+
+    ops: Tensor  # (edges, candidates)
+    edges: Tensor | None = None  # (edges,), under edge normalisation
 
 
 class Factors(NamedTuple):
@@ -56,8 +57,8 @@ class Factors(NamedTuple):
     keep: Tensor | None = None  # drop-path's factor for each edge and image
 
     @classmethod
-    def of(cls, argument: CellMixing | Tensor | None) -> "Factors":
-        if not isinstance(argument, CellMixing):
+    def of(cls, argument: Mixing | Tensor | None) -> "Factors":
+        if not isinstance(argument, Mixing):
             return cls(keep=argument)
         table = F.pad(argument.ops, (0, 1), value=1.0)
         return cls(mix=(table if argument.edges is None else table * argument.edges[:, None]).flatten())
@@ -65,24 +66,31 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    cell: Cell
+    module: nn.Module
     states: list[State]
+    inputs: int
     concat: tuple[int, ...]  # the states that form the output
+    # Each input leads to a state of its own, and from those on, every state has the same ops to every later node.
+    is_dense: bool = False
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [branch for state in self.states for branch in state.branches]
 
     @property
     def stages(self) -> list[KernelStage]:
-        return [stage for state in self.states for branch in state.branches for stage in branch.chain or ()]
+        return [stage for branch in self.branches for stage in branch.chain or ()]
 
-    def sizes(self, older: Tensor, newer: Tensor) -> list[tuple[int, int]]:
+    @property
+    def suits_kernels(self) -> bool:
+        """Without a separable or pointwise convolution, they have nothing to gain."""
+        return any(stage.kind == Kind.CONVOLUTION for stage in self.stages)
+
+    def sizes(self, inputs: Sequence[Tensor]) -> list[tuple[int, int]]:
         """Each state's height and width."""
-        height, width = newer.shape[2:]
-        stride = self.cell.slot.stride(0)
-        nodes = [(-(-height // stride), -(-width // stride))] * (len(self.states) - FIRST_NODE)
-        return [(older.shape[2], older.shape[3]), *[(height, width)] * (FIRST_NODE - 1), *nodes]
-
-
-def plan_cell(cell: SearchCell | DerivedCell) -> Plan:
-    return _plan_search(cell) if isinstance(cell, SearchCell) else _plan_derived(cell)
+        height, width = inputs[-1].shape[2:]
+        later = [(-(-height // state.stride), -(-width // state.stride)) for state in self.states[self.inputs :]]
+        return [*((x.shape[2], x.shape[3]) for x in inputs), *later]
 
 
 def weighted(result: Tensor, sink: Sink, factors: Factors) -> Tensor:
@@ -97,53 +105,39 @@ def weighted(result: Tensor, sink: Sink, factors: Factors) -> Tensor:
     return F.pad(result.unsqueeze(2), (0, 0, 0, 0, sink.first_channel, after)).flatten(1, 2)
 
 
-def _states(cell: Cell, nodes: int) -> list[State]:
-    first = factorized_reduce(cell.pre0) if cell.slot.after_reduction else pointwise(cell.pre0)
-    inputs = [
-        State(stage.in_channels, [Branch(block, (stage,), [Sink(INPUTS + index)], stage.in_channels, stage.stride)])
-        for index, (block, stage) in enumerate([(cell.pre0, first), (cell.pre1, pointwise(cell.pre1))])
-    ]
-    return [*inputs, *(State(cell.slot.channels) for _ in range(INPUTS + nodes))]
+class Fusible(nn.Module):
+    """A cell or a block whose `forward` takes its inputs and then one argument, and which has a plan of the same."""
+
+    mixing_shape: tuple[int, int] | None = None  # of `Mixing.ops`, if its argument is that
+    droppable_edges = 0  # the rows of drop-path's factors, if its argument may be those
+
+    def plan(self) -> Plan:
+        raise NotImplementedError
 
 
-def _plan_derived(cell: DerivedCell) -> Plan:
-    states, channels = _states(cell, len(cell.ops) // 2), cell.slot.channels
-    for edge, (name, op, source) in enumerate(zip(cell.names, cell.ops, cell.sources, strict=True)):
-        sink = Sink(FIRST_NODE + edge // 2, keep=edge if cell.droppable(edge) else -1)
-        branch = Branch(op, op_structure(name, op, channels), [sink], channels, cell.slot.stride(source))
-        states[INPUTS + source].branches.append(branch)
-    return Plan(cell, states, tuple(INPUTS + node for node in cell.concat))
+Engine = Callable[..., Tensor]  # computes a `Fusible`, which is given first, from its inputs and its argument
+ArgumentOf = Callable[[Any], Mixing | Tensor | None]
 
 
-def _plan_search(cell: SearchCell) -> Plan:
-    nodes = cell.space.nodes
-    states = _states(cell, nodes)
-    for source in range(nodes + 1):
-        edges = {edge: FIRST_NODE + node for edge, (node, start) in enumerate(cell_edges(nodes)) if start == source}
-        states[INPUTS + source].branches.extend(_mixed_branches(cell, edges, cell.slot.stride(source)))
-    return Plan(cell, states, tuple(range(FIRST_NODE, len(states))))
+def plain_engine(module: Fusible, *given: Any) -> Tensor:
+    return module(*given)
 
 
-def _mixed_branches(cell: SearchCell, targets: dict[int, int], stride: int) -> list[Branch]:
-    """Those of the edges that leave one source: op by op, then edge by edge, and last the bypassed channels."""
-    candidates, divisor = cell.space.candidates, cell.space.channel_divisor
-    width = cell.slot.channels // divisor
+class FusibleNetwork(nn.Module):
+    """A network that leaves its cells or blocks to an engine."""
 
-    # The channel shuffle is only where results land: piece p of the channels goes to p, p + divisor, …
-    def sinks(column: int, piece: int = 0) -> list[Sink]:
-        return [Sink(target, piece, divisor, edge * (len(candidates) + 1) + column) for edge, target in targets.items()]
+    def logits(self, images: Tensor, engine: Engine, argument_of: ArgumentOf) -> Tensor:
+        raise NotImplementedError
 
-    branches = []
-    for column, name in enumerate(candidates):
-        ops = [cast(MixedOp, cell.edges[edge]).ops[column] for edge in targets]
-        chains = [op_structure(name, op, width) for op in ops]
-        if chains[0] is None or any(stage.kind == Kind.CONVOLUTION for stage in chains[0]):
-            own = zip(ops, chains, sinks(column), strict=True)
-            branches += [Branch(op, chain, [sink], width, stride) for op, chain, sink in own]
-        elif chains[0]:  # it has no weights, so one result serves every edge
-            branches.append(Branch(ops[0], chains[0], sinks(column), width, stride))
-    for piece in range(1, divisor):
-        module = nn.MaxPool2d(2, ceil_mode=True) if stride == 2 else nn.Identity()
-        stage = pool(Kind.MAX_POOL, width, 2, 2) if stride == 2 else identity(width)
-        branches.append(Branch(module, (stage,), sinks(len(candidates), piece), width, stride, piece * width))
-    return branches
+
+class FixedNetwork(FusibleNetwork):
+    """One that a genotype describes."""
+
+    def forward(self, images: Tensor, engine: Engine = plain_engine) -> Tensor:
+        return self.logits(images, engine, lambda module: None)
+
+    def training_logits(
+        self, images: Tensor, engine: Engine = plain_engine, drop_path: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The classifier's logits, and an auxiliary head's if there is one. `drop_path` is a 0-dim probability."""
+        return self(images, engine), None

@@ -1,6 +1,7 @@
 """What an op is made of. A back end runs these stages on the plain modules' own weights.
 
-A convolution stage is ReLU, K×K filters, a pointwise product and BN. A pool stage may end in BN too.
+A convolution stage is ReLU, K×K filters, a pointwise product and BN. It may lack the ReLU, and either the filters
+or the product. A pool stage may end in BN too.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+
+from nas.layers.blocks import ReluConvNorm
 
 
 class Kind(IntEnum):
@@ -34,6 +37,7 @@ class KernelStage:
     pointwise: tuple[nn.Conv2d, ...] = ()  # hold the weights of the (out_channels, filters) matrix
     places: np.ndarray | None = None  # each entry's place among those weights, or -1 for 0; None if they are it
     norm: nn.BatchNorm2d | None = None
+    rectified: bool = True  # whether a convolution stage begins with ReLU
 
     @property
     def filters(self) -> int:
@@ -45,7 +49,7 @@ class KernelStage:
 
 
 Chain = tuple[KernelStage, ...]  # each stage reads the one before; an empty chain gives zeros
-Structure = Callable[[Any, int], Chain]  # from an op's module and its width
+Structure = Callable[[Any, int], Chain | None]  # from an op's module and its width
 
 
 def identity(channels: int) -> KernelStage:
@@ -57,24 +61,38 @@ def pool(kind: Kind, channels: int, size: int, stride: int, norm: nn.BatchNorm2d
 
 
 def pointwise(block: Any) -> KernelStage:
-    """A `ReluConvNorm` around a 1×1 convolution."""
+    """A `ReluConvNorm`, or a `ConvNorm`, around a 1×1 convolution."""
     conv = block.conv
-    inputs = tuple(range(conv.in_channels))
+    inputs, stride = tuple(range(conv.in_channels)), conv.stride[0]
     return KernelStage(
-        Kind.CONVOLUTION, len(inputs), conv.out_channels, gather=inputs, pointwise=(conv,), norm=block.norm
+        Kind.CONVOLUTION,
+        len(inputs),
+        conv.out_channels,
+        stride=stride,
+        gather=inputs,
+        fixed_filters=None if stride == 1 else np.ones((len(inputs), 1, 1, 1)),  # only filters can stride
+        pointwise=(conv,),
+        norm=block.norm,
+        rectified=isinstance(block, ReluConvNorm),
     )
+
+
+def depthwise(block: Any) -> KernelStage:
+    """A `ReluConvNorm`, or a `ConvNorm`, around a depthwise convolution."""
+    return _filtered(block.conv, None, (), block)
 
 
 def depthwise_separable(block: Any) -> KernelStage:
     """A `ReluConvNorm` around a `DepthwiseSeparable`."""
-    return _filtered(block.conv.depthwise, None, block.conv.pointwise, block.norm)
+    return _filtered(block.conv.depthwise, None, (block.conv.pointwise,), block)
 
 
 def optimal_separable(block: Any) -> KernelStage:
     """A `ReluConvNorm` around an `OptimalSeparableConv2d` of a K×K and a 1×1 layer."""
     conv = block.conv
     first, last = conv.plan
-    stage = _filtered(conv.convs[0], first.gather, conv.convs[1], block.norm)
+    stage = _filtered(conv.convs[0], first.gather, (conv.convs[1],), block)
+    stage = replace(stage, in_channels=conv.in_channels)
     if last.groups == 1 and not last.gather and not conv.selection:
         return stage
     # The last layer's groups, its gather and the choice of outputs make one matrix with zeros.
@@ -112,10 +130,13 @@ def factorized_reduce(block: Any) -> KernelStage:
     )
 
 
-def _filtered(conv: nn.Conv2d, inputs: tuple[int, ...] | None, last: nn.Conv2d, norm: nn.BatchNorm2d) -> KernelStage:
+def _filtered(
+    conv: nn.Conv2d, inputs: tuple[int, ...] | None, product: tuple[nn.Conv2d, ...], block: Any
+) -> KernelStage:
     fan_in, per_group = conv.in_channels // conv.groups, conv.out_channels // conv.groups
     source = inputs or range(conv.in_channels)
     gather = tuple(source[m // per_group * fan_in + i] for m in range(conv.out_channels) for i in range(fan_in))
     geometry = conv.kernel_size[0], conv.stride[0], conv.dilation[0]
-    width = norm.num_features
-    return KernelStage(Kind.CONVOLUTION, width, width, *geometry, gather, fan_in, conv, pointwise=(last,), norm=norm)
+    widths = conv.in_channels, block.norm.num_features
+    stage = KernelStage(Kind.CONVOLUTION, *widths, *geometry, gather, fan_in, conv, pointwise=product)
+    return replace(stage, norm=block.norm, rectified=isinstance(block, ReluConvNorm))

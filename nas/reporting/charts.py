@@ -1,8 +1,9 @@
-"""Line charts as inline SVG. A page has some thirty, which matplotlib would take seconds to draw."""
+"""The geometry of line charts, for inline SVG. A page has some thirty, which matplotlib would take seconds to draw."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from html import escape
+from itertools import cycle
+from typing import NamedTuple
 
 Series = Mapping[str, Sequence[tuple[float, float]]]
 
@@ -13,48 +14,64 @@ _COLOURS = (
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 12, 8, 22
 
 
-def legend(names: Iterable[str]) -> str:
-    entries = (f'<span><i style="background:{_colour(i)}"></i>{escape(name)}</span>' for i, name in enumerate(names))
-    return f'<div class="legend">{"".join(entries)}</div>'
+class Tick(NamedTuple):
+    place: float
+    label: str
 
 
-def line_chart(title: str, series: Series, small: bool = False, span: tuple[float, float] | None = None) -> str:
-    """Values against epochs. Small charts share one legend, and may share the `span` of their values."""
+class Line(NamedTuple):
+    name: str
+    colour: str
+    points: str
+    thickness: float
+
+
+class Chart(NamedTuple):
+    title: str
+    width: int
+    height: int
+    left: int
+    right: int
+    value_ticks: list[Tick]
+    epoch_ticks: list[Tick]
+    lines: list[Line]
+    legend: Mapping[str, str]
+
+
+def colours_of(names: Iterable[str]) -> dict[str, str]:
+    return dict(zip(names, cycle(_COLOURS)))
+
+
+def line_chart(
+    title: str, series: Series, shared_colours: Mapping[str, str] | None = None, span: tuple[float, float] | None = None
+) -> Chart | None:
+    """Values against epochs. Charts that share their colours are small, and may share the `span` of their values."""
     lines = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items() if points}
     if not any(lines.values()):
-        return ""
-    width, height = (250, 130) if small else (340, 200)
+        return None
+    width, height = (250, 130) if shared_colours else (340, 200)
     epochs, values = zip(*(point for points in lines.values() for point in points), strict=True)
     last_epoch, ticks = max(*epochs, 1), _ticks(*(span or (min(values), max(values))))
+    colours = shared_colours or colours_of(lines)
 
-    def x(epoch: float) -> str:
-        return f"{_LEFT + (width - _LEFT - _RIGHT) * epoch / last_epoch:.1f}"
+    def x(epoch: float) -> float:
+        return round(_LEFT + (width - _LEFT - _RIGHT) * epoch / last_epoch, 1)
 
-    def y(value: float) -> str:
-        return f"{_TOP + (height - _TOP - _BOTTOM) * (ticks[-1] - value) / (ticks[-1] - ticks[0]):.1f}"
+    def y(value: float) -> float:
+        return round(_TOP + (height - _TOP - _BOTTOM) * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
 
-    parts = [
-        f'<path class="grid" d="M{x(0)} {y(tick)}H{x(last_epoch)}"/>'
-        f'<text x="{_LEFT - 5}" y="{y(tick)}" dy="3" text-anchor="end">{tick:.5g}</text>'
-        for tick in ticks
-    ]
-    parts += [
-        f'<text x="{x(epoch)}" y="{height - 6}" text-anchor="middle">{epoch:g}</text>'
-        for epoch in _ticks(0, last_epoch)
-        if epoch <= last_epoch and epoch % 1 == 0
-    ]
-    for index, (name, points) in enumerate(lines.items()):
+    def line(name: str, points: list[tuple[float, float]]) -> Line:
         # A repeated first point makes a lone value show as a dot.
         path = " ".join(f"{x(epoch)},{y(value)}" for epoch, value in [*points[:1], *points])
-        style = f'stroke="{_colour(index)}" stroke-width="{5 if len(points) == 1 else 1.8}"'
-        parts.append(f'<polyline points="{path}" {style}><title>{escape(name)}</title></polyline>')
-    key = legend(lines) if len(lines) > 1 and not small else ""
-    picture = f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{picture}{key}</figure>"
+        return Line(name, colours[name], path, 5 if len(points) == 1 else 1.8)
 
-
-def _colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+    return Chart(
+        *(title, width, height, _LEFT, width - _RIGHT),
+        value_ticks=[Tick(y(tick), f"{tick:.5g}") for tick in ticks],
+        epoch_ticks=[Tick(x(at), f"{at:g}") for at in _ticks(0, last_epoch) if at <= last_epoch and at % 1 == 0],
+        lines=[line(name, points) for name, points in lines.items()],
+        legend=colours if len(lines) > 1 and not shared_colours else {},
+    )
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -1,4 +1,4 @@
-"""Cell diagrams in the style of the DARTS papers."""
+"""Diagrams of genotypes, in the style of the DARTS papers."""
 
 import html
 import logging
@@ -8,28 +8,24 @@ import sys
 import tempfile
 from functools import lru_cache
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import graphviz
 
 from nas.common.files import write_atomically, writing_output
 from nas.errors import DrawingFailed, InputError, suggest
-from nas.genotype import Genotype
-from nas.genotype.cells import KINDS
+from nas.genotype import AnyGenotype
+from nas.genotype.graphs import Graph
 
 log = logging.getLogger("nas")
 
 FORMATS = ("svg", "png", "pdf", "dot")
 
-_FAMILY_PREFIXES = {
-    "circular": ("sep_circle_conv_", "dil_circle_conv_"),
-    "optimal separable": ("opt_",),
-    "separable": ("sep_conv_",),
-    "dilated": ("dil_conv_",),
-    "pooling": ("max_pool_", "avg_pool_"),
-}
+_FILLS = {"input": "darkseagreen2", "inner": "lightblue", "output": "palegoldenrod"}
 # Red and blue stay apart under the common kinds of colour blindness.
-_FAMILY_COLOURS = {"circular": "#d62728", "optimal separable": "#0b5fd0"}
+_GROUP_COLOURS = {"circular": "#d62728", "optimal separable": "#0b5fd0"}
+_GROUP_FILLS = {"circular": "#fbe3e3", "optimal separable": "#dbe8fb", "skip": "white"}
 _FONT = "Helvetica,Arial,Liberation Sans,DejaVu Sans,sans-serif"
 
 _DRAW = """
@@ -39,59 +35,80 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 """
 
 
-def op_family(op: str) -> str:
-    """The group that an op is coloured and counted in. Users' own ops are "other"."""
-    for family, prefixes in _FAMILY_PREFIXES.items():
-        if op.startswith(prefixes):
-            return family
-    return {"skip_connect": "skip", "none": "none"}.get(op, "other")
-
-
-def cell_dot(genotype: Genotype, kind: str) -> str:
-    """The "normal" or "reduce" cell as DOT source. As in the papers, the labels count the nodes from 0."""
-    if kind not in KINDS:
-        raise InputError(f"There is no '{kind}' cell. {suggest(kind, KINDS)}")
-    edges = getattr(genotype, kind)
-    graph = graphviz.Digraph(
+def cell_dot(genotype: AnyGenotype, kind: str) -> str:
+    """One of the genotype's graphs, such as the "normal" cell, as DOT source."""
+    graphs = genotype.graphs()
+    if kind not in graphs:
+        raise InputError(f"There is no '{kind}' cell. {suggest(kind, graphs)}")
+    graph = graphs[kind]
+    dot = graphviz.Digraph(
         kind,
-        graph_attr={"rankdir": "LR", "pad": "0.15", "nodesep": "0.4"},
+        graph_attr={"rankdir": "TB" if graph.row_length else "LR", "pad": "0.15", "nodesep": "0.4"},
         node_attr={"shape": "rect", "style": "filled", "penwidth": "2", "width": "0.5", "height": "0.5"},
     )
     for part in ("node", "edge"):
-        graph.attr(part, fontname=_FONT, fontsize="18")
-    graph.node("0", "c_{k-2}", fillcolor="darkseagreen2")
-    graph.node("1", "c_{k-1}", fillcolor="darkseagreen2")
-    for node in range(2, 2 + len(edges) // 2):
-        graph.node(str(node), str(node - 2), fillcolor="lightblue")
-    graph.node("output", "c_{k}", fillcolor="palegoldenrod")
-    for index, (op, source) in enumerate(edges):
-        colour = _FAMILY_COLOURS.get(op_family(op))
-        style = {"color": colour, "fontcolor": colour, "penwidth": "2"} if colour else {}
-        # Graphviz reads entities such as &lt; even in plain labels.
-        graph.edge(str(source), str(2 + index // 2), graphviz.escape(op.replace("&", "&amp;")), **style)
-    for node in getattr(genotype, f"{kind}_concat"):
-        graph.edge(str(node), "output")
-    return graph.source
+        dot.attr(part, fontname=_FONT, fontsize="18")
+
+    def coloured(op: str | None) -> dict[str, str]:
+        colour = op and _GROUP_COLOURS.get(genotype.op_group(op))
+        return {"color": colour, "fontcolor": colour, "penwidth": "2"} if colour else {}
+
+    for node in graph.nodes:
+        fill = _GROUP_FILLS.get(genotype.op_group(node.op), "gray92") if node.op else _FILLS[node.role]
+        label = graphviz.nohtml(r"\n".join(_as_text(line) for line in (node.label, node.op) if line))
+        dot.node(node.name, label, fillcolor=fill, **coloured(node.op))
+    turned = _fold(dot, graph) if graph.row_length else set()
+    for source, target, op in graph.arrows:
+        if {source, target} <= turned:
+            dot.edge(target, source, dir="back")
+        else:
+            dot.edge(source, target, op and _as_text(op), **coloured(op))
+    return dot.source
 
 
-def draw_cell(genotype: Genotype, kind: str, format: str) -> bytes:
-    """One cell as the content of a file in one of `FORMATS`."""
+def _as_text(name: str) -> str:
+    return graphviz.escape(name.replace("&", "&amp;"))  # Graphviz reads entities such as &lt; even in plain labels
+
+
+def _fold(dot: graphviz.Digraph, graph: Graph) -> set[str]:
+    """Lays the nodes out as a grid. A chain winds through it, so this returns the nodes of the rows that run back."""
+    assert graph.row_length
+    names, length = [node.name for node in graph.nodes], graph.row_length
+    rows = [names[start : start + length] for start in range(0, len(names), length)]
+    turned = {name for row in rows[1::2] for name in row} if graph.arrows else set()
+    for number, row in enumerate(rows):
+        spacers = [f"spacer {place}" for place in range(length - len(row) if number else 0)]
+        rows[number] = row = (row + spacers)[:: -1 if row[0] in turned else 1]
+        with dot.subgraph(graph_attr={"rank": "same"}) as level:
+            for name in row:
+                level.node(name, **({"style": "invis", "label": ""} if name in spacers else {}))
+            for left, right in pairwise(row):
+                level.edge(left, right, style="invis")
+    for upper, lower in pairwise(rows):
+        for above, below in zip(upper, lower, strict=True):
+            dot.edge(above, below, style="invis", weight="100")
+    dot.attr(concentrate="false", splines="ortho")
+    return turned
+
+
+def draw_cell(genotype: AnyGenotype, kind: str, format: str) -> bytes:
+    """One graph as the content of a file in one of `FORMATS`."""
     if format not in FORMATS:
         raise InputError(f"Cannot draw in the format '{format}'. {suggest(format.lower(), FORMATS)}")
     source = cell_dot(genotype, kind).encode()
     return source if format == "dot" else _run_graphviz(source, format)
 
 
-def render_cells(genotype: Genotype, out: Path, format: str = "svg") -> list[Path]:
-    """Write `normal.*` and `reduce.*` into the folder `out`, and return their paths."""
-    pictures = {out / f"{kind}.{format}": draw_cell(genotype, kind, format) for kind in KINDS}
+def render_cells(genotype: AnyGenotype, out: Path, format: str = "svg") -> list[Path]:
+    """Write a file for each graph, such as `normal.svg`, into the folder `out`, and return their paths."""
+    pictures = {out / f"{kind}.{format}": draw_cell(genotype, kind, format) for kind in genotype.graphs()}
     with writing_output():
         for path, picture in pictures.items():
             write_atomically(path, picture)
     return list(pictures)
 
 
-def try_to_render_cells(genotype: Genotype, out: Path) -> bool:
+def try_to_render_cells(genotype: AnyGenotype, out: Path) -> bool:
     """For a run, whose training is worth more than its pictures. Where Graphviz fails, it gets the DOT files."""
     try:
         render_cells(genotype, out)
@@ -102,7 +119,7 @@ def try_to_render_cells(genotype: Genotype, out: Path) -> bool:
     return True
 
 
-@lru_cache(maxsize=64)  # a run draws its cell for the folder and again for the report
+@lru_cache(maxsize=256)  # a report draws the same cell for many epochs
 def _run_graphviz(source: bytes, format: str) -> bytes:
     """Draw with the Graphviz inside pygraphviz.
 

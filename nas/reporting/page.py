@@ -1,29 +1,44 @@
 """One self-contained HTML page for a run or a study, or for a comparison of several."""
 
 from collections.abc import Sequence
-from html import escape
 from pathlib import Path
-from string import Template
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nas.common.files import write_atomically
+from nas.config import STAGES
 from nas.reporting import sections
 from nas.reporting.charts import line_chart
+from nas.reporting.flattery import flattery_warning
 from nas.reporting.tables import Table
-from nas.store.run_folder import STAGES, RunFolder
+from nas.spaces.genotypes import stored_genotype
+from nas.store.run_folder import RunFolder
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("nas.reporting"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+)
 
 
 def write_report(folder: RunFolder, path: Path) -> None:
     """Works from whatever the run has written so far."""
-    epochs = folder.epochs()
-    body = [
-        sections.headline(folder.read("result.json")),
-        sections.study_section(folder.read("study.json")),
-        sections.cell_sections(folder, epochs),
-        sections.training_section(folder.metrics("train")),
-        sections.search_sections(folder.metrics("search"), epochs),
-        sections.setup_section(folder),
-    ]
-    _write_page(path, folder.path.resolve().name, f"{folder.config().data.name} · {_status(folder)}", body)
+    epochs, result = folder.epochs(), folder.read("result.json")
+    genotypes = list(map(stored_genotype, epochs))
+    _write_page(
+        path,
+        "run.html",
+        title=folder.path.resolve().name,
+        status=f"{folder.config().data.name} · {_status(folder)}",
+        headline=sections.headline(result),
+        warning=flattery_warning(result),
+        study=sections.study(folder.read("study.json")),
+        cells=sections.cells(folder.genotype(), genotypes),
+        training=sections.training_charts(folder.metrics("train")),
+        search=sections.search_charts(folder.metrics("search"), genotypes),
+        weights=sections.weight_charts(epochs, genotypes[0]) if epochs else (),
+        setup=sections.setup_table(folder),
+        config=folder.config_file.read_text(encoding="utf-8"),
+    )
 
 
 def write_comparison(folders: Sequence[RunFolder], path: Path, csv_path: Path) -> None:
@@ -47,8 +62,8 @@ def write_comparison(folders: Sequence[RunFolder], path: Path, csv_path: Path) -
             ("test_top1", "Test top-1 (%)"),
         )
     ]
-    body = [sections.section("Results", table.html()), sections.section("Training, by epoch", sections.grid(charts))]
-    _write_page(path, "Comparison", f"{len(folders)} runs", body)
+    status = f"{len(folders)} runs"
+    _write_page(path, "comparison.html", title="Comparison", status=status, results=table, training=charts)
     write_atomically(csv_path, table.csv().encode(errors="replace"))
 
 
@@ -64,13 +79,11 @@ def _status(folder: RunFolder) -> str:
     for stage in STAGES:
         if lines := folder.metrics(stage):
             stopped = ", stopped early" if lines[-1].get("stopped") else ""
-            parts.append(f"{stage}: {len(lines)} of {getattr(config, stage).epochs} epochs{stopped}")
+            parts.append(f"{stage}: {len(lines)} of {config.settings_of(stage).epochs} epochs{stopped}")
     return "; ".join(parts) or (
         "imported" if "imported_from" in folder.read("result.json") else "no epoch has ended yet"
     )
 
 
-def _write_page(path: Path, title: str, status: str, body: list[str]) -> None:
-    template = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    page = template.substitute(title=escape(title), status=escape(status), body="\n".join(body))
-    write_atomically(path, page.encode(errors="replace"))
+def _write_page(path: Path, template: str, **content: Any) -> None:
+    write_atomically(path, _TEMPLATES.get_template(template).render(content).encode(errors="replace"))

@@ -4,7 +4,6 @@ import csv
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
 Result = dict[str, Any]
@@ -17,16 +16,14 @@ class Table:
 
     def text(self) -> str:
         """Markdown, which also reads well in a terminal."""
-        cells = [[_printable(_shown(value)) for value in row] for row in (self.header, *self.rows)]
+        cells = [list(map(_printable, row)) for row in self.shown()]
         widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * width for width in widths])
         return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
-    def html(self) -> str:
-        def line(tag: str, row: Sequence[Any]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{escape(_shown(value))}</{tag}>" for value in row) + "</tr>"
-
-        return f"<table>{line('th', self.header)}{''.join(line('td', row) for row in self.rows)}</table>"
+    def shown(self) -> list[list[str]]:
+        """The header and the rows, as people read them."""
+        return [list(map(_shown, row)) for row in (self.header, *self.rows)]
 
     def csv(self) -> str:
         text = io.StringIO()

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from nas.common.plugins import loaded_plugins
-from nas.config import Config, dump_config
+from nas.config import Config, RuntimeConfig, dump_config
 from nas.errors import ChildFailed, InputError, RunError
-from nas.genotype import Genotype
+from nas.genotype import AnyGenotype
 from nas.runtime.cards import card_count
 from nas.runtime.processes import child_environment, python_module
 from nas.runtime.ranks import RENDEZVOUS
@@ -35,7 +35,7 @@ class Children:
         self.signal = 0
 
     def start(
-        self, command: str, config: Config, genotype: Genotype | None, folder: RunFolder, **variables: str
+        self, command: str, config: Config, genotype: AnyGenotype | None, folder: RunFolder, **variables: str
     ) -> subprocess.Popen:
         config_file = self.scratch / f"{len(self.processes)}.yaml"
         config_file.write_text(dump_config(config.updated({"plugins": loaded_plugins()})), encoding="utf-8")
@@ -76,19 +76,19 @@ def children(share_of_cores: int) -> Iterator[Children]:
                 process.wait()
 
 
-def local_ranks(config: Config) -> int:
+def local_ranks(settings: RuntimeConfig, device: str) -> int:
     """How many ranks this process should start. Under a launcher it is a rank itself."""
-    if "RANK" in os.environ or config.runtime.ranks == 1:
+    if "RANK" in os.environ or settings.ranks == 1:
         return 1
-    cards = card_count(config.device)
-    if config.runtime.ranks == "all":
-        return 1 if ":" in config.device else max(cards, 1)
-    if 0 < cards < config.runtime.ranks:
-        raise InputError(f"runtime.ranks is {config.runtime.ranks}, but there are {cards} card(s). Lower it.")
-    return config.runtime.ranks
+    cards = card_count(device)
+    if settings.ranks == "all":
+        return 1 if ":" in device else max(cards, 1)
+    if 0 < cards < settings.ranks:
+        raise InputError(f"runtime.ranks is {settings.ranks}, but there are {cards} card(s). Lower it.")
+    return settings.ranks
 
 
-def run_on_ranks(command: str, config: Config, genotype: Genotype | None, folder: RunFolder, ranks: int) -> int:
+def run_on_ranks(command: str, config: Config, genotype: AnyGenotype | None, folder: RunFolder, ranks: int) -> int:
     """Returns the stop signal that the ranks obeyed, or 0."""
     with children(ranks) as group:
         shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), RENDEZVOUS: f"file://{group.scratch}/meet"}

@@ -4,7 +4,6 @@ import logging
 import os
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from nas.common.plugins import load_plugins
@@ -13,25 +12,26 @@ from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets, given_splits
 from nas.errors import InputError
-from nas.genotype import Genotype, GenotypeSource, load_genotype
-from nas.ops import check_ops
-from nas.runtime.checkpoints import is_finished
-from nas.searching.budget import Budget
-from nas.searching.derivation import derive_genotype
-from nas.searching.oneshot.searcher import candidate_ops
-from nas.spaces.darts.supernet import cell_edges
+from nas.genotype import AnyGenotype
+from nas.searching.problem import Problem
+from nas.spaces.base import Space
+from nas.spaces.families import check_genotype, space_of
+from nas.spaces.genotypes import GenotypeSource, load_genotype
+from nas.store.checkpoints import is_finished
 from nas.store.run_folder import RunFolder
 from nas.training.stored import trained_setup
 
 log = logging.getLogger("nas")
 
 
-def prepare_config(source: ConfigSource, overrides: Overrides) -> Config:
+def prepare_config(source: ConfigSource, overrides: Overrides, searching: bool = False) -> Config:
     config = load_config(source, overrides)
     load_plugins(config.plugins)
-    if ignored := config.model.ignored_keys():
-        keys = ", ".join(f"model.{key}" for key in ignored)
-        log.warning(f"{keys}: ignored by model.family={config.model.family} with model.kernel={config.model.kernel}.")
+    space = space_of(config)
+    space.check()
+    if ignored := space.ignored_keys(searching):
+        kernel = "" if space.takes_genotypes else f" with model.kernel={config.model.kernel}"
+        log.warning(f"{', '.join(ignored)}: ignored by model.family={space.family}{kernel}.")
     return config
 
 
@@ -52,34 +52,32 @@ def recipe_name(source: ConfigSource) -> str:
     return Path(source).stem if isinstance(source, str | os.PathLike) else "run"
 
 
-def check_searchable(config: Config) -> None:
-    if config.model.family != "cells":
-        raise InputError(f"model.family is {config.model.family}, which has no cells to search. Use `nas train`.")
-    candidate_ops(config.search)
+def search_problem(space: Space) -> Problem:
+    """Refuses a space with nothing to search, and unknown ops and methods."""
+    space.wants_search(only_searching=True)
+    return Problem(space)
 
 
-def check_limits(config: Config) -> None:
-    """Refuses a cap or a budget that no cell can meet. `config` has nothing left to the data."""
-    ops, nodes = candidate_ops(config.search), config.search.nodes
-    scores = np.zeros((2, len(cell_edges(nodes)), len(ops)))
-    derive_genotype(scores, ops, nodes, config.search.max_skips, Budget.of(config, ops))
+def choose_genotype(space: Space, given: GenotypeSource | None, folder: RunFolder | None = None) -> AnyGenotype | None:
+    """The one given, or else the run's own, or else the config's. It is checked if the space can tell already."""
+    genotype = None
+    if given is not None:
+        genotype = load_genotype(given)
+    elif space.takes_genotypes and folder and folder.stages_begun():
+        genotype = folder.genotype() or _of_the_config(space)
+    elif space.takes_genotypes:
+        genotype = _of_the_config(space)
+    if space.is_settled:
+        check_genotype(space, genotype)
+    return genotype
 
 
-def choose_genotype(config: Config, given: GenotypeSource | None, folder: RunFolder | None = None) -> Genotype | None:
-    """The one given, or else the run's own, or else the config's."""
-    if config.model.family != "cells":
-        if given is not None:
-            raise InputError(f"model.family is {config.model.family}, which takes no genotype. Remove --genotype.")
+def _of_the_config(space: Space) -> AnyGenotype | None:
+    """A borrowed recipe may name a genotype of its own family."""
+    genotype = load_genotype(space.model.genotype) if space.model.genotype else None
+    if genotype and genotype.family != space.family:
+        log.warning(f"model.genotype: ignored by model.family={space.family}, as it is of {genotype.family}.")
         return None
-    own = folder.genotype_file if folder and folder.stages_begun() and folder.genotype_file.exists() else None
-    source = given if given is not None else own or config.model.genotype
-    if source is None:
-        raise InputError(
-            "There is no genotype to build. Pass --genotype with a file, a search's run folder or a name from "
-            "`nas list`; or use `nas run`, which searches first."
-        )
-    genotype = load_genotype(source)
-    check_ops(sorted(genotype.ops), "the genotype", config.model.channels)
     return genotype
 
 
@@ -101,7 +99,7 @@ def with_source_model(config: Config, folder: RunFolder | None, genotype_given: 
     return config.updated({key: value for key, value in stored.items() if key in inputs or key.startswith("model.")})
 
 
-def check_folder(folder: RunFolder, searching: bool, genotype: Genotype | None) -> None:
+def check_folder(folder: RunFolder, searching: bool, genotype: AnyGenotype | None) -> None:
     """Refuses a command that would overwrite or orphan what the folder holds."""
     begun = folder.stages_begun()
     elsewhere = "Choose another --out."
@@ -116,5 +114,5 @@ def check_folder(folder: RunFolder, searching: bool, genotype: Genotype | None) 
             f"The search in {folder.path} has not finished. Continue it, or retrain its latest cell with "
             f"--genotype {folder.path} and another --out."
         )
-    if genotype != (load_genotype(folder.genotype_file) if folder.genotype_file.exists() else None):
+    if genotype != folder.genotype():
         raise InputError(f"{folder.path} holds a run with another genotype or model.family. {elsewhere}")

@@ -20,8 +20,8 @@ def stored_config(folder: RunFolder, overrides: Overrides, free: tuple[str, ...]
     """
     stored = folder.config().updated({"device": "auto", "plugins": (), "runtime.backend": "auto"})
     config = load_config(stored, overrides)
-    if changes := [line for line in refused_changes(stored, config, ["study"]) if not line.startswith(free)]:
-        raise InputError(f"These settings of {folder.path} cannot change here: {'; '.join(changes)}.")
+    if changes := [change for change in refused_changes(stored, config, ["study"]) if change.key not in free]:
+        raise InputError(f"These settings of {folder.path} cannot change here: {'; '.join(map(str, changes))}.")
     load_plugins(config.plugins)
     return config, choose_device(config.device)
 

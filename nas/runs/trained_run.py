@@ -48,7 +48,9 @@ class TrainedRun:
     @cached_property
     def classify(self) -> Classifier:
         job = Job("score", self.config, trained_setup(self.folder)[1])
-        return classifier(self.network, build_engine(Chooser(self.device).compute(job).backend))
+        return classifier(
+            self.network, build_engine(Chooser(self.device).compute(job).backend), job.space.channels_last
+        )
 
     def test_data(self, root: PathLike | None = None, datasets: Datasets | None = None) -> Data:
         """The run's own test split; or that of `root` or of `datasets`, or all of them if they have none."""

@@ -8,15 +8,16 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from nas.config import Config
+from nas.config import Config, Stage
 from nas.data.readers.python import Datasets
 from nas.errors import Diverged, Paused
-from nas.genotype import Genotype
+from nas.genotype import AnyGenotype
+from nas.runs import execution
 from nas.runs.children import check_exits, children
 from nas.runtime.cards import card_count
-from nas.runtime.checkpoints import is_finished
+from nas.spaces.families import space_of
+from nas.store.checkpoints import is_finished
 from nas.store.run_folder import RunFolder
-from nas.workflows import running
 
 log = logging.getLogger("nas")
 
@@ -25,8 +26,8 @@ log = logging.getLogger("nas")
 class Trial:
     folder: RunFolder
     config: Config
-    stage: str
-    genotype: Genotype | None = None
+    stage: Stage
+    genotype: AnyGenotype | None = None
 
     @property
     def diverged(self) -> bool:
@@ -46,8 +47,9 @@ class TrialRunner:
         cards = card_count(config.device) if config.device in ("auto", "cuda") else 0
         places = [f"cuda:{card}" for card in range(cards)] or [config.device]
         self.devices = [places[slot % len(places)] for slot in range(config.study.parallel or len(places))]
-        if datasets is not None and len(self.devices) > 1:
-            log.warning("The trials run one at a time, since `datasets` cannot be passed to other processes.")
+        if (datasets is not None or not space_of(config).is_portable) and len(self.devices) > 1:
+            what = "`datasets`" if datasets is not None else "a network that is in no plugin"
+            log.warning(f"The trials run one at a time, since {what} cannot be passed to other processes.")
             self.devices = self.devices[:1]
 
     def run(self, trials: list[Trial]) -> None:
@@ -73,10 +75,7 @@ class TrialRunner:
     def _here(self, trial: Trial) -> None:
         config = self._prepare(trial, self.devices[0])
         with suppress(Diverged):
-            if trial.stage == "train":
-                running.train(config, genotype=trial.genotype, out=trial.folder.path, datasets=self.datasets)
-            else:
-                running.search(config, out=trial.folder.path, datasets=self.datasets)
+            execution.execute((trial.stage,), config, (), trial.folder.path, self.datasets, trial.genotype)
 
     def _side_by_side(self, trials: list[Trial]) -> None:
         waiting, busy, paused = list(trials), dict[int, tuple[Trial, subprocess.Popen]](), False

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from nas.layers.blocks import breaks_channels_last
 from nas.runtime.graphs import Replayer
 from nas.runtime.precision import LossScale
 from nas.runtime.ranks import Ranks
@@ -23,6 +24,11 @@ class Compute:
     @cached_property
     def loss_scale(self) -> LossScale | None:
         return LossScale(self.device) if self.precision == torch.float16 else None
+
+    def image_layout(self, network: nn.Module, takes_channels_last: bool) -> torch.memory_format:
+        if not takes_channels_last or any(map(breaks_channels_last, network.modules())):
+            return torch.contiguous_format
+        return torch.channels_last if self.backend == "torch" else torch.preserve_format  # kernels have their own
 
     def autocast(self) -> AbstractContextManager:
         if self.precision == torch.float32:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 import nas
-from nas.config import Config
+from nas.config import RuntimeConfig
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError
 from nas.runtime.cards import card_count, driver_version, missing_code
@@ -70,14 +70,14 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def tuned_for(config: Config, device: torch.device) -> Iterator[None]:
+def tuned_for(settings: RuntimeConfig, device: torch.device) -> Iterator[None]:
     """Sets PyTorch up for a run, and leaves its settings and the caller's random state as they were."""
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([device.index] if device.type == "cuda" else []))
         if device.type == "cuda":
             undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = not config.runtime.deterministic
-        if config.runtime.deterministic:
+            torch.backends.cudnn.benchmark = not settings.deterministic
+        if settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)

@@ -11,20 +11,21 @@ from torch import Tensor
 
 from nas.common.formats import METRICS
 from nas.common.progress import clock, progress_bar
-from nas.config import StageConfig
+from nas.config import Stage, StageConfig
 from nas.errors import Paused
-from nas.runtime.checkpoints import Checkpointer, Position
+from nas.runtime.checkpointer import Checkpointer
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
+from nas.store.checkpoints import Position
 
 log = logging.getLogger("nas")
 
 _STEPS_BETWEEN_CHECKS = 25  # for NaN; a check makes the host wait for the device
 
 
-class Stage(Protocol):
-    name: str
+class StageWork(Protocol):
+    name: Stage
     steps_per_epoch: int
     scored: tuple[str, ...]  # a prefix for each row of a step's scores
 
@@ -41,7 +42,7 @@ class Stage(Protocol):
         """More metrics for the epoch. With a true `stopped` among them, it is the last."""
 
 
-def run_stage(stage: Stage, session: Session) -> None:
+def run_stage(stage: StageWork, session: Session) -> None:
     """Runs the stage from its checkpoint, if it has one, to its end."""
     sums = torch.zeros(len(stage.scored), 3, dtype=torch.float64, device=session.device)
     checkpoints = Checkpointer(session, stage.name, stage.steps_per_epoch, lambda: stage.state() | {"sums": sums})
@@ -85,7 +86,7 @@ def run_stage(stage: Stage, session: Session) -> None:
             raise Paused(f"{pause} {place}. {advice}", pause.signal) from None
 
 
-def _metrics(stage: Stage, at: Position, sums: Tensor) -> dict[str, Any]:
+def _metrics(stage: StageWork, at: Position, sums: Tensor) -> dict[str, Any]:
     epoch = len(at.history)
     metrics = METRICS.stamped({"stage": stage.name, "epoch": epoch, "steps": stage.steps_per_epoch})
     metrics |= {"train_seconds": round(at.seconds, 4), "lr": learning_rate(stage.settings, epoch)}

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from nas.errors import InputError
-
-LOSS_SCALE = "loss_scale/"
+from nas.store.checkpoints import LOSS_SCALE
 
 _FIRST_SCALE, _LEAST_SCALE = 2.0**16, 2.0**-8
 _STEPS_BEFORE_DOUBLING = 2000

@@ -20,6 +20,8 @@ from nas.errors import InputError, RunError
 from nas.runtime.hardware import choose_device, describe_device, loader_workers, software_versions, tuned_for
 from nas.runtime.ranks import Ranks, joined_ranks
 from nas.runtime.stopping import Stopper
+from nas.spaces.base import Space
+from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
@@ -28,6 +30,7 @@ log = logging.getLogger("nas")
 @dataclass(frozen=True)
 class Session:
     config: Config  # with nothing left open
+    space: Space
     folder: RunFolder
     data: Data
     device: torch.device
@@ -49,7 +52,7 @@ def open_session(
     with ExitStack() as stack:
         ranks = stack.enter_context(joined_ranks(device))
         stopper = Stopper(config.runtime, ranks)
-        stack.enter_context(tuned_for(config, device))
+        stack.enter_context(tuned_for(config.runtime, device))
         stack.enter_context(_memory_advice())
 
         def set_up() -> tuple[Config, RunFolder]:
@@ -67,7 +70,7 @@ def open_session(
         # The leader downloads or lists the data once; the others then read what it left.
         config, folder = ranks.from_leader(set_up)
         data = data or open_data(config, device, workers, folder.index_file, True, datasets)[1]
-        yield Session(config, folder, data, device, ranks, stopper)
+        yield Session(config, space_of(config), folder, data, device, ranks, stopper)
 
 
 def _continued(config: Config, folder: RunFolder, begun: list[str]) -> Config:
@@ -78,7 +81,7 @@ def _continued(config: Config, folder: RunFolder, begun: list[str]) -> Config:
         config = config.updated({f"data.{key}": kept}) if len(given) == 1 and set(given) == set(kept) else config
     if changes := refused_changes(stored, config, begun):
         raise InputError(
-            f"{folder.path} holds a run with other settings: {'; '.join(changes)}. "
+            f"{folder.path} holds a run with other settings: {'; '.join(map(str, changes))}. "
             "Restore them to continue it, or choose another --out."
         )
     return config
@@ -87,7 +90,8 @@ def _continued(config: Config, folder: RunFolder, begun: list[str]) -> Config:
 def _record(folder: RunFolder, config: Config, data: Data, ranks: Ranks) -> None:
     settings = config.data
     root = settings.root or ("data" if settings.name.startswith(("cifar", TORCHVISION)) else None)
-    folder.write_config(config.updated({"data.root": root and os.path.abspath(os.path.expanduser(root))}))
+    stored = config.updated({"data.root": root and os.path.abspath(os.path.expanduser(root))})
+    folder.write_config(stored, space_of(config).has_decisions)
     folder.write("data.json", summary.record(data))
     machine = {**software_versions(data.device), "device": describe_device(data.device), "ranks": ranks.size}
     folder.write("environment.json", folder.read("environment.json") | machine)

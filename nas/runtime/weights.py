@@ -9,8 +9,7 @@ from torch.optim.sgd import sgd
 
 from nas.config import StageConfig
 from nas.runtime.precision import LossScale
-
-WEIGHTS, MOMENTUM = "weights/", "momentum/"
+from nas.store.checkpoints import MOMENTUM, WEIGHTS
 
 _ALIGNMENT = 4  # numbers. cuDNN's channels-last BN faults on a scale or shift that is not 16-byte aligned.
 
@@ -45,7 +44,7 @@ class FlatWeights:
             momentum=settings.momentum,
             weight_decay=settings.weight_decay,
             dampening=0,
-            nesterov=False,
+            nesterov=settings.nesterov and settings.momentum > 0,
             maximize=False,
             **skipping,
         )

@@ -13,14 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from nas.engine import FusedEngine
-from nas.ops.plan import Branch, plan_cell
+from nas.ops.plan import Branch, Engine, Fusible, FusibleNetwork, Mixing, plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import frozen
 from nas.runtime.hardware import seed_generators
 from nas.runtime.precision import full_float32, precision_name
-from nas.spaces.darts.derived import DerivedCell
-from nas.spaces.darts.skeleton import CellNetwork, Engine, plain_engine
-from nas.spaces.darts.supernet import CellMixing, SearchCell
 
 _FEWEST_IMAGES, _MOST_IMAGES = 9, 131  # with the most, a sum over a 28×28 map takes every loop of the kernels twice
 
@@ -36,8 +33,7 @@ Results = dict[str, dict[str, Tensor]]  # by kind, then by name
 class _Sample(NamedTuple):
     name: str
     cell: Any
-    older: Tensor
-    newer: Tensor
+    inputs: list[Tensor]
     argument: Any
     direction: Tensor  # the output's gradient
 
@@ -48,14 +44,14 @@ def images_to_compare(batch_size: int) -> int:
 
 
 def disagreement(
-    network: CellNetwork, images: Tensor, compute: Compute, dropping: bool, progress: Callable[[], None]
+    network: FusibleNetwork, images: Tensor, compute: Compute, dropping: bool, progress: Callable[[], None]
 ) -> str | None:
     """The first difference found. A network in eval mode is only scored. Its BNs are left with random values."""
     engine, exact = FusedEngine(compute.backend), replace(compute, precision=torch.float32)
     passes = [_scoring] if not network.training else [_learning, _scoring]
     with full_float32(compute.device):
         for sample in _samples(network, images, dropping):
-            searching = isinstance(sample.cell, SearchCell)
+            searching = isinstance(sample.argument, Mixing)
             for run in [_learning, _mixing_alone] if searching else passes:
                 right = _results(run, sample, plain_engine, exact)
                 # Scoring is always in float32, and so are a second-order search's probes.
@@ -68,62 +64,67 @@ def disagreement(
 
 
 @torch.no_grad()
-def _samples(network: CellNetwork, images: Tensor, dropping: bool) -> list[_Sample]:
+def _samples(network: FusibleNetwork, images: Tensor, dropping: bool) -> list[_Sample]:
     """One cell of each shape, with the inputs that it gets in the network."""
-    for norm in (module for module in network.cells.modules() if isinstance(module, nn.BatchNorm2d)):
+    cells = [module for module in network.modules() if isinstance(module, Fusible)]
+    for norm in (module for cell in cells for module in cell.modules() if isinstance(module, nn.BatchNorm2d)):
         for tensor in (norm.weight, norm.running_var):  # ones and zeros would hide a mix-up
             tensor is None or tensor.uniform_(0.5, 1.5)
         for tensor in (norm.bias, norm.running_mean):
             tensor is None or tensor.uniform_(-0.5, 0.5)
     samples: dict[tuple, _Sample] = {}
-    older, newer = network.stem(images)
-    for index, cell in enumerate(network.cells):
-        argument: Any = None
-        if isinstance(cell, SearchCell):
-            weights = torch.rand(len(cell.edges), len(cell.space.candidates) + 1, device=images.device) + 0.1
-            argument = CellMixing(weights[:, 1:] / weights.shape[1], weights[:, 0])
-        elif dropping and isinstance(cell, DerivedCell):
-            argument = (torch.rand(len(cell.ops), len(images), device=images.device) > 0.3) / 0.7
-        output = cell(older, newer, argument)
-        sample = _Sample(f"cell {index}", cell, older, newer, argument, torch.randn_like(output))
-        samples.setdefault((cell.slot, older.shape, newer.shape), sample)
-        older, newer = newer, output / output.std()
+
+    def argument_of(cell: Fusible) -> Mixing | Tensor | None:
+        if cell.mixing_shape:
+            weights = torch.rand(cell.mixing_shape[0], cell.mixing_shape[1] + 1, device=images.device) + 0.1
+            return Mixing(weights[:, 1:] / weights.shape[1], weights[:, 0])
+        if dropping and cell.droppable_edges:
+            return (torch.rand(cell.droppable_edges, len(images), device=images.device) > 0.3) / 0.7
+        return None
+
+    def recording_engine(cell: Fusible, *given: Any) -> Tensor:
+        (*inputs, argument), output = given, cell(*given)
+        sample = _Sample(f"cell {cells.index(cell)}", cell, inputs, argument, torch.randn_like(output))
+        samples.setdefault((repr(cell), *(x.shape for x in inputs)), sample)
+        return output / output.std().clamp(min=1e-6)
+
+    network.logits(images, recording_engine, argument_of)
     return list(samples.values())
 
 
 def _results(run: Callable[..., Results], sample: _Sample, engine: Engine, how: Compute) -> Results:
-    def forward(older: Tensor, newer: Tensor, argument: Any) -> Tensor:
+    def forward(inputs: list[Tensor], argument: Any) -> Tensor:
         with how.autocast():
-            return engine(sample.cell, older.to(how.precision), newer.to(how.precision), argument).float()
+            return engine(sample.cell, *(x.to(how.precision) for x in inputs), argument).float()
 
     with _repeatable(sample.cell, how.device):
         return run(sample, forward)
 
 
 def _learning(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
-    older, newer = (x.detach().requires_grad_() for x in (sample.older, sample.newer))
+    inputs = [x.detach().requires_grad_() for x in sample.inputs]
     weights = {name: weight for name, weight in sample.cell.named_parameters() if weight.requires_grad}
-    output = forward(older, newer, sample.argument)
-    found = torch.autograd.grad(output, [older, newer, *weights.values()], sample.direction, materialize_grads=True)
+    output = forward(inputs, sample.argument)
+    found = torch.autograd.grad(output, [*inputs, *weights.values()], sample.direction, materialize_grads=True)
     return {
         "output": {"": output.detach()},
         "running statistics": {name: x.clone() for name, x in sample.cell.named_buffers() if "running_" in name},
-        "input gradient": {"older": found[0], "newer": found[1]},
-        "weight gradient": dict(zip(weights, found[2:], strict=True)),
+        "input gradient": {str(number): gradient for number, gradient in enumerate(found[: len(inputs)])},
+        "weight gradient": dict(zip(weights, found[len(inputs) :], strict=True)),
     }
 
 
 def _mixing_alone(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
     mixing = [weights.detach().requires_grad_() for weights in sample.argument]
     with frozen([weight for weight in sample.cell.parameters() if weight.requires_grad]):
-        found = torch.autograd.grad(forward(sample.older, sample.newer, CellMixing(*mixing)), mixing, sample.direction)
-    return {"mixing gradient": dict(zip(CellMixing._fields, found, strict=True))}
+        found = torch.autograd.grad(forward(sample.inputs, Mixing(*mixing)), mixing, sample.direction)
+    return {"mixing gradient": dict(zip(Mixing._fields, found, strict=True))}
 
 
 @torch.no_grad()
 def _scoring(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
     sample.cell.eval()
-    return {"output when scoring": {"": forward(sample.older, sample.newer, None)}}
+    return {"output when scoring": {"": forward(sample.inputs, None)}}
 
 
 @contextmanager
@@ -138,7 +139,7 @@ def _repeatable(cell: Any, device: torch.device) -> Iterator[None]:
         undo.callback(cell.train, cell.training)
         for buffer in cell.buffers():
             undo.callback(buffer.copy_, buffer.clone())
-        called = [branch for state in plan_cell(cell).states for branch in state.branches if branch.chain is None]
+        called = [branch for branch in cell.plan().branches if branch.chain is None]
         # The others keep the layout that the engine gives them, in which they may be wrong.
         for number, branch in enumerate(branch for branch in called if _draws(branch, device)):
             undo.enter_context(branch.module.register_forward_pre_hook(partial(seed, number)))

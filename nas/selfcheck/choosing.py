@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from nas.config import Config
 from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS
 from nas.engine.backends.cpp.library import SWITCHED_OFF
@@ -29,8 +28,7 @@ def obstacles(device: torch.device, precision: torch.dtype) -> dict[str, str | N
     return {name: backend.obstacle(device, precision) for name, backend in BACKENDS.items()}
 
 
-def check_named_backend(config: Config, device: torch.device, precision: torch.dtype) -> None:
-    name = config.runtime.backend
+def check_named_backend(name: str, device: torch.device, precision: torch.dtype) -> None:
     if name != "auto" and (obstacle := BACKENDS[name].obstacle(device, precision)):
         raise _refusal(name, obstacle)
 
@@ -46,7 +44,7 @@ class Chooser:
 
     def compute(self, job: Job) -> Compute:
         precision = job.precision(self.device)
-        check_named_backend(job.config, self.device, precision)
+        check_named_backend(job.config.runtime.backend, self.device, precision)
         forced = self._without_choice(job)
         names, reason = ([forced[0]], forced[1]) if forced else self._candidates(job, precision)
         backend, replay = names[0], self._wants_replay(job)
@@ -64,8 +62,8 @@ class Chooser:
         """What a job runs on, and why, if it has no use for kernels."""
         if job.settings.engine == "plain":
             return PLAIN, f"{'search' if job.stage == 'search' else 'train'}.engine is plain"
-        if job.stage != "search" and job.config.model.family != "cells":
-            return "torch", "the kernels run cells only"
+        if obstacle := job.space.kernel_obstacle(frozenset(job.ops)):
+            return "torch", obstacle
         if job.stage == "train" and job.config.train.compile:
             return "torch", "torch.compile does its own fusing"
         if job.shares_statistics(self.device):
@@ -92,6 +90,10 @@ class Chooser:
     def _wants_replay(self, job: Job) -> bool:
         asked = job.config.runtime.cuda_graphs
         if not asked or job.stage == "score":
+            return False
+        if not job.space.is_portable:
+            if Replayer.works_on(self.device):
+                log.info(f"Steps run eagerly: to check their replay, register {job.space.family} in a plugin.")
             return False
         possible = Replayer.works_on(self.device) and not job.shares_statistics(self.device)
         if asked is True and not possible:

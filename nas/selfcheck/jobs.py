@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,11 +12,14 @@ from nas.common.plugins import loaded_plugins
 from nas.config import Config, StageConfig
 from nas.data.batches import Batch, Piece, Sharing
 from nas.engine import build_engine
-from nas.genotype import Genotype
-from nas.models.building import build_network, input_shape
+from nas.genotype import AnyGenotype
 from nas.runtime.compute import Compute
 from nas.runtime.precision import choose_precision
-from nas.searching.oneshot.searcher import Searcher, candidate_ops
+from nas.searching.oneshot.searcher import Searcher
+from nas.searching.problem import Problem
+from nas.spaces.base import Space
+from nas.spaces.families import space_of
+from nas.spaces.genotypes import stored_genotype
 from nas.training.scoring import SCORING_BATCH, classifier
 from nas.training.trainer import Trainer
 
@@ -40,12 +44,12 @@ class Workload(NamedTuple):
 class Job:
     stage: Literal["search", "train", "score"]
     config: Config  # with nothing left to the data
-    genotype: Genotype | None = None
+    genotype: AnyGenotype | None = None
     ranks: int = 1
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Job":
-        genotype = data["genotype"] and Genotype.from_dict(data["genotype"])
+        genotype = data["genotype"] and stored_genotype(data["genotype"])
         return cls(data["stage"], Config.model_validate(data["config"]), genotype, data["ranks"])
 
     def to_dict(self) -> dict[str, Any]:
@@ -53,6 +57,10 @@ class Job:
         config = self.config.updated({"plugins": loaded_plugins()}).model_dump()
         genotype = self.genotype and self.genotype.to_dict()
         return {"stage": self.stage, "config": config, "genotype": genotype, "ranks": self.ranks}
+
+    @cached_property
+    def space(self) -> Space:
+        return space_of(self.config)
 
     @property
     def batch_size(self) -> int:
@@ -65,7 +73,7 @@ class Job:
     @property
     def ops(self) -> list[str]:
         if self.stage == "search":
-            return list(candidate_ops(self.config.search))
+            return list(Problem(self.space).decisions.ops)
         return sorted(self.genotype.ops) if self.genotype else []
 
     def precision(self, device: torch.device) -> torch.dtype:
@@ -77,16 +85,17 @@ class Job:
     def facts(self) -> dict[str, Any]:
         """All that a verdict depends on. Genotypes with the same ops share one, as a study trains many."""
         config, section = self.config, "search" if self.stage == "search" else "train"
+        shape_of_supernet = config.model.model_dump(include={"family", "stages", "stem_channels", "head_channels"})
         return {
-            "job": [self.stage, self.ranks, self.ops, input_shape(config), config.runtime.deterministic],
+            "job": [self.stage, self.ranks, self.ops, self.space.task.input_shape, config.runtime.deterministic],
             "settings": self.settings.model_dump(include=set(_SHAPING[section])),
-            "model": config.model.model_dump(exclude={"genotype"}) if section == "train" else None,
+            "model": config.model.model_dump(exclude={"genotype"}) if section == "train" else shape_of_supernet,
         }
 
     def batch(self, device: torch.device) -> Batch:
         """One rank's share."""
         size, config = self.batch_size, self.config
-        images = torch.randn(size, *input_shape(config), device=device)
+        images = torch.randn(size, *self.space.task.input_shape, device=device)
         labels = torch.randint(config.data.classes or 2, (size,), device=device)
         pieces = Sharing(0, self.ranks, self.settings.accumulation).pieces(size)
         return Batch([Piece(images[part].clone(), labels[part], share, seed) for seed, part, share in pieces], size)
@@ -94,15 +103,15 @@ class Job:
     def workload(self, compute: Compute) -> Workload:
         config, settings = self.config, self.settings
         if self.stage == "score":
-            network = build_network(config, self.genotype).to(compute.device).eval()
-            images = torch.randn(self.batch_size, *input_shape(config), device=compute.device)
-            classify = classifier(network, build_engine(compute.backend))
+            network = self.space.network(self.genotype).to(compute.device).eval()
+            images = torch.randn(self.batch_size, *self.space.task.input_shape, device=compute.device)
+            classify = classifier(network, build_engine(compute.backend), self.space.channels_last)
             return Workload(network, [lambda: classify(images)])
         training = self.batch(compute.device)
         if self.stage == "train":
-            trainer = Trainer(config, self.genotype, compute)
+            trainer = Trainer(self.space, self.genotype, config.train, config.seed, compute)
             return Workload(trainer.network, [lambda: trainer.step(training, 0, settings.epochs // 2)])
-        searcher, held_out = Searcher(config, compute), self.batch(compute.device)
+        searcher, held_out = Searcher(Problem(self.space), config.seed, compute), self.batch(compute.device)
         halves: Halves = [
             lambda: searcher.architecture.step(searcher.architecture_gradient(training, held_out, settings.lr)[0]),
             lambda: searcher.step(training, None, settings.lr),

@@ -18,15 +18,14 @@ import torch
 from torch import Tensor
 
 from nas.common.plugins import load_plugins
-from nas.models.building import input_shape
 from nas.ops import build_op, op_names, register_op
+from nas.ops.plan import FusibleNetwork
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import EAGER_CALLS, Pass, Replayer
 from nas.runtime.hardware import seed_generators, synchronise, tuned_for
 from nas.searching.oneshot.method import registered_methods
 from nas.selfcheck.agreement import disagreement, images_to_compare
 from nas.selfcheck.jobs import Halves, Job
-from nas.spaces.darts.skeleton import CellNetwork
 
 Tell = Callable[..., None]
 
@@ -63,7 +62,7 @@ def _check(request: dict[str, Any], tell: Tell) -> None:
     tell(started=True)
 
     compute = Compute(device, request["backend"], job.precision(device))
-    with tuned_for(job.config, device):
+    with tuned_for(job.config.runtime, device):
         problem = _compare(job, compute, tell) if request["compare"] else None
         findings = {"problem": problem} if problem else _first_steps(job, compute, tell)
         tell(**findings)
@@ -77,7 +76,7 @@ def _check(request: dict[str, Any], tell: Tell) -> None:
 
 def _with_stand_ins(job: Job, ops: list[str]) -> tuple[Job, list[str]]:
     """What a script registered for itself is unknown here. Returns a job without those, and their names."""
-    strangers = [name for name in ops if name not in op_names()]
+    strangers = [name for name in ops if name not in op_names() and job.space.uses_registered_ops]
     for name in strangers:
         register_op(name)(partial(build_op, "conv_7x1_1x7"))
     methods = job.config.search.methods if job.stage == "search" else {}
@@ -87,10 +86,11 @@ def _with_stand_ins(job: Job, ops: list[str]) -> tuple[Job, list[str]]:
 
 def _compare(job: Job, compute: Compute, tell: Tell) -> str | None:
     network = job.workload(compute).network
-    assert isinstance(network, CellNetwork)
+    if not isinstance(network, FusibleNetwork):
+        return None  # it runs as plain modules
     seed_generators(0, compute.device)
     count = images_to_compare(job.batch_size // (job.ranks * job.settings.accumulation))
-    images = torch.randn(count, *input_shape(job.config), device=compute.device)
+    images = torch.randn(count, *job.space.task.input_shape, device=compute.device)
     return disagreement(network, images, compute, job.stage == "train" and job.config.train.drop_path > 0, tell)
 
 

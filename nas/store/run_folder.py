@@ -12,12 +12,13 @@ from typing import Any
 
 from nas.common import formats
 from nas.common.files import PathLike, write_atomically, write_json
-from nas.config import Config, dump_config, load_config
+from nas.config import STAGES, Config, Stage, dump_config, load_config
 from nas.config.loading import RUN_HEADER
 from nas.errors import InputError
-from nas.genotype import Genotype
+from nas.genotype import AnyGenotype
+from nas.spaces.genotypes import load_genotype, stored_genotype
 
-STAGES = ("search", "train")
+_CHECKPOINTS: dict[Stage, str] = {"search": "search.safetensors", "train": "train.safetensors"}
 _FILES = ("config.yaml", "genotype.json", "metrics.jsonl", "result.json", "data.json", "study.json", "report.html")
 _FORMATS = {
     "result.json": formats.RESULT,
@@ -59,8 +60,11 @@ class RunFolder:
     def index_file(self) -> Path:
         return self.path / "files.safetensors"
 
-    def checkpoint(self, stage: str) -> Path:
-        return self.path / "checkpoints" / f"{stage}.safetensors"
+    def checkpoint(self, stage: Stage) -> Path:
+        return self.path / "checkpoints" / _CHECKPOINTS[stage]
+
+    def genotype(self) -> AnyGenotype | None:
+        return load_genotype(self.genotype_file) if self.genotype_file.exists() else None
 
     def epoch_file(self, epoch: int) -> Path:
         """The genotype, α and β after a search epoch."""
@@ -79,29 +83,32 @@ class RunFolder:
         if not path.exists():
             raise InputError(f"{path} is missing. Restore it from a copy.")
         record = {"genotype_version": 1} | _parse(path, path.read_bytes(), formats.EPOCH)
-        return record | Genotype.from_dict(record).to_dict() | {"genotype_version": formats.GENOTYPE.version}
+        return record | stored_genotype(record).to_dict() | {"genotype_version": formats.GENOTYPE.version}
 
-    def write_epoch(self, epoch: int, genotype: Genotype, **search: Any) -> None:
+    def write_epoch(self, epoch: int, genotype: AnyGenotype, **search: Any) -> None:
         record = {"genotype_version": formats.GENOTYPE.version, **genotype.to_dict(), "epoch": epoch, **search}
         write_atomically(self.epoch_file(epoch), json.dumps(formats.EPOCH.stamped(record)) + "\n")
 
     def choose_epoch(self, epoch: int) -> None:
         """Make that epoch's genotype the run's."""
         record = self.read_epoch(epoch)
-        search = {key: record[key] for key in ("epoch", "ops", "alpha", "beta") if key in record}
-        Genotype.from_dict(record).save(self.genotype_file, **search)
+        search = {key: record[key] for key in ("epoch", "ops", "options", "alpha", "beta") if key in record}
+        stored_genotype(record).save(self.genotype_file, **search)
+
+    def checkpointed(self) -> list[Stage]:
+        return [stage for stage in STAGES if self.checkpoint(stage).exists()]
 
     def stages_begun(self) -> list[str]:
-        stages = [stage for stage in STAGES if self.checkpoint(stage).exists()]
+        """Those with a checkpoint, and "study" once a trial has one."""
         trials_begun = any(self.path.glob("trials/*/checkpoints/*.safetensors"))
-        return [*stages, "study"] if trials_begun else stages
+        return [*self.checkpointed(), *["study"] * trials_begun]
 
     def config(self) -> Config:
         return load_config(self.config_file)
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: Config, has_genotype: bool) -> None:
         """It names the run's own genotype, so that it repeats this run and not the recipe's published cell."""
-        genotype = self.genotype_file.name if config.model.family == "cells" else None
+        genotype = self.genotype_file.name if has_genotype else None
         write_atomically(self.config_file, RUN_HEADER + dump_config(config.updated({"model.genotype": genotype})))
 
     def read(self, name: str) -> dict[str, Any]:

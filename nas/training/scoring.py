@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.errors import InputError
+from nas.ops.plan import Engine, FixedNetwork
 from nas.runtime.precision import full_float32
 from nas.runtime.ranks import Ranks
-from nas.spaces.darts.derived import DerivedNetwork
-from nas.spaces.darts.skeleton import Engine
 
 SCORING_BATCH = 64  # where no stage sets one
 
@@ -47,14 +46,14 @@ class Scores:
         }
 
 
-def classifier(network: nn.Module, engine: Engine) -> Classifier:
+def classifier(network: nn.Module, engine: Engine, channels_last: bool = True) -> Classifier:
     """Always in float32, so that a loaded model gets the logged accuracy. `network` is in eval mode."""
 
     @torch.no_grad()
     def classify(images: Tensor) -> Tensor:
-        images = images.to(memory_format=torch.channels_last)
+        images = images.to(memory_format=torch.channels_last) if channels_last else images.contiguous()
         with full_float32(images.device):
-            return network(images, engine) if isinstance(network, DerivedNetwork) else network(images)
+            return network(images, engine) if isinstance(network, FixedNetwork) else network(images)
 
     return classify
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from nas.config import Stage
 from nas.data.batches import Stream, evaluation_batches
-from nas.genotype import Genotype
+from nas.genotype import AnyGenotype
 from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
 from nas.runtime.session import Session
@@ -18,15 +19,15 @@ from nas.training.trainer import Trainer
 
 
 class TrainStage:
-    name = "train"
+    name: Stage = "train"
     scored: tuple[str, ...] = ("",)
 
-    def __init__(self, session: Session, genotype: Genotype | None, compute: Compute) -> None:
+    def __init__(self, session: Session, genotype: AnyGenotype | None, compute: Compute) -> None:
         self.session, self.settings = session, session.config.train
         data, settings = session.data, self.settings
-        self.trainer = Trainer(session.config, genotype, compute)
+        self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute)
         if settings.init_from and not session.folder.checkpoint(self.name).exists():
-            start_from(self.trainer.network, RunFolder.existing(settings.init_from))
+            start_from(self.trainer.network, session.space.head_names(genotype), RunFolder.existing(settings.init_from))
         augmentation = data.augmentation(settings.color_jitter, settings.cutout)
         sharing = session.sharing(settings)
         self.stream = Stream(data, data.splits["train"], settings.batch_size, self.trainer.seed, augmentation, sharing)
@@ -48,7 +49,7 @@ class TrainStage:
         if every is not None and (epoch + 1 == self.settings.epochs or (every and (epoch + 1) % every == 0)):
             splits["test"] = "test"
         metrics: dict[str, Any] = {}
-        classify = classifier(network.eval(), self.trainer.engine)
+        classify = classifier(network.eval(), self.trainer.engine, self.session.space.channels_last)
         for prefix, split in splits.items():
             classes, normalise = len(self.session.data.classes), self.stream.augmentation.normalise
             scores = score(classify, self._batches(split), normalise, classes, self.session.device, self.session.ranks)

@@ -10,12 +10,11 @@ from nas.common.files import PathLike
 from nas.common.tensor_files import read_tensors
 from nas.config import Config
 from nas.errors import InputError
-from nas.genotype import Genotype, load_genotype
+from nas.genotype import AnyGenotype
 from nas.layers import fold_convolutions
-from nas.models.building import build_network
-from nas.ops import check_ops
-from nas.runtime.checkpoints import is_finished, restore
-from nas.runtime.weights import WEIGHTS
+from nas.spaces.families import check_genotype, space_of
+from nas.spaces.genotypes import load_genotype
+from nas.store.checkpoints import WEIGHTS, is_finished, restore
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
@@ -31,12 +30,12 @@ def load_model(run: PathLike) -> nn.Module:
     if not is_finished(folder.checkpoint("train")):
         log.warning(f"The training in {folder.path} has not finished; these are its latest weights.")
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        network = build_network(config, genotype)
+        network = space_of(config).network(genotype)
         restore(network.state_dict(), _stored_weights(folder), folder.checkpoint("train"))
         return fold_convolutions(network.eval()).eval()
 
 
-def trained_setup(folder: RunFolder) -> tuple[Config, Genotype | None]:
+def trained_setup(folder: RunFolder) -> tuple[Config, AnyGenotype | None]:
     """The config and genotype of a run that has trained weights."""
     if not folder.checkpoint("train").exists():
         path = shlex.quote(str(folder.path))
@@ -45,16 +44,14 @@ def trained_setup(folder: RunFolder) -> tuple[Config, Genotype | None]:
         reason = "holds a search, whose supernet is not a trained model" if folder.stages_begun() else "has no weights"
         raise InputError(f"{folder.path} {reason}. Retrain its cell first: nas train {path}/config.yaml --out {path}")
     config = folder.config()
-    if config.model.family != "cells":
-        return config, None
-    genotype = load_genotype(folder.genotype_file)
-    check_ops(sorted(genotype.ops), str(folder.genotype_file), config.model.channels)
+    space = space_of(config)
+    genotype = load_genotype(folder.genotype_file) if space.has_decisions else None
+    check_genotype(space, genotype, str(folder.genotype_file))
     return config, genotype
 
 
-def start_from(network: nn.Module, folder: RunFolder) -> None:
-    """Take another run's weights, but keep the new classifier and auxiliary head."""
-    heads = ("auxiliary.", "classifier.", "fc.")  # fc is torchvision's name
+def start_from(network: nn.Module, heads: tuple[str, ...], folder: RunFolder) -> None:
+    """Take another run's weights, except for the tensors whose names start with one of `heads`."""
     body = {name: tensor for name, tensor in network.state_dict().items() if not name.startswith(heads)}
     restore(body, _stored_weights(folder), folder.checkpoint("train"))
 

@@ -8,31 +8,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.common.seeds import derive_seed, uniform_draws
-from nas.config import Config
+from nas.config import TrainConfig
 from nas.data.batches import Batch
 from nas.data.transfer import to_device
 from nas.engine import PLAIN, build_engine
-from nas.genotype import Genotype
+from nas.genotype import AnyGenotype
 from nas.layers import IntegratedConv2d
-from nas.layers.blocks import breaks_channels_last
-from nas.models.building import build_network
+from nas.ops.plan import FixedNetwork
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import Gradient, Loss
 from nas.runtime.hardware import seed_generators
 from nas.runtime.schedule import learning_rate
 from nas.runtime.weights import FlatWeights
-from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.base import Space
 
 log = logging.getLogger("nas")
 
 
 class Trainer:
-    def __init__(self, config: Config, genotype: Genotype | None, compute: Compute) -> None:
-        self.settings = settings = config.train
-        self.compute = compute
-        self.seed, self.device = derive_seed(config.seed, "train"), compute.device
+    def __init__(
+        self, space: Space, genotype: AnyGenotype | None, settings: TrainConfig, seed: int, compute: Compute
+    ) -> None:
+        self.settings, self.compute = settings, compute
+        self.seed, self.device = derive_seed(seed, "train"), compute.device
         seed_generators(derive_seed(self.seed, "weights"), self.device)
-        network = build_network(config, genotype, auxiliary=settings.auxiliary_weight > 0)
+        network = space.network(genotype, auxiliary=settings.auxiliary_weight > 0)
         if settings.sync_bn and compute.ranks.size > 1:
             if self.device.type == "cuda":
                 network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
@@ -49,8 +49,7 @@ class Trainer:
             layer.choice = self.choices[index]
 
         self.engine = build_engine(PLAIN if settings.compile else compute.backend)
-        # The kernels have layouts of their own.
-        self.channels_last = compute.backend == "torch" and not any(map(breaks_channels_last, network.modules()))
+        self.image_layout = compute.image_layout(self.network, space.channels_last)
         loss: Loss = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
         self.gradient = Gradient(loss, self.weights.parameters, compute, gaps=self.weights.gaps)
 
@@ -68,9 +67,8 @@ class Trainer:
         return self.weights.state() | self.compute.state()
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        if self.channels_last:
-            images = images.to(memory_format=torch.channels_last)
-        if isinstance(self.network, DerivedNetwork):
+        images = images.to(memory_format=self.image_layout)
+        if isinstance(self.network, FixedNetwork):
             logits, auxiliary_logits = self.network.training_logits(images, self.engine, self.drop_path)
         else:
             logits, auxiliary_logits = self.network(images), None

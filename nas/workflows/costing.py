@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from nas.config import Config, ConfigSource, Overrides
-from nas.genotype import Genotype, GenotypeSource
+from nas.config import ConfigSource, Overrides
+from nas.genotype import AnyGenotype
 from nas.layers import fold_convolutions
-from nas.models.building import build_network, input_shape, network_cost
 from nas.runs.preparing import choose_genotype, prepare_config, with_data_facts, with_source_model
 from nas.runtime.hardware import choose_device, synchronise
+from nas.spaces.base import Space
+from nas.spaces.families import check_genotype, space_of
+from nas.spaces.genotypes import GenotypeSource
 
 _WARM_UP_PASSES, _TIMED_PASSES = 5, 30
 
@@ -27,16 +29,17 @@ def cost(
     settings = prepare_config(config, overrides)
     if settings.data.classes is None:  # a run's own config already has its source's model
         settings = with_source_model(settings, None, genotype)
-    cells = choose_genotype(settings, genotype)
-    settings = with_data_facts(settings)
-    return asdict(network_cost(settings, cells)) | (_latency(settings, cells) if latency else {})
+    chosen = choose_genotype(space_of(settings), genotype)
+    space = space_of(with_data_facts(settings))
+    check_genotype(space, chosen)
+    return asdict(space.cost(chosen)) | (_latency(space, chosen, choose_device(settings.device)) if latency else {})
 
 
 @torch.no_grad()
-def _latency(config: Config, genotype: Genotype | None) -> dict[str, Any]:
-    device = choose_device(config.device)
-    network = fold_convolutions(build_network(config, genotype).eval()).to(device)
-    image = torch.randn(1, *input_shape(config), device=device).to(memory_format=torch.channels_last)
+def _latency(space: Space, genotype: AnyGenotype | None, device: torch.device) -> dict[str, Any]:
+    network = fold_convolutions(space.network(genotype).eval()).to(device)
+    image = torch.randn(1, *space.task.input_shape, device=device)
+    image = image.to(memory_format=torch.channels_last) if space.channels_last else image
     seconds = []
     for _ in range(_WARM_UP_PASSES + _TIMED_PASSES):
         start = time.perf_counter()

@@ -11,25 +11,28 @@ from nas.config import Config, Overrides
 from nas.data.batches import Sharing
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
-from nas.genotype import Genotype
-from nas.genotype.cells import KINDS
-from nas.models.building import network_cost
-from nas.runs.preparing import check_limits
+from nas.genotype import AnyGenotype
 from nas.runs.reopening import stored_config, stored_data
-from nas.runtime.checkpoints import is_finished, restore
 from nas.runtime.hardware import tuned_for
-from nas.searching.budget import Budget
-from nas.searching.derivation import derive_genotype, op_scores
-from nas.searching.oneshot.method import build_methods
+from nas.searching.oneshot.architecture import op_scores
 from nas.searching.oneshot.perturbation import PerturbedSearcher, perturbation_scores
-from nas.searching.oneshot.searcher import candidate_ops
 from nas.searching.oneshot.stage import search_streams
+from nas.searching.problem import Problem
 from nas.selfcheck import Chooser, Job
+from nas.spaces.families import space_of
+from nas.store.checkpoints import is_finished, restore
 from nas.store.run_folder import RunFolder, output_file
 
 log = logging.getLogger("nas")
 
-_LIMITS = ("search.max_", "model.channels", "model.cells", "model.stem")
+_LIMITS = (
+    "search.max_macs",
+    "search.max_parameters",
+    "search.max_skips",
+    "model.channels",
+    "model.cells",
+    "model.stem",
+)
 
 
 def derive(
@@ -42,7 +45,7 @@ def derive(
     max_skips: int | None = None,
     out: PathLike | None = None,
     datasets: Datasets | None = None,
-) -> Genotype:
+) -> AnyGenotype:
     """A genotype from a search's α after `epoch` (by default the one that it chose), or by perturbation.
 
     Overrides may set a budget, and the size of the network that it is for. The run is left as it is.
@@ -59,42 +62,51 @@ def derive(
         raise InputError("--tuning-epochs and --max-skips cannot be negative.")
     path = None if out is None else output_file(out, "genotype.json")
     config = config if max_skips is None else config.updated({"search.max_skips": max_skips})
-    check_limits(config)
+    problem = Problem(space_of(config))
+    problem.check_limits()
 
-    settings, ops = config.search, candidate_ops(config.search)
     scores = (
-        _perturb(folder, config, device, tuning_epochs, datasets) if perturb else _from_alpha(folder, config, epoch)
+        _perturb(folder, config, problem, device, tuning_epochs, datasets)
+        if perturb
+        else _from_alpha(folder, problem, epoch)
     )
-    genotype = derive_genotype(scores, ops, settings.nodes, settings.max_skips, Budget.of(config, ops))
-    cost = network_cost(config, genotype)
-    log.info(f"Retrained, this cell has {cost.parameters:,} parameters and {cost.macs:,} MACs.")
+    genotype = problem.derive(scores)
+    log.info(f"Retrained, this {problem.space.noun} has {problem.space.cost(genotype)}.")
     if path:
         with writing_output():
             genotype.save(path, rule="perturbation" if perturb else "magnitude")
     return genotype
 
 
-def _from_alpha(folder: RunFolder, config: Config, epoch: int | None) -> np.ndarray:
+def _from_alpha(folder: RunFolder, problem: Problem, epoch: int | None) -> np.ndarray:
     last = folder.metrics("search")[-1]
     record = folder.epochs()[int(last.get("chosen_epoch", last["epoch"])) if epoch is None else epoch]
     alpha, beta = (
-        torch.tensor([record[name][kind] for kind in KINDS]) if name in record else None for name in ("alpha", "beta")
+        torch.tensor([record[name][kind] for kind in problem.decisions.kinds]) if name in record else None
+        for name in ("alpha", "beta")
     )
     assert alpha is not None
-    return op_scores(alpha, beta, config.search.nodes, build_methods(config.search))
+    if alpha.shape != problem.decisions.shape or tuple(record["ops"]) != problem.decisions.ops:
+        raise InputError(f"The search in {folder.path} had other options than its space has now. Restore them.")
+    return op_scores(alpha, beta, problem.decisions, problem.methods)
 
 
 def _perturb(
-    folder: RunFolder, config: Config, device: torch.device, tuning_epochs: int, datasets: Datasets | None
+    folder: RunFolder,
+    config: Config,
+    problem: Problem,
+    device: torch.device,
+    tuning_epochs: int,
+    datasets: Datasets | None,
 ) -> np.ndarray:
     checkpoint = folder.checkpoint("search")
     if not is_finished(checkpoint):
         raise InputError(f"--perturb needs the supernet of a finished search, which {folder.path} lacks.")
-    with tuned_for(config, device):
+    with tuned_for(config.runtime, device):
         data = stored_data(folder, config, device, datasets)
         data.hold_in_memory(["train"])
-        searcher = PerturbedSearcher(config, Chooser(device).compute(Job("search", config)))
+        searcher = PerturbedSearcher(problem, config.seed, Chooser(device).compute(Job("search", config)))
         restore(searcher.state(), read_tensors(checkpoint)[0], checkpoint)
         searcher.progress.fill_(folder.metrics("search")[-1]["epoch"] / config.search.epochs)
-        streams = search_streams(config, data, Sharing(accumulation=config.search.accumulation))
+        streams = search_streams(config.search, config.seed, data, Sharing(accumulation=config.search.accumulation))
         return perturbation_scores(searcher, *streams, tuning_epochs)

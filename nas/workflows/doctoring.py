@@ -1,7 +1,6 @@
 """`nas doctor`."""
 
 from dataclasses import asdict, replace
-from itertools import cycle
 from typing import Any
 
 import torch
@@ -10,17 +9,16 @@ from nas.common.formats import DOCTOR
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, suggest
-from nas.genotype import Genotype
-from nas.runs.preparing import check_searchable, choose_genotype, prepare_config, with_data_facts
+from nas.runs.preparing import choose_genotype, prepare_config, search_problem, with_data_facts
 from nas.runtime.cards import card_count, missing_code
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, describe_device, software_versions
 from nas.runtime.precision import choose_precision, precision_name
-from nas.searching.oneshot.searcher import candidate_ops
 from nas.selfcheck import Job
 from nas.selfcheck.building import build_kernels
 from nas.selfcheck.choosing import obstacles
 from nas.selfcheck.verdicts import Check, forget_failures
+from nas.spaces.families import space_of
 
 _CARD_RECIPE, _CPU_RECIPE = "pc_darts_circle_cifar10", "quickstart"
 
@@ -39,23 +37,14 @@ def doctor(
         has_card = compile is not None or card_count(load_config(_CPU_RECIPE, overrides).device)
         config = _CARD_RECIPE if has_card else _CPU_RECIPE
     settings = prepare_config(config, overrides)
-    check_searchable(settings)
     jobs = _jobs(with_data_facts(settings))
     return DOCTOR.stamped(_examine(jobs) if compile is None else _compile(jobs, compile))
 
 
 def _jobs(config: Config) -> list[Job]:
-    genotype = choose_genotype(config, None) if config.model.genotype else _with_every_op(config)
+    problem = search_problem(space := space_of(config))
+    genotype = choose_genotype(space, None) if config.model.genotype else space.with_every_op(problem.decisions)
     return [Job("search", config), Job("train", config, genotype), Job("score", config, genotype)]
-
-
-def _with_every_op(config: Config) -> Genotype:
-    """Stands for whatever the search will find, with each op at both strides."""
-    ops = candidate_ops(config.search)
-    nodes = -(-len(ops) // 2)
-    edges = [(op, edge % 2) for edge, op in zip(range(2 * nodes), cycle(ops))]
-    concat = range(2, 2 + min(nodes, config.search.nodes))
-    return Genotype(edges, concat, edges, concat)
 
 
 def _examine(jobs: list[Job]) -> dict[str, Any]:

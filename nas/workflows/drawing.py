@@ -4,14 +4,14 @@ from pathlib import Path
 
 from nas.common.files import PathLike, Paths, as_paths, writing_output
 from nas.errors import InputError
-from nas.genotype import GenotypeSource, load_genotype
 from nas.reporting.diagram import render_cells
 from nas.reporting.page import write_comparison, write_report
+from nas.spaces.genotypes import GenotypeSource, load_genotype
 from nas.store.run_folder import RunFolder, output_file
 
 
 def render(genotype: GenotypeSource, out: PathLike, format: str = "svg") -> list[Path]:
-    """Draw the two cells into the folder `out`, as svg, png, pdf or dot."""
+    """Draw the cells, blocks or choices into the folder `out`, as svg, png, pdf or dot."""
     return render_cells(load_genotype(genotype), Path(out).expanduser(), format)
 
 

@@ -17,7 +17,7 @@ from nas.common.formats import EXPORT
 from nas.config import DataConfig
 from nas.data.decoding import CENTRE_SHARE
 from nas.errors import InputError, suggest
-from nas.models.building import input_shape
+from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder, output_file
 from nas.training.stored import load_model, trained_setup
 
@@ -43,7 +43,7 @@ def export(run: PathLike, format: str | None = None, *, out: PathLike | None = N
     network = load_model(run)
     if folder.config().data.transformed:
         log.warning("This run's images went through a transform of your own. Apply it before the stored preprocessing.")
-    example = torch.zeros(2, *input_shape(folder.config()))  # a batch of 1 would be taken as fixed
+    example = torch.zeros(2, *space_of(folder.config()).task.input_shape)  # a batch of 1 would be taken as fixed
     content = _WRITERS[format](network, example, json.dumps(_description(folder)))
     with writing_output():
         write_atomically(path, content)
@@ -53,7 +53,7 @@ def export(run: PathLike, format: str | None = None, *, out: PathLike | None = N
 def _description(folder: RunFolder) -> dict[str, Any]:
     config, genotype = trained_setup(folder)
     about = {"nas": nas.__version__, "classes": folder.classes(), "preprocessing": _preprocessing(config.data)}
-    model = config.model.model_dump(exclude={"genotype"})
+    model = config.model.model_dump(mode="json", exclude={"genotype"})
     return EXPORT.stamped(about | {"model": model, "genotype": genotype and genotype.to_dict()})
 
 

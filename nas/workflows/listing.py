@@ -1,8 +1,8 @@
 """`nas list`: each list maps names to a short note."""
 
 from nas.common.files import shipped
-from nas.config import recipe_names
-from nas.genotype import shipped_genotypes
+from nas.config import ModelConfig, recipe_names
+from nas.spaces.genotypes import shipped_genotypes
 
 
 def _recipes() -> dict[str, str]:
@@ -14,10 +14,21 @@ def _genotypes() -> dict[str, str]:
     return dict.fromkeys(shipped_genotypes(), "")
 
 
-def _spaces() -> dict[str, str]:
-    from nas.ops import SPACES
+def _families() -> dict[str, str]:
+    from nas.spaces.families import families
 
-    return {name: ", ".join(ops) for name, ops in SPACES.items()}
+    return {name: space.__doc__ or "" for name, space in families().items()}
+
+
+def _spaces() -> dict[str, str]:
+    from nas.spaces.families import families
+
+    default = ModelConfig().family
+    return {
+        name if family == default else f"{name} ({family})": ", ".join(ops)
+        for family, space in families().items()
+        for name, ops in space.op_lists.items()
+    }
 
 
 def _ops() -> dict[str, str]:
@@ -32,4 +43,11 @@ def _methods() -> dict[str, str]:
     return {name: (method.__doc__ or "").strip().partition("\n")[0] for name, method in registered_methods().items()}
 
 
-LISTS = {"recipes": _recipes, "genotypes": _genotypes, "spaces": _spaces, "ops": _ops, "methods": _methods}
+LISTS = {
+    "recipes": _recipes,
+    "genotypes": _genotypes,
+    "families": _families,
+    "spaces": _spaces,
+    "ops": _ops,
+    "methods": _methods,
+}

@@ -106,7 +106,7 @@ def _groups(runs: list[TrainedRun]) -> list[list[int]]:
 
     def only_seeds_differ(first: int, second: int) -> bool:
         (config, genotype), (other, other_genotype) = setups[first], setups[second]
-        changed = [line.partition(" ")[0] for line in refused_changes(config, other, ["train"])]
+        changed = [change.key for change in refused_changes(config, other, ["train"])]
         return changed == ["seed"] and genotype == other_genotype and config.data.root == other.data.root
 
     groups: list[list[int]] = []

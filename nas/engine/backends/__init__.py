@@ -1,6 +1,6 @@
 """The back ends by name. Each is a folder whose `runner` and `obstacle` are all that the rest sees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor, device, dtype
@@ -8,7 +8,7 @@ from torch import Tensor, device, dtype
 from nas.engine.backends import cpp, torch, triton
 from nas.ops.plan import Factors, Plan
 
-Runner = Callable[[Tensor, Tensor, Factors], Tensor]  # a cell's output, from its older and newer inputs
+Runner = Callable[[Sequence[Tensor], Factors], Tensor]  # a plan's output, from its inputs
 
 
 class Backend(Protocol):

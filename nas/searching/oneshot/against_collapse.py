@@ -50,7 +50,8 @@ class DirichletSampling(Method):
         return tuple(op for op in ops if op != NONE)
 
     def mix(self, weights: Tensor, alpha: Tensor, progress: Tensor) -> Tensor:
-        return Dirichlet(F.elu(alpha) + 1, validate_args=False).rsample()  # validating would wait for the GPU
+        concentrations = (F.elu(alpha) + 1).clamp(min=1e-6)  # an absent option's would be 0
+        return Dirichlet(concentrations, validate_args=False).rsample()  # validating would wait for the GPU
 
 
 @register_method("hessian")

@@ -1,37 +1,62 @@
 """α and β, with their optimiser."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
 from nas.config import SearchConfig
 from nas.runtime.precision import LossScale
-from nas.spaces.darts.supernet import cell_edges
+from nas.searching.oneshot.method import Method
+from nas.spaces.decisions import Decisions
+
+_ABSENT = -100.0  # the α of a column past the end of a short row. Minus infinity would give methods NaN.
 
 
-def edge_softmax(beta: Tensor, nodes: int) -> Tensor:
-    """A softmax over each node's edges."""
-    return torch.cat([part.softmax(-1) for part in beta.split([node + 2 for node in range(nodes)], dim=-1)], dim=-1)
+def grouped_softmax(values: Tensor, sizes: Sequence[int]) -> Tensor:
+    """A softmax over each run of the last axis, such as each node's edges."""
+    return torch.cat([part.softmax(-1) for part in values.split(list(sizes), dim=-1)], dim=-1)
+
+
+def op_scores(alpha: Tensor, beta: Tensor | None, decisions: Decisions, methods: Sequence[Method] = ()) -> np.ndarray:
+    """What derivation ranks the options by."""
+    alpha = alpha.detach().cpu().double()
+    scores = alpha.softmax(-1)
+    if beta is not None:
+        scores = scores * grouped_softmax(beta.detach().cpu().double(), decisions.edge_groups)[..., None]
+    for method in methods:
+        scores = method.scores(scores, alpha)
+    return scores.numpy()
 
 
 class Architecture:
-    """`alpha` is (2, edges, ops) and `beta` (2, edges): the normal cell, then the reduction cell."""
+    """`alpha` has the shape of the decisions, and `beta` one number for each of its rows."""
 
-    def __init__(self, settings: SearchConfig, ops: int, like: Tensor, loss_scale: LossScale | None = None) -> None:
-        self.settings, self.loss_scale = settings, loss_scale
-        edges = len(cell_edges(settings.nodes))
-        sizes = [2 * edges * ops, 2 * edges * settings.edge_normalization]
+    def __init__(
+        self, settings: SearchConfig, decisions: Decisions, like: Tensor, loss_scale: LossScale | None = None
+    ) -> None:
+        self.settings, self.decisions, self.loss_scale = settings, decisions, loss_scale
+        kinds, rows, columns = decisions.shape
+        sizes = [kinds * rows * columns, kinds * rows * bool(decisions.edge_groups)]
         self.values = (1e-3 * torch.randn(sum(sizes))).to(like)
         alpha, beta = self.values.split(sizes)
-        self.alpha = alpha.view(2, edges, ops).detach().requires_grad_()
-        self.beta = beta.view(2, edges).detach().requires_grad_() if settings.edge_normalization else None
+        self.alpha = alpha.view(decisions.shape).detach().requires_grad_()
+        self.beta = beta.view(kinds, rows).detach().requires_grad_() if decisions.edge_groups else None
+        absent = ~decisions.where(lambda option: True)
+        self.absent = torch.from_numpy(absent).to(like.device) if absent.any() else None
         self.parameters = [self.alpha] if self.beta is None else [self.alpha, self.beta]
         self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
         # Adam reads its count on the host, unless the device decides whether a step is taken.
         self.steps = torch.zeros((), device=like.device) if loss_scale else torch.zeros((), dtype=torch.float64)
 
+    def logits(self) -> Tensor:
+        """α as everything but its optimiser sees it."""
+        return self.alpha if self.absent is None else self.alpha.masked_fill(self.absent, _ABSENT)
+
     def edge_weights(self) -> Tensor | None:
-        return None if self.beta is None else edge_softmax(self.beta, self.settings.nodes)
+        return None if self.beta is None else grouped_softmax(self.beta, self.decisions.edge_groups)
 
     def step(self, gradient: Tensor) -> None:
         adam(

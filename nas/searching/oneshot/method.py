@@ -26,8 +26,9 @@ class SearchEpoch:
 class Method(Section):
     """A change to the search. Override only what it changes; annotated attributes are its options.
 
-    `alpha` is (2, edges, ops): the normal cell, then the reduction cell. `progress` is epoch / epochs, as a
-    0-dim tensor. `mix` and `skip_weight` run inside a step, so they must not read a tensor's value.
+    In the `cells` family `alpha` is (2, edges, ops): the normal cell, then the reduction cell. In the others it is
+    (1, decisions, options). `progress` is epoch / epochs, as a 0-dim tensor.
+    `mix` and `skip_weight` run inside a step, so they must not read a tensor's value.
     """
 
     def check(self, settings: SearchConfig) -> None:

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from nas.common.progress import progress_bar
 from nas.common.seeds import derive_seed, permutation
-from nas.config import Config
 from nas.data.batches import Batch, Stream
-from nas.ops import NONE
+from nas.ops.plan import Mixing
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators
 from nas.searching.oneshot.searcher import Searcher
-from nas.spaces.darts.supernet import CellMixing, Mixing, cell_edges
+from nas.searching.problem import Problem
 
 TUNING_RATE = 0.0025
 
@@ -24,20 +23,20 @@ TUNING_RATE = 0.0025
 class PerturbedSearcher(Searcher):
     """A supernet whose ops and edges can be switched off, and whose decided edges keep one op."""
 
-    def __init__(self, config: Config, compute: Compute) -> None:
-        super().__init__(config, compute)
-        self.seed = derive_seed(config.seed, "perturbation")
+    def __init__(self, problem: Problem, seed: int, compute: Compute) -> None:
+        super().__init__(problem, seed, compute)
+        self.seed = derive_seed(seed, "perturbation")
         self.op_mask = torch.ones_like(self.architecture.alpha)
         self.edge_mask = torch.ones_like(self.op_mask[..., 0])
         self.decided = torch.zeros_like(self.op_mask[..., :1], dtype=torch.bool)
 
-    def mixing(self) -> Mixing:
-        cells, count = [], len(self.ops)
+    def mixing(self) -> list[Mixing]:
+        cells, count = [], self.decisions.shape[2]
         for kind, (ops, edges) in enumerate(super().mixing()):
             learnt = torch.where(self.decided[kind], 1, ops[:, :count]) * self.op_mask[kind]
             kept = self.edge_mask[kind] * (1 if edges is None else edges)
-            cells.append(CellMixing(torch.cat([learnt, ops[:, count:]], dim=1), kept))
-        return Mixing(*cells)
+            cells.append(Mixing(torch.cat([learnt, ops[:, count:]], dim=1), kept))
+        return cells
 
     @torch.no_grad()
     def damage_without(self, mask: Tensor, place: tuple[int, ...], batches: list[Batch]) -> tuple[int, float]:
@@ -45,7 +44,7 @@ class PerturbedSearcher(Searcher):
         mask[place], wrong, loss = 0, 0, 0.0
         for piece in (piece for batch in batches for piece in batch.pieces):
             seed_generators(piece.seed, self.compute.device)
-            logits = self.network(piece.images, self.mixing(), self.engine)
+            logits = self.loss(self.engine, piece.images, piece.labels)[1]
             wrong += int((logits.argmax(dim=1) != piece.labels).sum())
             loss += float(F.cross_entropy(logits, piece.labels, reduction="sum"))
         mask[place] = 1
@@ -56,33 +55,35 @@ def perturbation_scores(
     searcher: PerturbedSearcher, training: Stream, held_out: Stream, tuning_epochs: int
 ) -> np.ndarray:
     """Scores under which the usual rule gives the cell that perturbation chose, and a cap its next choices."""
-    nodes, edges = searcher.settings.nodes, cell_edges(searcher.settings.nodes)
+    decisions = searcher.decisions
+    kinds, edges, _ = decisions.shape
+    contests = [rows.tolist() for rows in decisions.contests if len(rows) > decisions.winners]
     batches = list(held_out.batches(0, held_out.steps_per_pass))
-    rounds, steps = len(edges) + nodes - 1, tuning_epochs * training.steps_per_pass
+    rounds, steps = edges + len(contests), tuning_epochs * training.steps_per_pass
     tuning = zip(training.batches(0, rounds * steps), held_out.batches(0, rounds * steps), strict=True)
     scores = np.zeros(searcher.op_mask.shape)
-    candidates = [column for column, op in enumerate(searcher.ops) if op != NONE]
 
     def decide_op(kind: int, edge: int) -> None:
+        candidates = np.flatnonzero(decisions.keepable[edge]).tolist()
         ranked = sorted(candidates, key=lambda op: searcher.damage_without(searcher.op_mask, (kind, edge, op), batches))
         scores[kind, edge, ranked] = np.arange(1, len(ranked) + 1) / len(ranked)
         searcher.op_mask[kind, edge] = 0
         searcher.op_mask[kind, edge, ranked[-1]] = 1
         searcher.decided[kind, edge] = True
 
-    def decide_inputs(kind: int, node: int) -> None:
-        inputs = [edge for edge, (target, _) in enumerate(edges) if target == node + 1]  # node 0 has just two
-        while len(inputs) > 2:
+    def decide_inputs(kind: int, contest: int) -> None:
+        inputs = list(contests[contest])
+        while len(inputs) > decisions.winners:
             least_missed = min(
                 inputs, key=lambda edge: searcher.damage_without(searcher.edge_mask, (kind, edge), batches)
             )
             searcher.edge_mask[kind, least_missed] = 0
             inputs.remove(least_missed)
 
-    decisions: list[tuple[Callable[[int, int], None], int]] = [(decide_op, len(edges)), (decide_inputs, nodes - 1)]
+    phases: list[tuple[Callable[[int, int], None], int]] = [(decide_op, edges), (decide_inputs, len(contests))]
     with progress_bar("perturbation", rounds) as advance:
-        for decide, count in decisions:
-            orders = [permutation(derive_seed(searcher.seed, kind, count), count) for kind in range(2)]
+        for decide, count in phases:
+            orders = [permutation(derive_seed(searcher.seed, kind, count), count) for kind in range(kinds)]
             for places in zip(*orders, strict=True):
                 for kind, place in enumerate(places):
                     decide(kind, int(place))

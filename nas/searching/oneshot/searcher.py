@@ -9,47 +9,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nas.common.seeds import derive_seed
-from nas.config import Config, SearchConfig
 from nas.data.batches import Batch
 from nas.engine import PLAIN, build_engine
-from nas.genotype import Genotype
-from nas.models.building import layout_of
-from nas.ops import resolve_space
+from nas.genotype import AnyGenotype
+from nas.ops.plan import Engine, Mixing, plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import Gradient
 from nas.runtime.hardware import seed_generators
 from nas.runtime.weights import FlatWeights
-from nas.searching.budget import Budget, ExpectedCost
-from nas.searching.derivation import derive_genotype, op_scores
-from nas.searching.oneshot.architecture import Architecture
-from nas.searching.oneshot.method import build_methods
-from nas.spaces.darts.skeleton import Engine, plain_engine
-from nas.spaces.darts.supernet import CellMixing, CellSpace, Mixing, Supernet
-
-
-def candidate_ops(settings: SearchConfig) -> tuple[str, ...]:
-    ops = resolve_space(settings.space, settings.channels // settings.channel_divisor)
-    for method in build_methods(settings):
-        ops = method.candidates(ops)
-    return ops
+from nas.searching.oneshot.architecture import Architecture, op_scores
+from nas.searching.oneshot.expected_cost import ExpectedCost
+from nas.searching.problem import Problem
 
 
 class Searcher:
-    def __init__(self, config: Config, compute: Compute, dtype: torch.dtype = torch.float32) -> None:
-        self.settings = settings = config.search
-        self.compute = compute
-        self.ops, self.methods = candidate_ops(settings), build_methods(settings)
+    def __init__(self, problem: Problem, seed: int, compute: Compute, dtype: torch.dtype = torch.float32) -> None:
+        self.problem, self.compute = problem, compute
+        self.settings = settings = problem.settings
+        self.decisions, self.methods = problem.decisions, problem.methods
         self.progress = torch.zeros((), dtype=dtype, device=compute.device)  # epoch / epochs
-        extra_skip = self._skip_weight() is not None
-        space = CellSpace(self.ops, settings.nodes, settings.channel_divisor, settings.target_channels, extra_skip)
 
-        seed_generators(derive_seed(config.seed, "search", "weights"), compute.device)
-        self.network = Supernet(layout_of(config, settings), space).to(compute.device, dtype)
+        seed_generators(derive_seed(seed, "search", "weights"), compute.device)
+        self.network = problem.space.supernet(self.decisions, problem.has_extra_skip).to(compute.device, dtype)
         self.weights = FlatWeights(self.network, compute.loss_scale)
-        self.architecture = Architecture(settings, len(self.ops), self.progress, compute.loss_scale)
-        self.budget = Budget.of(config, self.ops)
-        self.expected_cost = self.budget and ExpectedCost(self.budget, like=self.progress)
+        self.architecture = Architecture(settings, self.decisions, self.progress, compute.loss_scale)
+        self.expected_cost = ExpectedCost(problem.budgets, self.decisions, self.progress) if problem.budgets else None
 
+        self.image_layout = compute.image_layout(self.network, problem.space.channels_last)
         self.engine = build_engine(compute.backend, settings.recompute)
         loss, weights, architecture = (
             partial(self.loss, self.engine),
@@ -71,18 +57,19 @@ class Searcher:
         self.weights.step(gradient, rate, self.settings)
         return torch.stack([scores, torch.zeros_like(scores) if held_out_scores is None else held_out_scores])
 
-    def mixing(self) -> Mixing:
-        alpha = self.architecture.alpha
+    def mixing(self) -> list[Mixing]:
+        """For each kind of cell."""
+        alpha = self.architecture.logits()
         ops = alpha.softmax(dim=-1)
         for method in self.methods:
             ops = method.mix(ops, alpha, self.progress)
         if (skip := self._skip_weight()) is not None:
             ops = torch.cat([ops, skip.expand(*ops.shape[:2], 1)], dim=-1)
         edges = self.architecture.edge_weights()
-        return Mixing(*map(CellMixing, ops, (None, None) if edges is None else edges))
+        return list(map(Mixing, ops, [None] * len(ops) if edges is None else edges))
 
     def loss(self, engine: Engine, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.network(images, self.mixing(), engine)
+        logits = self.network(images.to(memory_format=self.image_layout), self.mixing(), engine)
         return F.cross_entropy(logits, labels), logits
 
     def architecture_gradient(self, training: Batch, held_out: Batch, rate: float) -> tuple[Tensor, Tensor]:
@@ -99,9 +86,12 @@ class Searcher:
         """The gradient of the held-out loss after one virtual step of the weights."""
         settings, weights = self.settings, self.weights
         descent = self.weight_gradient(training)[0]
-        with self._moved(
-            -rate * (settings.momentum * weights.momentum + descent + settings.weight_decay * weights.values)
-        ):
+        velocity = settings.momentum * weights.momentum + descent + settings.weight_decay * weights.values
+        reach = rate  # by which the step follows the gradient
+        if settings.nesterov:
+            velocity = settings.momentum * velocity + descent + settings.weight_decay * weights.values
+            reach *= 1 + settings.momentum
+        with self._moved(-rate * velocity):
             joint, scores = self.joint_gradient(held_out)
         direction, direct = joint.split([len(weights.values), len(self.architecture.values)])
         epsilon = settings.probe / direction.norm().clamp(min=1e-30)
@@ -109,7 +99,7 @@ class Searcher:
             ahead = self.probe_gradient(training)[0]
         with self._moved(-epsilon * direction):
             behind = self.probe_gradient(training)[0]
-        gradient = direct - rate * (ahead - behind) / (2 * epsilon)
+        gradient = direct - reach * (ahead - behind) / (2 * epsilon)
         if self.compute.loss_scale:  # an overflow in either pass must reach the optimiser, which then skips the step
             gradient = gradient + 0 * (descent.sum() + direction.sum())
         return gradient, scores
@@ -127,15 +117,15 @@ class Searcher:
         return _sum([method.skip_weight(self.progress) for method in self.methods])
 
     def _penalty(self) -> Tensor | None:
-        alpha, beta = self.architecture.alpha, self.architecture.beta
+        alpha, beta = self.architecture.logits(), self.architecture.beta
         terms = [method.penalty(alpha, self.progress) for method in self.methods]
         if self.expected_cost:
             terms.append(self.settings.budget_weight * self.expected_cost.excess(alpha, beta))
         return _sum(terms)
 
-    def genotype(self) -> Genotype:
-        scores = op_scores(self.architecture.alpha, self.architecture.beta, self.settings.nodes, self.methods)
-        return derive_genotype(scores, self.ops, self.settings.nodes, self.settings.max_skips, self.budget)
+    def genotype(self) -> AnyGenotype:
+        architecture = self.architecture
+        return self.problem.derive(op_scores(architecture.logits(), architecture.beta, self.decisions, self.methods))
 
     def hessian_product(self, batch: Batch, vector: Tensor) -> Tensor:
         """The loss's Hessian in α, times `vector`. Only the plain engine has second derivatives."""

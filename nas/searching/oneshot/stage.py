@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from nas.common.seeds import derive_seed, uniform_draws
-from nas.config import Config
+from nas.config import SearchConfig, Stage
 from nas.data.batches import Sharing, Stream
 from nas.data.prepared import Data
-from nas.genotype import Genotype
-from nas.genotype.cells import KINDS
+from nas.genotype import AnyGenotype
 from nas.ops import SKIP
 from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
@@ -25,15 +24,14 @@ from nas.runtime.session import Session
 from nas.searching.oneshot.eigenvalue import largest_eigenvalue
 from nas.searching.oneshot.method import SearchEpoch
 from nas.searching.oneshot.searcher import Searcher
-from nas.spaces.darts.advice import collapse_warning, twin_warnings
-from nas.spaces.darts.supernet import cell_edges
+from nas.searching.problem import Problem
 
 log = logging.getLogger("nas")
 
 
-def search_streams(config: Config, data: Data, sharing: Sharing) -> tuple[Stream, Stream]:
+def search_streams(settings: SearchConfig, run_seed: int, data: Data, sharing: Sharing) -> tuple[Stream, Stream]:
     """The batches that train the weights, and those that train the architecture."""
-    settings, seed = config.search, partial(derive_seed, config.seed, "search")
+    seed = partial(derive_seed, run_seed, "search")
     halves = data.splits["train"].halves(settings.weight_fraction, settings.arch_fraction, seed("halves"))
     training, held_out = (
         Stream(data, half, settings.batch_size, seed(number), data.augmentation(), sharing)
@@ -43,16 +41,17 @@ def search_streams(config: Config, data: Data, sharing: Sharing) -> tuple[Stream
 
 
 class SearchStage:
-    name = "search"
+    name: Stage = "search"
     scored: tuple[str, ...] = ("", "val_")
 
     def __init__(self, session: Session, compute: Compute) -> None:
         self.session, self.settings = session, session.config.search
-        self.training, self.held_out = search_streams(session.config, session.data, session.sharing(self.settings))
+        seed, sharing = session.config.seed, session.sharing(self.settings)
+        self.training, self.held_out = search_streams(self.settings, seed, session.data, sharing)
         self.steps_per_epoch = max(self.training.steps_per_pass, self.held_out.steps_per_pass)
-        self.searcher = Searcher(session.config, compute)
+        self.searcher = Searcher(Problem(session.space), seed, compute)
         self.collapse_reported = False
-        for warning in twin_warnings(self.searcher.ops, self.settings):
+        for warning in session.space.warnings_before_search(self.searcher.decisions):
             log.warning(warning)
 
     def state(self) -> dict[str, Tensor]:
@@ -74,10 +73,10 @@ class SearchStage:
 
     def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
         self.searcher.progress.fill_(epoch / self.settings.epochs)  # a run may resume just here
-        alpha, genotype = self.searcher.architecture.alpha.detach(), self.searcher.genotype()
+        alpha, genotype = self.searcher.architecture.logits().detach(), self.searcher.genotype()
         weights, searched_epochs = alpha.softmax(dim=-1), epoch + 1 - self.settings.warmup_epochs
         metrics: dict[str, Any] = {
-            "skips": sum(op == SKIP for op, _ in genotype.normal),
+            "skips": next(iter(genotype.ops_by_kind().values())).count(SKIP),
             "entropy": float(torch.special.entr(weights).sum(dim=-1).mean()),
         }
         view = SearchEpoch(epoch, searched_epochs, history, alpha.clone(), partial(self._eigenvalue, epoch))
@@ -90,13 +89,13 @@ class SearchStage:
             log.info(f"The search stops here, and keeps the genotype of epoch {metrics['chosen_epoch']} (from 0).")
 
         is_last = epoch + 1 == self.settings.epochs
-        warning = collapse_warning(genotype) if searched_epochs > 0 else None
+        warning = self.session.space.collapse_warning(genotype) if searched_epochs > 0 else None
         if warning and (is_last or not self.collapse_reported):
             log.warning(warning)
             self.collapse_reported = True
         if self.session.ranks.leads:
             self._save_genotype(genotype, epoch, int(metrics.get("chosen_epoch", epoch)))
-            logbook.curves(self._curves(weights), epoch)
+            logbook.curves(self._curves(weights, genotype.decision_names()), epoch)
         return metrics
 
     def _eigenvalue(self, epoch: int, images: int | None) -> float:
@@ -114,19 +113,22 @@ class SearchStage:
         start = torch.from_numpy(uniform_draws(stream.seed, np.arange(alpha.numel()), 1)[:, 0] - 0.5)
         return largest_eigenvalue(product, start.to(alpha))
 
-    def _save_genotype(self, genotype: Genotype, epoch: int, chosen_epoch: int) -> None:
-        folder, architecture = self.session.folder, self.searcher.architecture
-        values = {
-            name: dict(zip(KINDS, tensor.tolist(), strict=True))
-            for name, tensor in zip(("alpha", "beta"), architecture.parameters, strict=False)
-        }
-        folder.write_epoch(epoch, genotype, ops=list(self.searcher.ops), **values)
+    def _save_genotype(self, genotype: AnyGenotype, epoch: int, chosen_epoch: int) -> None:
+        folder, architecture, decisions = self.session.folder, self.searcher.architecture, self.searcher.decisions
+        record: dict[str, Any] = {"ops": list(decisions.ops)}
+        if len(set(decisions.options)) > 1:
+            record["options"] = decisions.options
+        for name, tensor in {"alpha": architecture.logits(), "beta": architecture.beta}.items():
+            if tensor is not None:
+                record[name] = dict(zip(decisions.kinds, tensor.tolist(), strict=True))
+        folder.write_epoch(epoch, genotype, **record)
         folder.choose_epoch(chosen_epoch)
 
-    def _curves(self, weights: Tensor) -> dict[str, float]:
+    def _curves(self, weights: Tensor, names: list[str]) -> dict[str, float]:
+        decisions = self.searcher.decisions
         return {
-            f"alpha {kind} {source}→{node + 2}/{op}": weight
-            for kind, cell in zip(KINDS, weights.tolist(), strict=True)
-            for (node, source), row in zip(cell_edges(self.settings.nodes), cell, strict=True)
-            for op, weight in zip(self.searcher.ops, row, strict=True)
+            f"alpha {kind} {name}/{op}": weight
+            for kind, rows in zip(decisions.kinds, weights.tolist(), strict=True)
+            for name, options, row in zip(names, decisions.options, rows, strict=True)
+            for op, weight in zip(options, row, strict=False)
         }

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.genotype import Genotype
-from nas.ops import OpContext, build_op
-from nas.spaces.darts.skeleton import Cell, CellNetwork, Dimensions, Engine, Slot, Stem, plain_engine, slots
+from nas.ops import OpContext, build_op, op_structure
+from nas.ops.plan import Branch, Engine, FixedNetwork, Plan, Sink, plain_engine
+from nas.spaces.darts.skeleton import FIRST_NODE, INPUTS, Cell, CellNetwork, Dimensions, Slot, Stem, slots
 
 
 class DerivedCell(Cell):
@@ -20,6 +21,7 @@ class DerivedCell(Cell):
         self.names = tuple(op for op, _ in edges)
         self.sources = tuple(source for _, source in edges)
         self.ops = nn.ModuleList(build_op(op, slot.channels, slot.stride(source), context) for op, source in edges)
+        self.droppable_edges = len(edges)
 
     def droppable(self, edge: int) -> bool:
         return not isinstance(self.ops[edge], nn.Identity)
@@ -37,6 +39,13 @@ class DerivedCell(Cell):
         for edge in range(0, len(self.ops), 2):
             states.append(along(edge) + along(edge + 1))
         return torch.cat([states[node] for node in self.concat], dim=1)
+
+    def plan(self) -> Plan:
+        states, width = self.states(len(self.ops) // 2), self.slot.channels
+        for edge, (name, op, source) in enumerate(zip(self.names, self.ops, self.sources, strict=True)):
+            sink = Sink(FIRST_NODE + edge // 2, keep=edge if self.droppable(edge) else -1)
+            states[INPUTS + source].branches.append(Branch(op, op_structure(name, op, width), [sink], width))
+        return Plan(self, states, INPUTS, tuple(INPUTS + node for node in self.concat))
 
 
 class AuxiliaryHead(nn.Module):
@@ -56,29 +65,22 @@ class AuxiliaryHead(nn.Module):
         return self.classifier(self.features(F.avg_pool2d(x, window, stride)).flatten(1))
 
 
-class DerivedNetwork(CellNetwork):
-    def __init__(self, layout: Dimensions, genotype: Genotype, auxiliary: bool = False) -> None:
+class DerivedNetwork(CellNetwork, FixedNetwork):
+    def __init__(self, sizes: Dimensions, genotype: Genotype, auxiliary: bool = False) -> None:
         super().__init__()
-        self.stem = Stem(layout, searching=False)
-        places = slots(layout, self.stem.channels, len(genotype.normal_concat), len(genotype.reduce_concat))
-        context = OpContext(circular_layout=layout.circular_layout)
+        self.stem = Stem(sizes, searching=False)
+        places = slots(sizes, self.stem.channels, len(genotype.normal_concat), len(genotype.reduce_concat))
+        context = OpContext(circular_layout=sizes.circular_layout)
         cells = [DerivedCell(slot, genotype, context) for slot in places]
         widths = [cell.slot.channels * len(cell.concat) for cell in cells]
         self.cells = nn.ModuleList(cells)
-        self.classifier = nn.Linear(widths[-1], layout.classes)
-        self.auxiliary_after = 2 * layout.cells // 3
-        self.auxiliary = AuxiliaryHead(widths[self.auxiliary_after], layout.classes) if auxiliary else None
-
-    def forward(self, images: Tensor, engine: Engine = plain_engine) -> Tensor:
-        older, newer = self.stem(images)
-        for cell in self.cells:
-            older, newer = newer, engine(cell, older, newer, None)
-        return self.classify(newer)
+        self.classifier = nn.Linear(widths[-1], sizes.classes)
+        self.auxiliary_after = 2 * sizes.cells // 3
+        self.auxiliary = AuxiliaryHead(widths[self.auxiliary_after], sizes.classes) if auxiliary else None
 
     def training_logits(
         self, images: Tensor, engine: Engine = plain_engine, drop_path: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The classifier's logits and the auxiliary head's. `drop_path` is a probability, as a 0-dim tensor."""
         auxiliary_logits = None
         for index, features in enumerate(self.cell_outputs(images, engine, partial(_keep, images, drop_path))):
             if index == self.auxiliary_after and self.auxiliary is not None:

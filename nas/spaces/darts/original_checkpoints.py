@@ -65,7 +65,7 @@ def read_weights(path: Path) -> Weights:
     return {key: value for key, value in tensors.items() if not unused.search(key)}
 
 
-def read_layout(weights: Weights, path: Path) -> Dimensions:
+def read_dimensions(weights: Weights, path: Path) -> Dimensions:
     first, width, classifier = (
         weights.get("stem.0.weight", weights.get("stem0.0.weight")),
         weights.get("cells.0.preprocess1.op.1.weight"),

@@ -185,7 +185,7 @@ class Backward : Pass {
       with_kernels(stage, wanted, [&](const auto& kernels) {
         for (Index image = begin; image < end; ++image) {
           back_through_norm(gradient, outlet, corrections.data(), image);
-          const Input input = {inputs[image], norm_before(stage)};
+          const Input input = input_of(stage, inputs[image]);
           kernels.backward({to[image], !overwrites(stage)}, input, gradient, upcoming[image + 1].data);
           for (Index c = 0; c < measured; ++c) add_sums(sums, c, before, image, c);
         }

@@ -1,23 +1,23 @@
 """A plan on the CPU kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from nas.engine.backends.cpp.program import Program
-from nas.ops.plan import INPUTS, Branch, Factors, Plan, State, weighted
+from nas.ops.plan import Branch, Factors, Plan, State, weighted
 
 
-def runner(plan: Plan) -> Callable[[Tensor, Tensor, Factors], Tensor]:
-    structured = all(branch.chain for state in plan.states for branch in state.branches)
+def runner(plan: Plan) -> Callable[[Sequence[Tensor], Factors], Tensor]:
+    structured = all(branch.chain for branch in plan.branches)
     cell = WholeCell(plan) if structured else StateByState(plan)
 
-    def run(older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
-        factors = Factors(*(None if tensor is None else tensor.to(newer.dtype).contiguous() for tensor in factors))
-        packed = newer.contiguous()
-        return cell(packed if older is newer else older.contiguous(), packed, factors)
+    def run(inputs: Sequence[Tensor], factors: Factors) -> Tensor:
+        last, packed = inputs[-1], inputs[-1].contiguous()
+        factors = Factors(*(None if tensor is None else tensor.to(last.dtype).contiguous() for tensor in factors))
+        return cell([packed if x is last else x.contiguous() for x in inputs], factors)
 
     return run
 
@@ -26,10 +26,10 @@ class WholeCell:
     """One program, which writes the nodes straight into their places in the output."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.program = plan, Program(plan.states, INPUTS, plan.concat)
+        self.plan, self.program = plan, Program(plan.states, plan.inputs, plan.concat)
 
-    def __call__(self, older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
-        return self.program([older, newer], self.plan.sizes(older, newer), factors)
+    def __call__(self, inputs: Sequence[Tensor], factors: Factors) -> Tensor:
+        return self.program(inputs, self.plan.sizes(inputs), factors)
 
 
 class StateByState:
@@ -38,14 +38,14 @@ class StateByState:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.programs = {}
-        for target in range(INPUTS, len(plan.states)):
+        for target in range(plan.inputs, len(plan.states)):
             sources = [State(state.channels, _into(target, state)) for state in plan.states[:target]]
             read = [index for index, source in enumerate(sources) if source.branches] or [0]
             states = [*(_aimed_at(len(read), sources[index]) for index in read), State(plan.states[target].channels)]
             self.programs[target] = read, Program(states, len(read), [len(read)])
 
-    def __call__(self, older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
-        values, sizes = [older, newer], self.plan.sizes(older, newer)
+    def __call__(self, inputs: Sequence[Tensor], factors: Factors) -> Tensor:
+        values, sizes = list(inputs), self.plan.sizes(inputs)
         for target, (read, program) in self.programs.items():
             total = program([values[index] for index in read], [sizes[index] for index in (*read, target)], factors)
             for state, value in zip(self.plan.states, values, strict=False):

@@ -38,7 +38,7 @@ class Forward : Pass {
       with_kernels(stage, {}, [&](const auto& kernels) {
         for (Index image = begin; image < end; ++image) {
           const Upcoming next_input = {inputs[image + 1].data, stage.in_channels * inputs.pitch};
-          kernels.forward(results[image], {inputs[image], norm_before(stage)}, next_input);
+          kernels.forward(results[image], input_of(stage, inputs[image]), next_input);
           if (measuring && image == begin) pivots = means(results[image], channels, pixels);
           if (measuring) add_deviations(sums, results[image], pivots, pixels);
         }

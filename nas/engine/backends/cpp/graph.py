@@ -15,7 +15,7 @@ from nas.ops.plan import State
 
 Size = tuple[int, int]  # height and width
 
-_SHAPE = ("kind", "in_channels", "filters", "out_channels", "fan_in", "kernel", "stride", "dilation")
+_SHAPE = ("kind", "in_channels", "filters", "out_channels", "fan_in", "kernel", "stride", "dilation", "rectified")
 
 
 def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
@@ -28,7 +28,17 @@ class _StateSpec(ctypes.Structure):
 
 class _StageSpec(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64, *_SHAPE, "source", "source_channel", "chained", "filtered", "normalised", "sink_count"),
+        *_fields(
+            c_int64,
+            *_SHAPE,
+            "source",
+            "source_channel",
+            "chained",
+            "filtered",
+            "multiplied",
+            "normalised",
+            "sink_count",
+        ),
         *_fields(c_double, "epsilon", "momentum"),
         ("gather", ctypes.POINTER(c_int64)),
     )
@@ -115,6 +125,7 @@ def _stage_specs(states: Sequence[State]) -> Iterator[_StageSpec]:
                     source_channel=branch.source_channel,
                     chained=stage is not branch.chain[0],
                     filtered=has_filters(stage),
+                    multiplied=bool(stage.pointwise),
                     normalised=stage.norm is not None,
                     sink_count=len(branch.sinks) if stage is branch.chain[-1] else 0,
                     **({} if stage.norm is None else {"epsilon": stage.norm.eps, "momentum": stage.norm.momentum}),

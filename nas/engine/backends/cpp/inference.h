@@ -29,13 +29,13 @@ class Inference : Pass {
     }
   }
 
-  // Runs a chain up to `stage`. Only a separable stage follows another, and it reads all its input before it writes.
+  // Runs a chain up to `stage`. Each stage's result follows that of the one before in `scratch`.
   Batch compute(const Stage& stage, Index image, const StateMemory& memory, const Buffer& scratch) const {
     const Batch input = stage.chained ? compute(previous(stage), image, memory, scratch) : source_of(stage, memory);
     if (stage.kind == IDENTITY) return input;
-    const Batch result = {scratch.data, 0, stage.pitch};
+    const Batch result = {stage.chained ? input.data + previous(stage).result_size() : scratch.data, 0, stage.pitch};
     with_kernels(stage, {}, [&](const auto& kernels) {
-      kernels.forward(result[image], {input[image], norm_before(stage)}, {});
+      kernels.forward(result[image], input_of(stage, input[image]), {});
     });
     return result;
   }

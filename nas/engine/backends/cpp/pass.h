@@ -89,7 +89,9 @@ class Pass {
   static const Stage& previous(const Stage& stage) { return (&stage)[-1]; }
 
   Affine* norm(const Stage& stage) const { return reinterpret_cast<Affine*>(call.saved) + stage.first_channel; }
-  const Affine* norm_before(const Stage& stage) const { return stage.chained ? norm(previous(stage)) : nullptr; }
+  Input input_of(const Stage& stage, Image planes) const {
+    return {planes, stage.chained ? norm(previous(stage)) : nullptr, stage.rectified ? Real(0) : -Real(INFINITY)};
+  }
   Real* inverse_deviations(const Stage& stage) const {
     return call.saved + graph.channels * AFFINE_SIZE + stage.first_channel;
   }

@@ -8,10 +8,10 @@ enum Kind : Index { IDENTITY, CONVOLUTION, MAX_POOL, AVERAGE_POOL };
 // Mirrored by `_StageSpec` in graph.py. See `KernelStage` in structure.py.
 struct StageSpec {
   Kind kind;
-  Index in_channels, filters, out_channels, fan_in, kernel, stride, dilation;
+  Index in_channels, filters, out_channels, fan_in, kernel, stride, dilation, rectified;
   Index source, source_channel;  // the state that its branch reads, and from which channel on
   Index chained;                 // it reads the stage before it instead, normalised
-  Index filtered, normalised, sink_count;
+  Index filtered, multiplied, normalised, sink_count;
   double epsilon, momentum;
   const Index* gather;  // valid only while the stage is built
 };
@@ -52,6 +52,7 @@ struct Stage : StageSpec {
 struct Input {
   Image planes;
   const Affine* norm;  // the BN of the stage before, which is applied as the planes are read; or null
+  Real floor;          // of the ReLU after it: 0, or minus infinity where there is none
 
   Affine affine(Index channel) const { return norm ? norm[channel] : Affine{}; }
 };

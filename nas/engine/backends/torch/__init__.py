@@ -5,11 +5,10 @@ import torch
 from nas.engine.backends.torch.banks import BankedCell
 from nas.engine.backends.torch.modules import ModuleCell
 from nas.ops.plan import Plan
-from nas.spaces.darts.supernet import SearchCell
 
 
 def runner(plan: Plan) -> BankedCell | ModuleCell:
-    return BankedCell(plan) if isinstance(plan.cell, SearchCell) else ModuleCell(plan)
+    return BankedCell(plan) if plan.is_dense else ModuleCell(plan)
 
 
 def obstacle(device: torch.device, precision: torch.dtype) -> str | None:

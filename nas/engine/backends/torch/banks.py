@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nas.engine.backends.torch.modules import channels_last
 from nas.engine.weights import StageWeights, has_filters
-from nas.ops.plan import FIRST_NODE, INPUTS, Branch, Factors, Plan
+from nas.ops.plan import Branch, Factors, Plan
 from nas.ops.structure import Chain, KernelStage, Kind
 
 Places = list[int]  # in `Factors.mix`
@@ -23,18 +23,17 @@ Places = list[int]  # in `Factors.mix`
 class BankedCell:
     def __init__(self, plan: Plan) -> None:
         self.plan, weights = plan, StageWeights(plan.stages)
-        device = next(plan.cell.parameters()).device
-        self.sources = [_Source(state.branches, weights, device) for state in plan.states[INPUTS:-1]]
+        device = next(plan.module.parameters()).device
+        self.sources = [_Source(state.branches, weights, device) for state in plan.states[plan.inputs : -1]]
         # One gather fetches every weight that the cell needs, in the order of use.
         requests = [request for source in self.sources for request in source.requests]
         self.index = torch.tensor([place for request in requests for place in request], device=device)
         self.sizes = [len(request) for request in requests]
 
-    def __call__(self, older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
+    def __call__(self, inputs: Sequence[Tensor], factors: Factors) -> Tensor:
         assert factors.mix is not None
         weights = iter(factors.mix.index_select(0, self.index).split(self.sizes))
-        inputs = zip(self.plan.states, (older, newer), strict=False)
-        states = [state.branches[0].module(channels_last(x)) for state, x in inputs]
+        states = [self.plan.states[index].branches[0].module(channels_last(x)) for index, x in enumerate(inputs)]
         # Both hold (N, H, W, nodes not yet complete, channels).
         mixed: Tensor | None = None
         bypassed: Tensor | None = None
@@ -44,7 +43,7 @@ class BankedCell:
                 x, rest = x.split([source.width, x.shape[1] - source.width], dim=1)
                 bypassed = _add_weighted(bypassed, next(weights), _pixels(source.bypass.module(rest)).unsqueeze(3))
             mixed = source.add_edges(mixed, channels_last(x), weights)
-            if index == 0:
+            if index + 1 < len(inputs):
                 continue
             node, mixed = mixed.split([1, mixed.shape[3] - 1], dim=3)
             if bypassed is not None:
@@ -52,7 +51,7 @@ class BankedCell:
                 # Joining the pieces on a last axis is the channel shuffle.
                 node = torch.cat([node.mT, done.unflatten(4, (-1, source.width)).squeeze(3).mT], dim=4)
             states.append(node.flatten(3).permute(0, 3, 1, 2))
-        return torch.cat([_pixels(state) for state in states[FIRST_NODE - INPUTS :]], dim=3).permute(0, 3, 1, 2)
+        return torch.cat([_pixels(state) for state in states[len(inputs) :]], dim=3).permute(0, 3, 1, 2)
 
 
 class _Bank:

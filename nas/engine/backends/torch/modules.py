@@ -1,4 +1,6 @@
-"""Cells with few branches, whose own modules are the best that PyTorch offers."""
+"""A plan as calls of its own modules, which are the best that PyTorch offers where the branches are few."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,15 +12,18 @@ class ModuleCell:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
 
-    def __call__(self, older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
-        values = {0: channels_last(older), 1: channels_last(newer)}
+    def __call__(self, inputs: Sequence[Tensor], factors: Factors) -> Tensor:
+        values, sizes = dict(enumerate(map(channels_last, inputs))), self.plan.sizes(inputs)
         for index, state in enumerate(self.plan.states):
+            if index not in values:
+                values[index] = channels_last(inputs[0].new_zeros(len(inputs[0]), state.channels, *sizes[index]))
             for branch in state.branches:
                 result = branch.module(branch.read(values[index]))
                 for sink in branch.sinks:
                     term = weighted(result, sink, factors)
                     values[sink.target] = values[sink.target] + term if sink.target in values else term
-        return torch.cat([values[index] for index in self.plan.concat], dim=1)
+        outputs = [values[index] for index in self.plan.concat]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from nas.ops.plan import Factors, Plan
 OLDEST_CARD = 7, 5
 
 
-def runner(plan: Plan) -> Callable[[torch.Tensor, torch.Tensor, Factors], torch.Tensor]:
+def runner(plan: Plan) -> Callable[[Sequence[torch.Tensor], Factors], torch.Tensor]:
     from nas.engine.backends.triton.cells import TritonCell  # Triton may be missing
 
     return TritonCell(plan)

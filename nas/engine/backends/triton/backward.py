@@ -5,6 +5,7 @@ the state's gradient in spare rows, and one launch adds the shares up.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -30,20 +31,31 @@ from nas.engine.backends.triton.schedule import (
 )
 from nas.engine.backends.triton.tables import Fields, Row, Table, table_of, tiled
 from nas.engine.backends.triton.totals import Totals, span_sums, sums_per_span
-from nas.ops.plan import FIRST_NODE, INPUTS
+from nas.ops.plan import Plan
 from nas.ops.structure import Kind
 
 
 class Wanted(NamedTuple):
     """Which gradients a pass must give. Work that leads to none of them is left out."""
 
-    older: bool
-    newer: bool
+    states: frozenset[int]
     weights: bool
     mix: bool
 
+    @classmethod
+    def of(cls, plan: Plan, inputs: Sequence[bool], weights: bool, mix: bool) -> "Wanted":
+        states = set(range(len(plan.states))) if weights else {index for index, wanted in enumerate(inputs) if wanted}
+        for index, state in enumerate(plan.states):
+            sinks = [sink for branch in state.branches for sink in branch.sinks]
+            states |= {sink.target for sink in sinks if index in states or (mix and sink.weight >= 0)}
+        return cls(frozenset(states), weights, mix)
+
     def state(self, index: int) -> bool:
-        return index >= FIRST_NODE or self.weights or (self.older, self.newer)[index % INPUTS]
+        return index in self.states
+
+
+def gradient_buffer(rows: Rows) -> str:
+    return "gradients" if rows.buffer == "values" else f"{rows.buffer}_gradient"
 
 
 class Backward(Schedule):
@@ -63,8 +75,8 @@ class Backward(Schedule):
         buffers = saved | self.totals.buffers(weights, saved["matrices"]) | {"gradients": values.new_empty(self.size)}
         buffers |= {name: weights.new_empty(self.placement.channels) for name in ("slopes", "intercepts")}
         buffers |= {name: weights.new_empty(self.most_sums) for name in ("span_plain", "span_centred")}
-        for rows in map(self.placement.states.__getitem__, filter(self.wanted.state, range(INPUTS))):
-            buffers[f"{rows.buffer}_gradient"] = values.new_empty(rows.end)
+        for rows in map(self.placement.states.__getitem__, filter(self.wanted.state, self.placement.read_in_place)):
+            buffers[gradient_buffer(rows)] = values.new_empty(rows.end)
         self.placement.output.as_images(buffers["gradients"]).copy_(output_gradient)
         self.run(buffers)
         return buffers
@@ -75,7 +87,7 @@ class Backward(Schedule):
         for layer in reversed(level.layers):
             self._layer(layer)
         reads = {}
-        for state in (state for state in level.states if state >= INPUTS and self.wanted.state(state)):
+        for state in sorted(self.wanted.states.intersection(level.states).difference(self.placement.read_in_place)):
             rows, is_output = self.placement.states[state], state in self.placement.plan.concat
             for row in map(rows.row, range(rows.channels)):
                 if self.shares[row] or not is_output:
@@ -94,6 +106,7 @@ class Backward(Schedule):
         wide = [block for block in blocks if block.is_wide]
         # A narrow product gathers its result's gradient itself.
         gathered = [unit for unit in units if unit.is_pool or unit.is_called] + [block.units[0] for block in wide]
+        gathered += [unit for unit in layer.only_filtered if unit in units]
         self._result_gradients(gathered, layer.columns)
 
         self.steps += [partial(_multiply, block, self.wanted.weights) for block in wide]
@@ -119,7 +132,7 @@ class Backward(Schedule):
 
     def _target(self, unit: Unit) -> Rows:
         """Where a unit puts its source's gradient: in that one's own rows, if it is their only reader."""
-        if unit.before or unit.state < INPUTS:
+        if unit.before or unit.state in self.placement.read_in_place:
             return unit.source
         share = unit.source._replace(start=self.spare)
         self.spare, self.size = share.end, max(self.size, share.end)
@@ -188,8 +201,7 @@ class Backward(Schedule):
         table = tiled(rows, self.tiles, ("output", "taps", "sums"))
         elements = (table.distinct("row_source") + table.distinct("row_target")) * source.columns
         elements += table.distinct("read_output") * columns
-        gradients = "gradients" if source.buffer == "values" else f"{source.buffer}_gradient"
-        aliases = {"inputs": source.buffer, "input_gradients": gradients}
+        aliases = {"inputs": source.buffer, "input_gradients": gradient_buffer(source)}
         self._launch_learning(filter_backward, table, columns, elements, aliases, STRIDE=stride, **sides(source))
 
     def _pools(self, units: list[Unit]) -> None:

@@ -1,23 +1,24 @@
 """A plan on the Triton kernels: a whole cell is one node of autograd."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nas.engine.backends.triton.backward import Backward, Wanted
+from nas.engine.backends.triton.backward import Backward, Wanted, gradient_buffer
 from nas.engine.backends.triton.calls import Graphs, trained_parameters
 from nas.engine.backends.triton.forward import Forward
 from nas.engine.backends.triton.launching import Buffers
-from nas.engine.backends.triton.placement import INPUT_BUFFERS, Placement, Rows
+from nas.engine.backends.triton.placement import Placement, Rows
 from nas.engine.backends.triton.tiles import tiles_for
 from nas.engine.backends.triton.vector import WeightVector
 from nas.ops.plan import Factors, Plan
 
 
 class TritonCell:
-    """Activations have the type of `newer`, which autocast has lowered. Sums have the weights' type.
+    """Activations have the type of the last input, which autocast has lowered. Sums have the weights' type.
 
     The tables for a shape of input are made at its first pass, which a captured graph must not be.
     """
@@ -27,19 +28,19 @@ class TritonCell:
         self.forwards: dict[tuple, Forward] = {}
         self.backwards: dict[tuple[Forward, Wanted], Backward] = {}
 
-    def __call__(self, older: Tensor, newer: Tensor, factors: Factors) -> Tensor:
-        dropping, training = factors.keep is not None, self.plan.cell.training
-        tiles = tiles_for(newer.device, newer.dtype)
-        key = older.shape, newer.shape, tiles, dropping, training
+    def __call__(self, inputs: Sequence[Tensor], factors: Factors) -> Tensor:
+        last, dropping, training = inputs[-1], factors.keep is not None, self.plan.module.training
+        tiles = tiles_for(last.device, last.dtype)
+        key = *(x.shape for x in inputs), tiles, dropping, training
         if key not in self.forwards:
-            placement = Placement(self.plan, self.vector, tiles, len(newer), self.plan.sizes(older, newer))
-            self.forwards[key] = Forward(placement, newer.device, dropping, training)
+            placement = Placement(self.plan, self.vector, tiles, len(last), self.plan.sizes(inputs))
+            self.forwards[key] = Forward(placement, last.device, dropping, training)
         forward, weights = self.forwards[key], self.vector()
         # An absent factor is never read, but a kernel needs some tensor for it.
         mix, keep = (self.vector.constants if f is None else f.to(weights.dtype).contiguous() for f in factors)
         called = [weight for unit in forward.placement.called for weight in trained_parameters(unit)]
         graphs: Graphs | None = {} if torch.is_grad_enabled() else None
-        return _Run.apply(older, newer, weights, mix, keep, self, forward, graphs, *called)
+        return _Run.apply(weights, mix, keep, self, forward, graphs, *inputs, *called)
 
     def backward(self, forward: Forward, wanted: Wanted, mix_size: int) -> Backward:
         if (forward, wanted) not in self.backwards:
@@ -52,21 +53,16 @@ class _Run(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        older: Tensor,
-        newer: Tensor,
         weights: Tensor,
         mix: Tensor,
         keep: Tensor,
         cell: TritonCell,
         forward: Forward,
         graphs: Graphs | None,
-        *called: Tensor,
+        *tensors: Tensor,  # the inputs, then the weights of the modules that are called
     ) -> Tensor:
-        states = forward.placement.states
-        inputs = {"older": _in_rows(older, states[0], newer.dtype), "newer": _in_rows(newer, states[1], newer.dtype)}
-        saved = forward(inputs | {"weights": weights, "mix": mix, "keep": keep, "graphs": graphs})
+        saved = forward(tensors[: cell.plan.inputs], {"weights": weights, "mix": mix, "keep": keep, "graphs": graphs})
         ctx.cell, ctx.forward_pass, ctx.graphs, ctx.names = cell, forward, saved.pop("graphs"), list(saved)
-        ctx.has_called = bool(called)
         ctx.save_for_backward(*saved.values())
         return forward.placement.output.as_images(saved["values"])
 
@@ -74,25 +70,19 @@ class _Run(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved: Buffers = dict(zip(ctx.names, ctx.saved_tensors, strict=True), graphs=ctx.graphs, called_gradients={})
-        older, newer, weights, mix = ctx.needs_input_grad[:4]
-        wanted = Wanted(older, newer, weights or ctx.has_called, mix)
+        plan, (weights, mix, _, _, _, _, *others) = ctx.cell.plan, ctx.needs_input_grad
+        inputs, called = others[: plan.inputs], others[plan.inputs :]
+        wanted = Wanted.of(plan, inputs, weights or bool(called), mix)
         backward = ctx.cell.backward(ctx.forward_pass, wanted, len(saved["mix"]))
         buffers, placement = backward(saved, output_gradient), backward.placement
-        inputs = [
-            placement.states[index].as_images(buffers[f"{name}_gradient"]) if wanted[index] else None
-            for index, name in enumerate(INPUT_BUFFERS)
-        ]
+
+        def gradient_of(rows: Rows) -> Tensor:
+            return rows.as_images(buffers[gradient_buffer(rows)])
+
         return (
-            *inputs,
             backward.totals.weight_gradient(buffers) if weights else None,
             backward.totals.mix_gradient(buffers) if mix else None,
             *[None] * 4,
+            *(gradient_of(placement.states[index]) if needed else None for index, needed in enumerate(inputs)),
             *(gradient for unit in placement.called for gradient in buffers["called_gradients"].get(unit, ())),
         )
-
-
-def _in_rows(x: Tensor, rows: Rows, dtype: torch.dtype) -> Tensor:
-    """Another cell's output is in rows already."""
-    if x.stride() == rows.strides and x.dtype == dtype and x.storage_offset() == 0:
-        return x
-    return rows.as_images(x.new_empty(rows.end, dtype=dtype)).copy_(x)

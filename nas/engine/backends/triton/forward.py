@@ -1,9 +1,11 @@
 """A cell's forward pass: layer by layer, filters, products and statistics; then the states that are complete."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nas.engine.backends.triton.calls import call_forward
 from nas.engine.backends.triton.kernels.filters import filter_forward
@@ -11,7 +13,7 @@ from nas.engine.backends.triton.kernels.norms import norm_forward, span_moments
 from nas.engine.backends.triton.kernels.pools import pool_forward
 from nas.engine.backends.triton.kernels.products import product_forward
 from nas.engine.backends.triton.launching import Buffers
-from nas.engine.backends.triton.placement import Block, Layer, Placement, Unit
+from nas.engine.backends.triton.placement import Block, Layer, Placement, Rows, Unit
 from nas.engine.backends.triton.schedule import (
     SPANS_AT_ONCE,
     Schedule,
@@ -41,11 +43,17 @@ class Forward(Schedule):
                 self._layer(layer)
             self._states(following.states)
 
-    def __call__(self, given: Buffers) -> Buffers:
+    def __call__(self, inputs: Sequence[Tensor], given: Buffers) -> Buffers:
         """From the inputs, `weights`, `mix` and `keep`, to all that the backward pass needs."""
-        like, weights = given["newer"], given["weights"]
+        like, weights = inputs[-1], given["weights"]
         buffers = given | self.statistics.buffers(weights)
         buffers["values"] = like.new_empty(self.placement.size)
+        for index, x in enumerate(inputs):
+            rows = self.placement.states[index]
+            if index in self.placement.read_in_place:
+                buffers[rows.buffer] = _in_rows(x, rows, like.dtype)
+            else:
+                rows.as_images(buffers["values"]).copy_(x)
         buffers["matrices"] = weights.index_select(0, self.matrix_places).to(like.dtype)
         size = self.placement.channels * self.most_spans
         scratch = {name: weights.new_empty(size) for name in ("span_means", "span_squares")}
@@ -62,8 +70,11 @@ class Forward(Schedule):
             self._filters(units)
         if narrow := [block for block in layer.blocks if not block.is_wide]:
             self._narrow_products(narrow, layer.columns)
-        if wide := [block for block in layer.blocks if block.is_wide]:
-            self._wide_products(wide, layer.columns)
+        wide = [block for block in layer.blocks if block.is_wide]
+        self.steps += [partial(_multiply, block) for block in wide]
+        # A narrow product takes its result's moments itself.
+        if self.statistics.of_batch and (unmeasured := [block.units[0] for block in wide] + layer.only_filtered):
+            self._moments(unmeasured, layer.columns)
         if self.statistics.of_batch and (normalised := [unit for unit in layer.units if unit.first_channel >= 0]):
             self._norms(normalised, layer.columns)
 
@@ -104,15 +115,13 @@ class Forward(Schedule):
         elements = table.distinct("row_filtered", "row_result") * columns
         self.launch(product_forward, table, columns, elements, STEP=self.product_step(table.rows, columns))
 
-    def _wide_products(self, blocks: list[Block], columns: int) -> None:
-        self.steps += [partial(_multiply, block) for block in blocks]
-        if self.statistics.of_batch:
-            rows = [
-                Row({"result": unit.result.row(index), "channel": unit.channel(index)})
-                for (unit,) in (block.units for block in blocks)
-                for index in range(unit.result.channels)
-            ]
-            self.launch(span_moments, tiled(rows, self.tiles), columns, len(rows) * columns)
+    def _moments(self, units: list[Unit], columns: int) -> None:
+        rows = [
+            Row({"result": unit.result.row(index), "channel": unit.channel(index)})
+            for unit in units
+            for index in range(unit.result.channels)
+        ]
+        self.launch(span_moments, tiled(rows, self.tiles), columns, len(rows) * columns)
 
     def _norms(self, units: list[Unit], columns: int) -> None:
         rows = [
@@ -147,3 +156,10 @@ def _multiply(block: Block, buffers: Buffers) -> None:
     (unit,), values = block.units, buffers["values"]
     matrix = block.as_matrix(buffers["matrices"])
     torch.mm(matrix, unit.middle.as_matrix(values), out=unit.result.as_matrix(values))
+
+
+def _in_rows(x: Tensor, rows: Rows, dtype: torch.dtype) -> Tensor:
+    """Another cell's output is in rows already."""
+    if x.stride() == rows.strides and x.dtype == dtype and x.storage_offset() == 0:
+        return x
+    return rows.as_images(x.new_empty(rows.end, dtype=dtype)).copy_(x)

@@ -1,18 +1,19 @@
 """Where a cell's rows, statistics and matrices lie, for one shape of input, and in what order they are made."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from nas.engine.backends.triton.tiles import Tiles
 from nas.engine.backends.triton.vector import ZERO, WeightVector
-from nas.ops.plan import FIRST_NODE, INPUTS, Branch, Plan, Sink
+from nas.ops.plan import Branch, Plan, Sink, State
 from nas.ops.structure import KernelStage, Kind, identity
 
-INPUT_BUFFERS = ("older", "newer")
+T = TypeVar("T")
 
 
 class Rows(NamedTuple):
@@ -63,7 +64,7 @@ class Unit:
     stage: KernelStage
     source: Rows
     before: "Unit | None"  # the stage whose result `source` is, still to be normalised
-    middle: Rows  # a convolution's filtered rows, or a pool's notes
+    middle: Rows  # a convolution's filtered rows, which are its result if it has no product; or a pool's notes
     result: Rows  # before BN
     first_channel: int  # among the cell's BN statistics, or -1
     sinks: Sequence[Sink]  # none if another stage follows
@@ -111,11 +112,15 @@ class Layer(NamedTuple):
 
     @property
     def convolutions(self) -> list[Unit]:
-        return [unit for block in self.blocks for unit in block.units]
+        return [unit for block in self.blocks for unit in block.units] + self.only_filtered
+
+    @property
+    def only_filtered(self) -> list[Unit]:
+        return [unit for unit in self.units if unit.stage.kind == Kind.CONVOLUTION and not unit.stage.pointwise]
 
 
 class Level(NamedTuple):
-    """States that do not depend on one another. A layer holds their branches' first stages, or their second."""
+    """States that do not depend on one another. A layer holds stages from one place in their branches' chains."""
 
     states: list[int]
     layers: list[Layer]
@@ -129,9 +134,10 @@ class Placement:
         self.size = self.channels = self.matrices_size = 0
         shapes = [Rows(0, state.channels, images, *size) for state, size in zip(plan.states, sizes, strict=True)]
         # The concatenated states come first and in order, so the output needs no copy.
-        order = dict.fromkeys([*plan.concat, *range(INPUTS, len(shapes))])
+        self.read_in_place = [index for index in range(plan.inputs) if _has_one_reader(plan.states[index])]
+        order = dict.fromkeys([*plan.concat, *(i for i in range(len(shapes)) if i not in self.read_in_place)])
         self.states = {index: self._take(shapes[index], shapes[index].channels) for index in order}
-        self.states |= {index: shapes[index]._replace(buffer=name) for index, name in enumerate(INPUT_BUFFERS)}
+        self.states |= {index: shapes[index]._replace(buffer=f"input{index}") for index in self.read_in_place}
         self.output = self.states[plan.concat[0]]._replace(channels=sum(shapes[i].channels for i in plan.concat))
         self.levels = [self._level(states) for states in _states_by_depth(plan)]
         self.layers = [layer for level in self.levels for layer in level.layers]
@@ -149,23 +155,25 @@ class Placement:
     def _level(self, states: list[int]) -> Level:
         chains = [self._units(state, branch) for state in states for branch in self.plan.states[state].branches]
         depth = max(map(len, chains), default=0)
-        layers = [[chain[position] for chain in chains if position < len(chain)] for position in range(depth)]
+        alike = [[chain[position] for chain in chains if position < len(chain)] for position in range(depth)]
+        layers = [layer for units in alike for layer in grouped(units, lambda unit: unit.result.columns)]
         return Level(states, [Layer(units, self._blocks(units)) for units in layers])
 
     def _units(self, state: int, branch: Branch) -> list[Unit]:
         source = self.states[state].part(branch.source_channel, branch.channels)
-        size = self.states[branch.sinks[0].target]
         if branch.chain is None:
-            result = self._take(size, branch.channels)
-            return [Unit(state, branch, identity(branch.channels), source, None, result, result, -1, branch.sinks)]
+            target = self.states[branch.sinks[0].target]
+            result = self._take(target, target.channels // branch.sinks[0].channel_step)
+            return [Unit(state, branch, identity(result.channels), source, None, result, result, -1, branch.sinks)]
         units: list[Unit] = []
         for stage in branch.chain:
             middle = result = source
             if stage.kind != Kind.IDENTITY:
-                middle, result = (
-                    self._take(size, stage.filters or stage.in_channels),
-                    self._take(size, stage.out_channels),
-                )
+                height, width = (-(-side // stage.stride) for side in (source.height, source.width))
+                size = Rows(0, 0, source.images, height, width)
+                middle = self._take(size, stage.filters or stage.in_channels)
+                is_only_filtered = stage.kind == Kind.CONVOLUTION and not stage.pointwise
+                result = middle if is_only_filtered else self._take(size, stage.out_channels)
             first_channel = -1 if stage.norm is None else self.channels
             self.channels += 0 if stage.norm is None else stage.out_channels
             sinks = branch.sinks if stage is branch.chain[-1] else ()
@@ -178,7 +186,7 @@ class Placement:
         def width(unit: Unit) -> int:
             return max(unit.stage.filters, unit.stage.out_channels)
 
-        convolutions = [unit for unit in units if unit.stage.kind == Kind.CONVOLUTION]
+        convolutions = [unit for unit in units if unit.stage.pointwise]
         wide = [unit for unit in convolutions if width(unit) > max(self.tiles.blocks)]
         blocks = [self._block([unit], (unit.stage.out_channels, unit.stage.filters), is_wide=True) for unit in wide]
         if narrow := [unit for unit in convolutions if unit not in wide]:
@@ -200,13 +208,27 @@ class Placement:
         return block
 
 
+def _has_one_reader(state: State) -> bool:
+    """Filters alone can read another buffer, and write its gradient. Any other input is copied among the values."""
+    if len(state.branches) != 1 or state.branches[0].channels != state.channels:
+        return False
+    return any(stage.kind == Kind.CONVOLUTION for stage in state.branches[0].chain or ())
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
 def aligned(size: int) -> int:
     return -(-size // 16) * 16
 
 
 def _states_by_depth(plan: Plan) -> list[list[int]]:
-    """A cell's inputs, its preprocessed inputs, and then its nodes as they become ready."""
-    depths = [min(index, FIRST_NODE) // INPUTS for index in range(len(plan.states))]
+    """The inputs, and then the other states as they become ready."""
+    depths = [int(index >= plan.inputs) for index in range(len(plan.states))]
     for index, state in enumerate(plan.states):
         for sink in (sink for branch in state.branches for sink in branch.sinks):
             depths[sink.target] = max(depths[sink.target], depths[index] + 1)

@@ -1,8 +1,7 @@
 """What the forward and the backward pass share: a list of steps, and the rows of their tables."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +9,10 @@ from torch import Tensor
 
 from nas.engine.backends.triton.kernels.mixing import mix_rows
 from nas.engine.backends.triton.launching import Buffers, Launch, Step
-from nas.engine.backends.triton.placement import Block, Placement, Rows, Unit
+from nas.engine.backends.triton.placement import Block, Placement, Rows, Unit, grouped
 from nas.engine.backends.triton.tables import Fields, Row, Table, tiled
 from nas.ops.plan import Sink
 from nas.ops.structure import Kind
-
-T = TypeVar("T")
 
 SPANS_AT_ONCE = 128  # in the kernels that join the spans' sums
 
@@ -83,13 +80,6 @@ def by_input(units: Iterable[Unit]) -> list[list[Unit]]:
     return grouped(units, lambda unit: (unit.source.buffer, unit.source.columns, unit.stage.stride))
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
-
-
 def sides(rows: Rows) -> dict[str, Any]:
     return {"height": rows.height, "width": rows.width}
 
@@ -99,7 +89,7 @@ def pool_shape(unit: Unit) -> Fields:
 
 
 def filter_shape(unit: Unit) -> Fields:
-    return {"size": unit.stage.kernel, "dilation": unit.stage.dilation}
+    return {"size": unit.stage.kernel, "dilation": unit.stage.dilation, "rectified": unit.stage.rectified}
 
 
 def place_of(starts: Mapping[Any, int], unit: Unit, index: int) -> int:

@@ -16,7 +16,7 @@ class WeightVector:
     def __init__(self, stages: Sequence[KernelStage]) -> None:
         self.stage_weights = StageWeights(stages)
         self.filtered = [stage for stage in stages if has_filters(stage)]
-        self.constants = torch.arange(2).to(stages[0].pointwise[0].weight)
+        self.constants = torch.arange(2).to(next(stage for stage in stages if stage.pointwise).pointwise[0].weight)
         self.others: list[tuple[nn.Module, str]] = []
         self.size = len(self.constants)
         self.taps = {stage: self._take(len(stage.gather) * stage.kernel**2) for stage in self.filtered}

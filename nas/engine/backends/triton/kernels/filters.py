@@ -1,4 +1,4 @@
-"""K×K filters of any size and dilation, with the ReLU and the BN that come before them."""
+"""K×K filters of any size and dilation, with the BN and the ReLU that may come before them."""
 
 import triton.language as tl
 
@@ -8,7 +8,7 @@ from nas.engine.backends.triton.kernels.common import kernel, look_up, output_pi
 @kernel
 def filter_forward(
     inputs, values, weights, gains, offsets,
-    tile_reads, tile_size, tile_dilation, row_target, read_source, read_channel, read_taps,
+    tile_reads, tile_size, tile_dilation, tile_rectified, row_target, read_source, read_channel, read_taps,
     columns, height, width,
     STRIDE: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
@@ -19,7 +19,7 @@ def filter_forward(
     y, x, real = y * STRIDE, x * STRIDE, column < columns
     centre = column if STRIDE == 1 else (image * height + y) * width + x
     size, dilation = tl.load(tile_size + tile), tl.load(tile_dilation + tile)
-    padding = (size - 1) // 2 * dilation
+    padding, rectified = (size - 1) // 2 * dilation, tl.load(tile_rectified + tile) != 0
 
     total = tl.full((ROWS, SPAN), 0, weights.dtype.element_ty)
     for read in range(tl.load(tile_reads + tile), tl.load(tile_reads + tile + 1)):
@@ -35,7 +35,7 @@ def filter_forward(
                 shifted = inputs + source + (down * width + right)
                 value = gain * tl.load(shifted[:, None] + centre[None, :], mask=inside).to(total.dtype) + offset
                 weight = tl.load(taps + (i * size + j), mask=used, other=0)
-                total += weight[:, None] * tl.where(inside & ~(value < 0), value, 0)  # NaN passes
+                total += weight[:, None] * tl.where(inside & ~(rectified & (value < 0)), value, 0)  # NaN passes
     target = tl.load(row_target + tile * ROWS + rows)
     tl.store(values + target[:, None] + column[None, :], total, mask=(target >= 0)[:, None] & real[None, :])
 
@@ -43,8 +43,8 @@ def filter_forward(
 @kernel
 def filter_backward(
     inputs, input_gradients, gradients, weights, gains, offsets, span_sums,
-    tile_reads, tile_size, tile_dilation, tile_phase, row_source, row_channel, row_target, read_output, read_taps,
-    read_sums,
+    tile_reads, tile_size, tile_dilation, tile_rectified, tile_phase, row_source, row_channel, row_target,
+    read_output, read_taps, read_sums,
     columns, height, width, sums_per_span, learning,
     STRIDE: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
@@ -57,7 +57,7 @@ def filter_backward(
     rows, column = tl.arange(0, ROWS), span * SPAN + tl.arange(0, SPAN)
     image, y, x, out_height, out_width = output_pixels(column, height, width, STRIDE)
     size, dilation, phase = tl.load(tile_size + tile), tl.load(tile_dilation + tile), tl.load(tile_phase + tile)
-    padding = (size - 1) // 2 * dilation
+    padding, rectified = (size - 1) // 2 * dilation, tl.load(tile_rectified + tile) != 0
     in_y, in_x = y * STRIDE + phase // STRIDE, x * STRIDE + phase % STRIDE
     real = (column < columns) & (in_y < height) & (in_x < width)
     pixel = column if STRIDE == 1 else (image * height + in_y) * width + in_x
@@ -67,7 +67,7 @@ def filter_backward(
     total = tl.full((ROWS, SPAN), 0, weights.dtype.element_ty)
     value = tl.load(inputs + source[:, None] + pixel[None, :], mask=owned).to(total.dtype)
     value = look_up(gains, channel, 1)[:, None] * value + look_up(offsets, channel, 0)[:, None]
-    active = tl.where(owned & ~(value < 0), value, 0)
+    active = tl.where(owned & ~(rectified & (value < 0)), value, 0)
 
     for read in range(tl.load(tile_reads + tile), tl.load(tile_reads + tile + 1)):
         output, sums = tl.load(read_output + read * ROWS + rows), tl.load(read_sums + read * ROWS + rows)
@@ -87,4 +87,5 @@ def filter_backward(
                     if learning:
                         tl.store(tap_sums + (i * size + j), tl.sum(active * gradient, axis=1), mask=sums >= 0)
     target = tl.load(row_target + tile * ROWS + rows)
-    tl.store(input_gradients + target[:, None] + pixel[None, :], tl.where(active == 0, 0, total), mask=owned)
+    total = tl.where(rectified & (active == 0), 0, total)
+    tl.store(input_gradients + target[:, None] + pixel[None, :], total, mask=owned)

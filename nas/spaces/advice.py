@@ -4,17 +4,16 @@ import re
 from collections.abc import Iterator, Sequence
 
 from nas.config import SearchConfig
-from nas.genotype import Genotype
 from nas.ops import SKIP
 from nas.ops.built_in import supernet_fan_in
 
 
-def collapse_warning(genotype: Genotype) -> str | None:
-    skips = sum(op == SKIP for op, _ in genotype.normal)
-    if 2 * skips < len(genotype.normal):
+def collapse_warning(ops: Sequence[str], whose: str, parts: str) -> str | None:
+    skips = ops.count(SKIP)
+    if 2 * skips < len(ops):
         return None
     return (
-        f"The search may be collapsing: {skips} of the normal cell's {len(genotype.normal)} edges are skip "
+        f"The search may be collapsing: {skips} of {whose} {len(ops)} {parts} are skip "
         "connections. What helps: search.methods=[beta_darts] or [darts_minus], search.methods.hessian.stop=true, "
         "more search.warmup_epochs, or search.max_skips=2. `nas derive` can cap the skips of a finished search."
     )

@@ -1,67 +1,20 @@
-"""Saving and resuming a stage. Randomness follows from the step, so there is none to store."""
+"""Saving and resuming a stage, on all its ranks."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from nas.common.formats import METRICS
-from nas.common.tensor_files import read_tensors, write_tensors
+from nas.common.tensor_files import read_tensors
+from nas.config import Stage
 from nas.errors import Diverged, InputError, RunError
-from nas.runtime.precision import LOSS_SCALE
 from nas.runtime.session import Session
-
-
-@dataclass
-class Position:
-    step: int = 0
-    seconds: float = 0.0  # spent on the steps of the epoch under way
-    history: list[dict[str, Any]] = field(default_factory=list)  # the metrics of each whole epoch
-    finished: bool = False
-
-
-def read_position(path: Path) -> tuple[Position, list[str]]:
-    """Where a checkpoint stands, and the unreadable images met up to there."""
-    facts = read_tensors(path, prefix=None)[1]
-    return _position(facts, path), facts["skipped"]
-
-
-def _position(facts: dict[str, Any], path: Path) -> Position:
-    at = Position(**facts["position"])
-    at.history = [METRICS.upgraded(line, path) for line in at.history]
-    return at
-
-
-def write_checkpoint(
-    path: Path, state: dict[str, Tensor], at: Position, steps_per_epoch: int = 0, skipped: Iterable[str] = ()
-) -> None:
-    write_tensors(path, state, {"position": asdict(at), "steps_per_epoch": steps_per_epoch, "skipped": sorted(skipped)})
-
-
-def is_finished(path: Path) -> bool:
-    return path.exists() and read_position(path)[0].finished
-
-
-def restore(live: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: Path) -> None:
-    # A run may continue in float16 although it began without a loss scale.
-    live = {name: tensor for name, tensor in live.items() if name in stored or not name.startswith(LOSS_SCALE)}
-    for name, tensor in live.items():
-        if name not in stored or stored[name].shape != tensor.shape:
-            raise InputError(
-                f"{path} does not fit the network: {name} is missing or has another shape. "
-                "Has the run's config, its genotype or one of your ops changed?"
-            )
-    with torch.no_grad():
-        for name, tensor in live.items():
-            tensor.copy_(stored[name])
+from nas.store.checkpoints import Position, position_in, restore, write_checkpoint
 
 
 class Checkpointer:
     def __init__(
-        self, session: Session, stage: str, steps_per_epoch: int, state: Callable[[], dict[str, Tensor]]
+        self, session: Session, stage: Stage, steps_per_epoch: int, state: Callable[[], dict[str, Tensor]]
     ) -> None:
         self.session, self.stage, self.steps_per_epoch, self.state = session, stage, steps_per_epoch, state
         self.path = session.folder.checkpoint(stage)
@@ -71,7 +24,7 @@ class Checkpointer:
         if not self.session.ranks.from_leader(self.path.exists):
             return Position()
         tensors, facts = read_tensors(self.path)
-        at = _position(facts, self.path)
+        at = position_in(facts, self.path)
         if facts["steps_per_epoch"] != self.steps_per_epoch:
             raise InputError(
                 f"The data has changed: an epoch had {facts['steps_per_epoch']} steps, and now has "

@@ -1,0 +1,177 @@
+"""Running a search, a training or both, in this process or on its ranks."""
+
+import gc
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any
+
+from nas.common.files import PathLike
+from nas.config import Config, ConfigSource, Overrides, Stage
+from nas.data.readers.python import Datasets
+from nas.errors import Diverged, DrawingFailed, InputError, Paused
+from nas.genotype import AnyGenotype
+from nas.reporting.diagram import draw_cell, try_to_render_cells
+from nas.reporting.flattery import flattery_warning
+from nas.reporting.page import write_report
+from nas.runs import preparing
+from nas.runs.children import local_ranks, run_on_ranks
+from nas.runtime.compute import Compute
+from nas.runtime.hardware import choose_device
+from nas.runtime.logbook import Logbook
+from nas.runtime.loop import run_stage
+from nas.runtime.precision import choose_precision, precision_name
+from nas.runtime.session import Session, open_session
+from nas.searching.oneshot.stage import SearchStage
+from nas.searching.problem import Problem
+from nas.selfcheck import Chooser, Job
+from nas.selfcheck.choosing import check_named_backend
+from nas.spaces.base import Space
+from nas.spaces.families import check_genotype, space_of
+from nas.spaces.genotypes import GenotypeSource, load_genotype
+from nas.store.checkpoints import is_finished, read_position
+from nas.store.run_folder import RunFolder
+from nas.training.stage import TrainStage
+
+log = logging.getLogger("nas")
+
+_COMMANDS: dict[tuple[Stage, ...], str] = {("search", "train"): "run", ("search",): "search", ("train",): "train"}
+_TEST_SCORES = ("top1", "top5", "balanced_top1", "macro_f1", "largest_class")
+
+
+def execute(
+    stages: tuple[Stage, ...],
+    source: ConfigSource,
+    overrides: Overrides,
+    out: PathLike | None,
+    datasets: Datasets | None,
+    given: GenotypeSource | None = None,
+) -> dict[str, Any]:
+    config = preparing.prepare_config(source, overrides, searching="search" in stages)
+    folder = RunFolder.named(out, preparing.recipe_name(source))
+    if datasets is not None:
+        config = preparing.for_datasets(config, datasets)
+    genotype = None
+
+    def searches(space: Space) -> bool:
+        return "search" in stages and space.wants_search(only_searching="train" not in stages)
+
+    if "search" in stages:
+        if (space := space_of(config)).is_settled and searches(space):
+            Problem(space)  # refuses unknown ops and methods before the data is opened
+        if "train" in stages and config.train.init_from:
+            raise InputError("train.init_from needs its own run's genotype, not a searched one. Use `nas train`.")
+    else:
+        config = preparing.with_source_model(config, folder, given)
+        genotype = preparing.choose_genotype(space_of(config), given, folder)
+        if genotype and given is None and not folder.stages_begun():
+            log.info(f"The genotype is that of {config.model.genotype}.")
+
+    def check(resolved: Config, folder: RunFolder) -> None:
+        space = space_of(resolved)
+        preparing.check_folder(folder, searches(space), genotype)
+        if searches(space):
+            Problem(space).check_limits()
+        else:
+            check_genotype(space, genotype)
+            space.cost(genotype)  # building it refuses an impossible depth or width
+
+    if (ranks := local_ranks(config.runtime, config.device)) > 1:
+        if datasets is not None or not space_of(config).is_portable:
+            what = "Datasets" if datasets is not None else "a network that is in no plugin"
+            raise InputError(f"runtime.ranks cannot pass {what} to new processes. Start your script with torchrun.")
+        signal = run_on_ranks(_COMMANDS[stages], config, genotype, folder, ranks)
+        if signal or not is_finished(folder.checkpoint(stages[-1])):
+            raise Paused("All ranks have stopped.", signal)
+        return folder.read("result.json") | {"run": str(folder.path)}
+
+    device = choose_device(config.device)
+    check_named_backend(config.runtime.backend, device, choose_precision(config.runtime.precision, device))
+    with open_session(config, folder, check, datasets) as session, _divergence_marked(session):
+        chooser = Chooser(session.device, session.ranks)
+        if searches(session.space):
+            genotype = _search(session, chooser)
+        if "train" in stages:
+            _train(session, chooser, genotype)
+        return session.ranks.from_leader(lambda: _conclude(session, genotype))
+
+
+@contextmanager
+def _divergence_marked(session: Session) -> Iterator[None]:
+    """So that a study can tell a trial that diverged from one that failed, whichever process ran it."""
+    if session.ranks.leads:
+        (session.folder.path / "diverged.json").unlink(missing_ok=True)
+    try:
+        yield
+    except Diverged as error:
+        if session.ranks.leads:
+            session.folder.write("diverged.json", {"message": str(error)})
+        raise
+
+
+def _search(session: Session, chooser: Chooser) -> AnyGenotype:
+    if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("search"))):
+        session.data.hold_in_memory(["train"])  # first, so that the check meets the memory that is really left
+        compute = _choose(session, chooser, Job("search", session.config, ranks=session.ranks.size))
+        run_stage(SearchStage(session, compute), session)
+        gc.collect()  # the supernet and its graphs lie in reference cycles
+    genotype = session.ranks.from_leader(lambda: load_genotype(session.folder.genotype_file))
+    if session.ranks.leads:
+        log.info(f"Retrained as `model` describes it, this {session.space.noun} has {session.space.cost(genotype)}.")
+        _draw(session, genotype)
+    return genotype
+
+
+def _train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> None:
+    if genotype and session.ranks.leads and not session.folder.stages_begun():
+        genotype.save(session.folder.genotype_file)
+        _draw(session, genotype)
+    if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("train"))):
+        session.data.hold_in_memory(list(session.data.splits))
+        compute = _choose(session, chooser, Job("train", session.config, genotype, session.ranks.size))
+        run_stage(TrainStage(session, genotype, compute), session)
+
+
+def _choose(session: Session, chooser: Chooser, job: Job) -> Compute:
+    compute = chooser.compute(job)
+    if session.ranks.leads:
+        how: dict[str, Any] = {"backend": compute.backend, f"{job.stage}_backend": compute.backend}
+        how |= {"precision": precision_name(compute.precision), "cuda_graphs": compute.replayer is not None}
+        session.folder.write("environment.json", session.folder.read("environment.json") | how)
+    return compute
+
+
+def _draw(session: Session, genotype: AnyGenotype) -> None:
+    if not try_to_render_cells(genotype, session.folder.path / "cells"):
+        return
+    logbook = Logbook(session, "cells", first_epoch=0)
+    with suppress(DrawingFailed):  # only TensorBoard wants a PNG
+        for kind in genotype.graphs():
+            logbook.picture(f"cells/{kind}", draw_cell(genotype, kind, "png"), epoch=0)
+    logbook.close()
+
+
+def _conclude(session: Session, genotype: AnyGenotype | None) -> dict[str, Any]:
+    """Everything here follows from the checkpoints, so a run killed after its last one loses nothing."""
+    folder = session.folder
+    result: dict[str, Any] = {}
+    timing: dict[str, float] = {}
+    skipped: set[str] = set()
+    for stage in folder.checkpointed():
+        at, unreadable = read_position(folder.checkpoint(stage))
+        skipped.update(unreadable)
+        folder.write_metrics(stage, at.history)
+        timing[f"{stage}_seconds"] = round(sum(epoch["train_seconds"] for epoch in at.history), 2)
+        if stage == "train" and at.finished and at.history:
+            last = at.history[-1]
+            result |= {key: last[f"test_{key}"] for key in _TEST_SCORES if f"test_{key}" in last}
+            result |= {"val_top1": last["val_top1"]} if "val_top1" in last else {}
+    result |= asdict(session.space.cost(genotype)) | timing | {"skipped_images": len(skipped)}
+    if warning := flattery_warning(result):
+        log.warning(warning)
+    if skipped:
+        log.warning(f"{len(skipped)} unreadable image(s) were skipped; result.json names them.")
+    folder.write("result.json", result | ({"skipped": sorted(skipped)} if skipped else {}))
+    write_report(folder, folder.path / "report.html")
+    return folder.read("result.json") | {"run": str(folder.path)}

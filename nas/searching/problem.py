@@ -1,0 +1,61 @@
+"""A space as one search sees it: narrowed by its methods, and held to its cap and budgets."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from nas.common.seeds import derive_seed, uniform_draws
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.ops import SKIP
+from nas.searching.oneshot.method import build_methods
+from nas.spaces.base import Space
+from nas.spaces.derivation import Limit, best_picks
+
+
+class Problem:
+    def __init__(self, space: Space) -> None:
+        self.space, self.settings = space, space.search
+        self.methods, self.decisions = build_methods(self.settings), space.decisions()
+        for method in self.methods:
+            self.decisions = self.decisions.narrowed(method.candidates)
+        self.has_extra_skip = any(method.skip_weight(torch.zeros(())) is not None for method in self.methods)
+        if not space.knows_skips and (self.has_extra_skip or self.settings.max_skips is not None):
+            what = "A method that adds a skip, such as darts_minus," if self.has_extra_skip else "search.max_skips"
+            raise InputError(f"{what} needs to know what a skip is, which '{space.family}' does not say. Remove it.")
+
+    @cached_property
+    def budgets(self) -> list[Limit]:
+        """On the retrained network."""
+        macs, parameters = self.settings.max_macs, self.settings.max_parameters
+        if not (macs or parameters):
+            return []
+        table = self.space.cost_table(self.decisions)
+        budgets = [
+            Limit("search.max_macs", "MACs", macs or 0, table.base.macs, table.macs),
+            Limit("search.max_parameters", "parameters", parameters or 0, table.base.parameters, table.parameters),
+        ]
+        return [budget for budget in budgets if budget.most]
+
+    @cached_property
+    def limits(self) -> list[Limit]:
+        if self.settings.max_skips is None:
+            return self.budgets
+        skips = np.zeros(self.decisions.shape, np.int64)
+        skips[0] = self.decisions.where(SKIP.__eq__)
+        return [*self.budgets, Limit("search.max_skips", "skip connections", self.settings.max_skips, 0, skips)]
+
+    def derive(self, scores: np.ndarray) -> AnyGenotype:
+        picks = best_picks(scores, self.decisions, self.limits, self.space.noun)
+        return self.space.genotype_of(picks, self.decisions)
+
+    def check_limits(self) -> None:
+        """Refuses limits that no genotype can meet."""
+        self.derive(np.zeros(self.decisions.shape))
+
+    def random_genotype(self, seed: int) -> AnyGenotype:
+        """Drawn evenly from the space, and then held to the limits."""
+        kinds, rows, columns = self.decisions.shape
+        draws = uniform_draws(derive_seed(seed, "random cell"), np.arange(kinds * rows), columns)
+        return self.derive(draws.reshape(kinds, rows, columns))

@@ -1,0 +1,156 @@
+"""What a space is: the object that answers every question about its family."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import nn
+
+from nas.config import ModelConfig, SearchConfig
+from nas.costs.counting import Cost, count_cost
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.spaces.decisions import CostTable, Decisions, Pick
+
+# Keys that only some families read.
+_MODEL_KEYS = (
+    *("genotype", "channels", "cells", "stages", "stem_channels", "head_channels", "depth", "width", "growth"),
+    *("optimal_depth", "internal_width", "internal_norm", "spatially_separable"),
+)
+_SEARCH_KEYS = ("space", "channels", "cells", "nodes", "channel_divisor", "edge_normalization", "target_channels")
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the data asks of a network."""
+
+    input_shape: tuple[int, int, int]  # channels, height, width
+    classes: int
+
+    @property
+    def channels(self) -> int:
+        return self.input_shape[0]
+
+
+class Space:
+    """A family, at the sizes that a config gives it. One with nothing to decide needs only `network`."""
+
+    noun = "network"  # what its genotype describes, in messages
+    op_lists: ClassVar[dict[str, tuple[str, ...]]] = {}  # the names that `search.space` may have
+    model_keys: tuple[str, ...] = ()  # those of `_MODEL_KEYS` that it reads
+    search_keys: tuple[str, ...] = ()
+    takes_genotypes = True
+    uses_registered_ops = False
+    knows_skips = True  # whether it has an op that is a skip connection
+
+    def __init__(self, model: ModelConfig, search: SearchConfig, task: Task | None) -> None:
+        self.family, self.model, self.search, self._task = model.family, model, search, task
+
+    @property
+    def task(self) -> Task:
+        assert self._task is not None, "the config still leaves something to the data"
+        return self._task
+
+    @property
+    def is_settled(self) -> bool:
+        """False while even its decisions wait for the data."""
+        return True
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether a new process, which loads the plugins, can build it."""
+        return True
+
+    # Settings
+
+    def check(self) -> None:
+        """Refuses settings that no network of the family can have."""
+        if (self.model.kernel, self.model.kernel_size) != ("square", 3):
+            raise InputError(
+                "model.kernel and model.kernel_size are for the hand-designed networks, and model.family is "
+                f"{self.family}. Set model.family, or remove them."
+            )
+
+    def ignored_keys(self, searching: bool) -> list[str]:
+        """Those that were changed from their defaults, although this family does not read them."""
+        unread = [f"model.{key}" for key in _changed(self.model, _MODEL_KEYS) if key not in self.model_keys]
+        if searching:
+            unread += [f"search.{key}" for key in _changed(self.search, _SEARCH_KEYS) if key not in self.search_keys]
+        return unread
+
+    # Decisions and genotypes
+
+    @property
+    def has_decisions(self) -> bool:
+        return self.takes_genotypes
+
+    def wants_search(self, only_searching: bool) -> bool:
+        """Whether a command that would search does so. It refuses one that cannot."""
+        if not self.has_decisions:
+            raise InputError(f"model.family is {self.family}, which has nothing to search. Use `nas train`.")
+        return True
+
+    def decisions(self) -> Decisions:
+        raise NotImplementedError
+
+    def genotype_of(self, picks: list[Pick], decisions: Decisions) -> AnyGenotype:
+        """`picks` are in the order of `best_picks`."""
+        raise NotImplementedError
+
+    def picks_of(self, genotype: AnyGenotype, decisions: Decisions) -> list[Pick]:
+        """The inverse of `genotype_of`."""
+        (ops,) = genotype.ops_by_kind().values()
+        return [Pick(0, row, decisions.options[row].index(op)) for row, op in enumerate(ops)]
+
+    def with_every_op(self, decisions: Decisions) -> AnyGenotype:
+        """One that stands for whatever a search will find, as far as its rows allow."""
+        picks = [Pick(0, row, -(row + 1) % len(options)) for row, options in enumerate(decisions.options)]
+        return self.genotype_of(picks, decisions)
+
+    def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
+        """Refuses one of this family that cannot be built at these sizes."""
+
+    # Networks
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        """The one to train: images in, logits out. A `FixedNetwork` can be run by the kernels."""
+        raise NotImplementedError
+
+    def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
+        """It takes images, a `Mixing` for each kind, and an engine. `extra_skip` adds a last candidate to each row."""
+        raise NotImplementedError
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether its networks take images in that layout."""
+        return True
+
+    def kernel_obstacle(self, ops: frozenset[str]) -> str | None:
+        """Why the kernels have nothing to run in a network or supernet with these ops, if they have not."""
+        return "the kernels run cells and mobile blocks only"
+
+    def head_names(self, genotype: AnyGenotype | None) -> tuple[str, ...]:
+        """How the names of the tensors start that fine-tuning makes anew."""
+        return "auxiliary.", "classifier.", "fc."  # fc is torchvision's name
+
+    # Costs and advice
+
+    def cost(self, genotype: AnyGenotype | None) -> Cost:
+        with torch.device("meta"):
+            network = self.network(genotype)
+        return count_cost(network, self.task.input_shape)
+
+    def cost_table(self, decisions: Decisions) -> CostTable:
+        raise NotImplementedError
+
+    def warnings_before_search(self, decisions: Decisions) -> Iterator[str]:
+        yield from ()
+
+    def collapse_warning(self, genotype: AnyGenotype) -> str | None:
+        """For a genotype of the kind that a search drifts to when it goes wrong."""
+        return None
+
+
+def _changed(section: ModelConfig | SearchConfig, keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if getattr(section, key) != getattr(type(section)(), key)]

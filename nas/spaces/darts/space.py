@@ -1,0 +1,118 @@
+"""The DARTS family's space."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import cycle
+from typing import cast
+
+import torch
+from torch import nn
+
+from nas.config import ModelConfig, SearchConfig
+from nas.costs.counting import Cost, count_cost
+from nas.genotype import AnyGenotype, Genotype
+from nas.genotype.cells import KINDS, cell_edges
+from nas.ops import NONE, OP_LISTS, OpContext, build_op, check_ops, resolve_ops
+from nas.spaces.advice import collapse_warning, twin_warnings
+from nas.spaces.base import Space
+from nas.spaces.darts.derived import DerivedNetwork
+from nas.spaces.darts.skeleton import Dimensions, Slot
+from nas.spaces.darts.supernet import CellSpace, Supernet
+from nas.spaces.decisions import CostTable, Decisions, Pick
+
+
+def cell_decisions(ops: tuple[str, ...], nodes: int, edge_normalization: bool = False) -> Decisions:
+    """DARTS's rule: each node keeps two of its edges, and neither may be `none`."""
+    inputs = tuple(range(2, nodes + 2))
+    groups = inputs if edge_normalization else ()
+    return Decisions(KINDS, (ops,) * sum(inputs), inputs, winners=2, barred=frozenset({NONE}), edge_groups=groups)
+
+
+class DartsSpace(Space):
+    """DARTS's normal and reduction cells."""
+
+    noun = "cell"
+    uses_registered_ops = True
+    op_lists = OP_LISTS
+    model_keys = ("genotype", "channels", "cells")
+    search_keys = ("space", "channels", "cells", "nodes", "channel_divisor", "edge_normalization", "target_channels")
+
+    def decisions(self) -> Decisions:
+        search = self.search
+        ops = resolve_ops(search.space, self.op_lists, search.channels // search.channel_divisor)
+        return cell_decisions(ops, search.nodes, search.edge_normalization)
+
+    def genotype_of(self, picks: list[Pick], decisions: Decisions) -> Genotype:
+        nodes, edges = self.search.nodes, cell_edges(self.search.nodes)
+        chosen, concat = [(decisions.option(pick), edges[pick.row][1]) for pick in picks], range(2, nodes + 2)
+        return Genotype(chosen[: 2 * nodes], concat, chosen[2 * nodes :], concat)
+
+    def picks_of(self, genotype: AnyGenotype, decisions: Decisions) -> list[Pick]:
+        edges = cell_edges(self.search.nodes)
+        return [
+            Pick(number, edges.index((place // 2, source)), decisions.ops.index(op))
+            for number, kind in enumerate(KINDS)
+            for place, (op, source) in enumerate(getattr(genotype, kind))
+        ]
+
+    def with_every_op(self, decisions: Decisions) -> Genotype:
+        ops = [op for op in decisions.ops if op != NONE]
+        nodes = -(-len(ops) // 2)
+        edges = [(op, edge % 2) for edge, op in zip(range(2 * nodes), cycle(ops))]  # each at both strides
+        concat = range(2, 2 + min(nodes, self.search.nodes))
+        return Genotype(edges, concat, edges, concat)
+
+    def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
+        check_ops(sorted(genotype.ops), origin, self.model.channels)
+
+    def dimensions(self, section: ModelConfig | SearchConfig) -> Dimensions:
+        sizes = section.channels, section.cells, section.stem
+        return Dimensions(*sizes, self.task.classes, self.task.channels, self.model.circular_layout)
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> DerivedNetwork:
+        assert isinstance(genotype, Genotype)
+        return DerivedNetwork(self.dimensions(self.model), genotype, auxiliary)
+
+    def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
+        search = self.search
+        cells = CellSpace(decisions.ops, search.nodes, search.channel_divisor, search.target_channels, extra_skip)
+        return Supernet(self.dimensions(search), cells)
+
+    def kernel_obstacle(self, ops: frozenset[str]) -> None:
+        return None  # they run each cell's inputs, if nothing else
+
+    def cost_table(self, decisions: Decisions) -> CostTable:
+        nodes, context = self.search.nodes, OpContext(circular_layout=self.model.circular_layout)
+        free, concat = [("max_pool_3x3", 0), ("max_pool_3x3", 1)] * nodes, range(2, nodes + 2)
+        with torch.device("meta"):
+            network = self.network(Genotype(free, concat, free, concat))
+            size = tuple(network.eval().stem(torch.empty(1, *self.task.input_shape))[1].shape[2:])
+        places = []
+        for slot in (cast(Slot, cell.slot) for cell in network.cells):
+            places.append((slot, size, size := tuple(-(-side // slot.stride(0)) for side in size)))
+
+        @cache
+        def op_cost(op: str, channels: int, stride: int, height: int, width: int) -> Cost:
+            with torch.device("meta"):
+                module = build_op(op, channels, stride, context)
+            return count_cost(module, (channels, height, width))
+
+        def in_all_cells(pick: Pick) -> Cost:
+            op, (_, source) = decisions.option(pick), cell_edges(nodes)[pick.row]
+            costs = (
+                op_cost(op, slot.channels, slot.stride(source), *(before if source < 2 else after))
+                for slot, before, after in places
+                if slot.reduction == pick.kind
+            )
+            return sum(costs, Cost(0, 0))
+
+        return CostTable.of(count_cost(network, self.task.input_shape), decisions, in_all_cells)
+
+    def warnings_before_search(self, decisions: Decisions) -> Iterator[str]:
+        return twin_warnings(decisions.ops, self.search)
+
+    def collapse_warning(self, genotype: AnyGenotype) -> str | None:
+        return collapse_warning(genotype.ops_by_kind()["normal"], "the normal cell's", "edges")
+
+
+FAMILIES = {Genotype.family: DartsSpace}

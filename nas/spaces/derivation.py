@@ -1,0 +1,91 @@
+"""From scores to picks: by the usual rule, or as near to it as a cap and the budgets allow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nas.errors import InputError, RunError
+from nas.spaces.decisions import Decisions, Pick
+
+_SCORE_RANGE = 1e6  # the solver's tolerances are absolute, and early in a search the scores hardly differ
+_INFEASIBLE = 2  # its status
+
+
+@dataclass(frozen=True)
+class Limit:
+    """`base`, plus the `amounts` of the picks, may be at most `most`."""
+
+    key: str  # the setting
+    unit: str
+    most: int
+    base: int
+    amounts: np.ndarray  # whole numbers
+
+    def used(self, picks: Sequence[Pick]) -> int:
+        return self.base + sum(int(self.amounts[pick]) for pick in picks)
+
+
+def best_picks(
+    scores: np.ndarray, decisions: Decisions, limits: Sequence[Limit] = (), noun: str = "cell"
+) -> list[Pick]:
+    """Each contest keeps its best rows, best first, each with its best option.
+
+    If that breaks a limit, the result is the picks of highest total score that break none.
+    """
+    picks = _usual(scores, decisions)
+    if all(limit.used(picks) <= limit.most for limit in limits):
+        return picks
+    if (kept := _within(scores, decisions, limits)) is not None:
+        return _usual(np.where(kept, scores, -np.inf), decisions)
+    least = {limit.key: limit.used(_usual(-limit.amounts, decisions)) for limit in limits}
+    unmet = [limit for limit in limits if least[limit.key] > limit.most]
+    reason = (
+        "the cheapest retrained networks have " + " and ".join(f"{least[own.key]:,} {own.unit}" for own in unmet)
+        if unmet
+        else "each limit can be met, but not all at once"
+    )
+    raise InputError(f"No {noun} fits the limits: {reason}. Raise {' or '.join(own.key for own in unmet or limits)}.")
+
+
+def _usual(scores: np.ndarray, decisions: Decisions) -> list[Pick]:
+    scores = np.where(decisions.keepable, scores, -np.inf)
+    return [
+        Pick(kind, int(row), int(own[row].argmax()))
+        for kind, own in enumerate(scores)
+        for rows in decisions.contests
+        for row in rows[np.argsort(-own[rows].max(axis=1), kind="stable")[: decisions.winners]]
+    ]
+
+
+def _within(scores: np.ndarray, decisions: Decisions, limits: Sequence[Limit]) -> np.ndarray | None:
+    """Which entries to keep, by an integer program. None if no choice meets the limits."""
+    from scipy.optimize import Bounds, LinearConstraint, milp
+
+    kinds, rows, columns = scores.shape
+    in_row = np.kron(np.eye(kinds * rows), np.ones(columns)).reshape(kinds, rows, -1)
+    in_contest = np.concatenate([in_row[:, contest].sum(axis=1) for contest in decisions.contests])
+    rule = [
+        LinearConstraint(in_row.reshape(kinds * rows, -1), ub=1),
+        LinearConstraint(in_contest, decisions.winners, decisions.winners),
+    ]
+    allowed = np.broadcast_to(decisions.keepable, scores.shape).flatten()
+    values = scores.flatten()
+    gains = np.where(allowed, (values - values[allowed].min()) * _SCORE_RANGE / (np.ptp(values[allowed]) or 1), 0)
+
+    amounts = np.stack([limit.amounts.flatten() for limit in limits])
+    room = np.array([limit.most - limit.base for limit in limits])
+    units = np.maximum(np.gcd.reduce(amounts, axis=1), 1)
+    margins = np.zeros_like(room)
+    while True:
+        budgets = LinearConstraint(amounts // units[:, None], ub=room // units - margins)
+        options = {"mip_rel_gap": 0, "presolve": False}
+        found = milp(-gains, integrality=1, bounds=Bounds(0, allowed), constraints=[*rule, budgets], options=options)
+        if found.status == _INFEASIBLE:
+            return None
+        if not found.success:
+            raise RunError(f"Deriving within the limits failed: {found.message}")
+        kept = found.x > 0.5
+        if not (is_over := amounts @ kept > room).any():
+            return kept.reshape(scores.shape)
+        margins[is_over] = 2 * margins[is_over] + 1  # it took a value such as 0.9999999 for 1

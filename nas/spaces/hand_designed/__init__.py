@@ -1,0 +1,1 @@
+"""ResNets, Wide ResNets and DenseNets, as families with nothing to decide."""

@@ -1,0 +1,73 @@
+"""The hand-designed networks' spaces."""
+
+from typing import Any
+
+from torch import nn
+
+from nas.genotype import AnyGenotype
+from nas.layers import ConvFactory
+from nas.models.densenet import DenseNet
+from nas.models.resnet import CifarResNet, imagenet_resnet
+from nas.models.wide_resnet import WideResNet
+from nas.spaces.base import Space
+
+
+class HandDesigned(Space):
+    takes_genotypes = False
+
+    def check(self) -> None:
+        pass  # these do read `model.kernel`
+
+    def ignored_keys(self, searching: bool) -> list[str]:
+        optimal = ("model.optimal_depth", "model.internal_width", "model.internal_norm", "model.spatially_separable")
+        return [key for key in super().ignored_keys(False) if self.model.kernel != "optimal" or key not in optimal]
+
+    def arguments(self) -> dict[str, Any]:
+        model = self.model
+        optimal = model.optimal_depth, model.internal_width, model.spatially_separable, model.internal_norm
+        kernels = {"conv": ConvFactory(model.kernel, model.circular_layout, *optimal), "kernel_size": model.kernel_size}
+        return {"in_channels": self.task.channels, "classes": self.task.classes, **kernels}
+
+
+class CifarResNets(HandDesigned):
+    """ResNets for small images."""
+
+    model_keys = ("depth", "width")
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        return CifarResNet(self.model.depth, self.model.width, **self.arguments())
+
+
+class ImageNetResNets(HandDesigned):
+    """torchvision's ResNets."""
+
+    model_keys = ("depth",)
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        return imagenet_resnet(self.model.depth, **self.arguments())
+
+
+class WideResNets(HandDesigned):
+    """Wide ResNets."""
+
+    model_keys = ("depth", "width")
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        return WideResNet(self.model.depth, self.model.width, **self.arguments())
+
+
+class DenseNets(HandDesigned):
+    """DenseNets."""
+
+    model_keys = ("depth", "growth")
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        return DenseNet(self.model.depth, self.model.growth, **self.arguments())
+
+
+FAMILIES = {
+    "resnet_cifar": CifarResNets,
+    "resnet_imagenet": ImageNetResNets,
+    "wide_resnet": WideResNets,
+    "densenet": DenseNets,
+}

@@ -1,0 +1,103 @@
+"""The mobile family's space."""
+
+from functools import cache
+
+import torch
+from torch import nn
+
+from nas.costs.counting import Cost, count_cost
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.ops import OpContext, named_ops
+from nas.spaces.advice import collapse_warning
+from nas.spaces.base import Space
+from nas.spaces.decisions import CostTable, Decisions, Pick
+from nas.spaces.mobile.blocks import Path, Place
+from nas.spaces.mobile.genotype import MACRO, SKIP, MobileGenotype, block_shape
+from nas.spaces.mobile.networks import MobileNetwork, MobileSupernet, places, stem_stride
+
+
+def _blocks(kernel: str, *sizes: int) -> tuple[str, ...]:
+    return tuple(f"mb{expansion}_{kernel}{size}x{size}" for expansion in (3, 6) for size in sizes)
+
+
+_OP_LISTS = {
+    "macro": MACRO,
+    "proxyless": (SKIP, *_blocks("", 3, 5, 7)),
+    "circle": (SKIP, *_blocks("", 3, 5, 7), *_blocks("circle_", 5, 7)),
+    "optimal": (SKIP, *_blocks("", 3, 5, 7), *_blocks("opt_", 3)),
+    "full": (SKIP, *_blocks("", 3, 5, 7), *_blocks("circle_", 5, 7), *_blocks("opt_", 3)),
+}
+
+
+class MobileSpace(Space):
+    """A chain of inverted-residual blocks."""
+
+    op_lists = _OP_LISTS
+    model_keys = ("genotype", "stages", "stem_channels", "head_channels")
+    search_keys = ("space",)
+
+    @property
+    def searched(self) -> list[Place]:
+        return [place for place in places(self.model) if not place.fixed]
+
+    def check(self) -> None:
+        super().check()
+        for stage in self.model.stages:
+            block_shape(stage.block or SKIP, "model.stages")
+        if not self.searched:
+            raise InputError("Every stage of model.stages has a fixed `block`. Leave at least one to the genotype.")
+
+    def decisions(self) -> Decisions:
+        names = named_ops(self.search.space, self.op_lists)
+        for name in names:
+            block_shape(name, "search.space")
+        return Decisions(("blocks",), (names,) * len(self.searched))
+
+    def genotype_of(self, picks: list[Pick], decisions: Decisions) -> MobileGenotype:
+        return MobileGenotype(tuple(map(decisions.option, picks)))
+
+    def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
+        assert isinstance(genotype, MobileGenotype)
+        if len(genotype.blocks) != len(self.searched):
+            raise InputError(
+                f"model.stages has {len(self.searched)} blocks to choose, but {origin} has {len(genotype.blocks)}. "
+                "Use the recipe that it was searched with, and check that no leading zero was lost."
+            )
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        assert isinstance(genotype, MobileGenotype)
+        return MobileNetwork(self.task, self.model, self.model.stem, [[name] for name in genotype.blocks])
+
+    def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
+        candidates = [(*options, *[SKIP] * extra_skip) for options in decisions.options]
+        return MobileSupernet(self.task, self.model, self.search.stem, candidates)
+
+    def kernel_obstacle(self, ops: frozenset[str]) -> str | None:
+        are_empty = ops == {SKIP} and all(place.keeps_shape and not place.fixed for place in places(self.model))
+        return "every block is skipped" if are_empty else None
+
+    def cost_table(self, decisions: Decisions) -> CostTable:
+        stride, searched = stem_stride(self.model.stem), []
+        for place in places(self.model):
+            if not place.fixed:
+                searched.append((place, *(-(-side // stride) for side in self.task.input_shape[1:])))
+            stride *= place.stride
+
+        @cache
+        def block_cost(name: str, place: Place, height: int, width: int) -> Cost:
+            with torch.device("meta"):
+                path = Path(name, place, OpContext(circular_layout=self.model.circular_layout))
+            return count_cost(path, (place.inputs, height, width))
+
+        def beyond_a_skip(pick: Pick) -> Cost:
+            return block_cost(decisions.option(pick), *searched[pick.row]) - block_cost(SKIP, *searched[pick.row])
+
+        return CostTable.of(self.cost(MobileGenotype((SKIP,) * len(searched))), decisions, beyond_a_skip)
+
+    def collapse_warning(self, genotype: AnyGenotype) -> str | None:
+        assert isinstance(genotype, MobileGenotype)
+        return collapse_warning(genotype.blocks, "the network's", "blocks")
+
+
+FAMILIES = {MobileGenotype.family: MobileSpace}

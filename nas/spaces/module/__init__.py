@@ -1,0 +1,1 @@
+"""Users' own networks, searchable wherever they hold a `Choice`."""

@@ -1,0 +1,42 @@
+"""The two papers' question, asked of any network: which layers should be circular, and which optimal separable?"""
+
+from collections.abc import Callable
+from copy import deepcopy
+
+from torch import nn
+
+from nas.errors import InputError
+from nas.layers import ConvFactory, OptimalSeparableConv2d
+from nas.layers.convert import Copies, converted, convertible_layers
+from nas.spaces.module.choice import Choice, choices_in
+
+
+def with_kernel_choices(
+    model: nn.Module, *, where: Callable[[str, nn.Conv2d], bool] | None = None, layout: str = "even"
+) -> nn.Module:
+    """A copy of `model` in which each K×K convolution is a `Choice` of "square", "circular" and "optimal".
+
+    A choice has its layer's name. The layers are those that `convert_convolutions` would take, outside any
+    `Choice` of your own; a grouped one has no optimal option. The first two options start with its weights.
+    """
+    layers = convertible_layers(model, "circular", where)
+    taken = {layer for choice in choices_in(model) for layer in choice.modules()}
+    copies: Copies = {}
+    for name, layer in layers.items():
+        if layer not in taken:
+            kinds = ("square", "circular", "optimal") if layer.groups == 1 else ("square", "circular")
+            options = {kind: _as_kind(name, layer, ConvFactory(kind, layout)) for kind in kinds}
+            copies[id(layer)] = Choice(name or "conv", options)
+    if not copies:
+        raise InputError("The model has no convolution with an odd square kernel of 3 or more to choose for.")
+    return deepcopy(model, copies)
+
+
+def _as_kind(name: str, layer: nn.Conv2d, factory: ConvFactory) -> nn.Module:
+    option = converted(name, layer, factory, layer.kernel_size[0], copies={})
+    if isinstance(option, OptimalSeparableConv2d) and not layer.weight.is_meta:
+        # A quieter option would lose the search for that alone. This one is as loud as the layer.
+        wanted = layer.weight.detach().square().sum().item() / layer.out_channels
+        for conv in option.convs:
+            conv.get_parameter("weight").detach().mul_((3 * wanted) ** (0.5 / len(option.convs)))
+    return option

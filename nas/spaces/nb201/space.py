@@ -1,0 +1,86 @@
+"""NAS-Bench-201's space."""
+
+from functools import cache
+
+import torch
+from torch import nn
+
+from nas.costs.counting import Cost
+from nas.genotype import AnyGenotype
+from nas.ops import NONE, SKIP, OpContext, check_ops, resolve_ops
+from nas.spaces.advice import collapse_warning
+from nas.spaces.base import Space
+from nas.spaces.decisions import CostTable, Decisions, Pick
+from nas.spaces.nb201.cells import FixedCell, MixedCell
+from nas.spaces.nb201.genotype import EDGES, NODES, Nb201Genotype
+from nas.spaces.nb201.networks import Nb201Network, Nb201Supernet
+
+_BENCHMARK = (NONE, SKIP, "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3")
+_CIRCLE = (*_BENCHMARK, "nor_circle_conv_3x3", "sep_circle_conv_5x5")
+_OP_LISTS = {
+    "nb201": _BENCHMARK,
+    "circle": _CIRCLE,
+    "optimal": (*_BENCHMARK, "opt_sep_conv_3x3"),
+    "full": (*_CIRCLE, "opt_sep_conv_3x3"),
+}
+
+
+class Nb201Space(Space):
+    """NAS-Bench-201's cell of six edges."""
+
+    noun = "cell"
+    uses_registered_ops = True
+    op_lists = _OP_LISTS
+    model_keys = ("genotype", "channels", "cells")
+    search_keys = ("space", "channels", "cells", "channel_divisor", "edge_normalization", "target_channels")
+
+    def decisions(self) -> Decisions:
+        search = self.search
+        ops = resolve_ops(search.space, self.op_lists, search.channels // search.channel_divisor)
+        groups = tuple(range(1, NODES)) if search.edge_normalization else ()
+        return Decisions(("cell",), (ops,) * len(EDGES), edge_groups=groups)
+
+    def genotype_of(self, picks: list[Pick], decisions: Decisions) -> Nb201Genotype:
+        return Nb201Genotype(tuple(map(decisions.option, picks)))
+
+    def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
+        check_ops(sorted(genotype.ops), origin, self.model.channels)
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        assert isinstance(genotype, Nb201Genotype)
+        model, ops, context = self.model, genotype.edges, OpContext(circular_layout=self.model.circular_layout)
+        return Nb201Network(
+            self.task, model.channels, model.cells, model.stem, lambda channels: FixedCell(ops, channels, context)
+        )
+
+    def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
+        search, candidates = self.search, (*decisions.ops, *[SKIP] * extra_skip)
+
+        def cell_at(channels: int) -> MixedCell:
+            target = search.target_channels * channels // search.channels
+            context = OpContext(True, self.model.circular_layout, target, normalised_pools=False)
+            return MixedCell(candidates, search.channel_divisor, channels, context)
+
+        return Nb201Supernet(self.task, search.channels, search.cells, search.stem, cell_at)
+
+    def kernel_obstacle(self, ops: frozenset[str]) -> str | None:
+        with torch.device("meta"):
+            cells = [FixedCell([op] * len(EDGES), self.model.channels, OpContext()) for op in ops]
+        return None if any(cell.plan().suits_kernels for cell in cells) else "these cells have no separable convolution"
+
+    def cost_table(self, decisions: Decisions) -> CostTable:
+        @cache
+        def with_one_edge(op: str) -> Cost:  # an op costs the same on every edge
+            return self.cost(Nb201Genotype((op, *[NONE] * (len(EDGES) - 1))))
+
+        base = with_one_edge(NONE)
+        return CostTable.of(base, decisions, lambda pick: with_one_edge(decisions.option(pick)) - base)
+
+    def collapse_warning(self, genotype: AnyGenotype) -> str | None:
+        assert isinstance(genotype, Nb201Genotype)
+        if not genotype.is_connected:
+            return "No path leads through the cell, so it cannot learn. Search longer, or without `none`."
+        return collapse_warning(genotype.edges, "the cell's", "edges")
+
+
+FAMILIES = {Nb201Genotype.family: Nb201Space}
