@@ -195,3 +195,21 @@ def test_a_tar_that_is_cut_short_or_compressed_is_explained(tmp_path, cli):
     whole.write_bytes(whole.read_bytes()[: 7 * len(image)])
     assert "download it again" in train_on(cli, whole, status=2).said
     assert "unpack it" in train_on(cli, whole.rename(tmp_path / "data.tar.gz"), status=2).said
+
+
+@pytest.mark.parametrize("place", ["cells", "train"])
+def test_a_second_copy_of_the_set_beside_its_classes_is_no_class(place, tmp_path, cli):
+    found = train_on(cli, make_images(tmp_path / "data", under(place, TRAIN) | under(f"{place}/cells", TRAIN)))
+    assert (found.classes, sum(found.images.values())) == (["cat", "dog"], 9)
+    assert "holds the classes beside it once more" in found.said
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["ann/0", "ann/1", "bob/0", "bob/1", "eve/0"], "most hold the same folders: 0, 1"),
+        (["cat/images", "cat/masks", "dog/images", "dog/masks"], "each class's masks are read as images"),
+    ],
+)
+def test_folders_of_patients_and_of_masks_are_doubted(folders, message, tmp_path, cli):
+    assert message in train_on(cli, make_images(tmp_path / "data", dict.fromkeys(folders, 4))).said

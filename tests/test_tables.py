@@ -255,3 +255,17 @@ def test_a_restart_keeps_the_table_as_it_was(root, cli):
         nas.train(whole.run, command, out=root.parent / "paused")
     (root / "labels.csv").write_text("id,label\n" + rows("{},other"))
     assert train_on(cli, root / "labels.csv", "train.epochs=2", out=root.parent / "paused").counts == whole.counts
+
+
+def test_an_unclear_table_does_not_leave_the_folders_as_classes_in_silence(tmp_path, cli):
+    root = tmp_path / "data"
+    loose(root / "HAM_images_part_1", list(LABELS)[:15])
+    loose(root / "HAM_images_part_2", list(LABELS)[15:])
+    lines = (f"{name},{label},{'ab'[int(name) % 2]}\n" for name, label in LABELS.items())
+    (root / "HAM_metadata.csv").write_text("image_id,dx,dx_type\n" + "".join(lines))
+    assert "each of 'dx', 'dx_type' could be the label" in train_on(cli, root, status=2).said
+    assert read(root, "data.label_column=dx") == LABELS
+
+    for folder, name in zip(sorted(root.glob("*part*")), ("north", "south"), strict=True):
+        folder.rename(root / name)
+    assert "each of 'dx', 'dx_type' could be the label" in train_on(cli, root).said

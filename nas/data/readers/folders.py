@@ -9,7 +9,7 @@ from nas.config import DataConfig
 from nas.data.pictures import opened
 from nas.data.readers.imagenet import devkit_labels
 from nas.data.readers.layout import Layout, Part
-from nas.data.readers.names import is_container, is_sidecar, listed, speaks_of_pictures
+from nas.data.readers.names import are_numbered_parts, is_container, is_sidecar, listed, speaks_of_pictures, words
 from nas.data.readers.nearby import held_out_labels
 from nas.data.readers.tree import Folder, listing
 from nas.data.sources import FileSource, Notes, Source, Sources, Unreadable
@@ -70,7 +70,8 @@ def held_out_sources(layout: Layout, data: DataConfig) -> Sources | None:
 
 
 def has_class_folders(part: Part) -> bool:
-    return len(part.classes) > 1 and not all(is_container(name) for name, _ in part.classes)
+    names = [name for name, _ in part.classes]
+    return len(names) > 1 and not all(map(is_container, names)) and not are_numbered_parts(names)
 
 
 def _list_classes(part: Part, classes: list[str]) -> FileSource:
@@ -116,9 +117,17 @@ def _check_are_classes(train: Part, layout: Layout) -> None:
             "one that holds the classes, name them train and test, or put a .csv of labels beside them. "
             "If they are the classes, rename them."
         )
-    if len(inner[0]) > 1 and all(each == inner[0] for each in inner):
+    counts = Counter(name for each in inner for name in each)
+    shared = sorted(name for name, count in counts.items() if 2 * count > len(inner))
+    if masks := [name for name in shared if words(name)[-1:] in (["mask"], ["masks"])]:
         layout.notes.warnings.append(
-            f"The classes are taken to be {names}, though each holds the same folders: {listed(sorted(inner[0]))}. "
+            f"The files in each class's {listed(masks)} are read as images of that class. If they are masks, move "
+            "them away."
+        )
+    elif len(shared) > 1:
+        how_many = "each holds" if all(each == inner[0] for each in inner) else "most hold"
+        layout.notes.warnings.append(
+            f"The classes are taken to be {names}, though {how_many} the same folders: {listed(shared)}. "
             f"If those are the classes, name the outer folders train and test, or set data.root={folders[0]}."
         )
 

@@ -38,6 +38,7 @@ def find_layout(top: Folder, known: list[str] | None = None) -> Layout:
         trail.append(inner)
     top = trail[-1]
     if not splits:
+        others = _without_copies(others, notes)
         parts = _splits_within_classes(top, others)
         return Layout(trail, parts or {"train": Part([top], _named(others))}, notes, bool(parts))
     if others:
@@ -45,6 +46,8 @@ def find_layout(top: Folder, known: list[str] | None = None) -> Layout:
     parts = {"train": _part(splits["train"], known)} if "train" in splits else {}
     known = known or [name for name, _ in parts["train"].classes]
     parts |= {split: _part(folder, known) for split, folder in splits.items() if split != "train"}
+    for part in parts.values():
+        part.classes = _named(_without_copies([folder for _, folder in part.classes], notes))
     return Layout(trail, parts, notes)
 
 
@@ -123,6 +126,16 @@ def _wrapped(folder: Folder, children: list[Folder], known: list[str] | None) ->
     if len(children) != 1 or children[0].name in (known or ()):
         return None
     return children[0] if children[0].children or children[0].documents(*TABLE_SUFFIXES[:2]) else None
+
+
+def _without_copies(classes: list[Folder], notes: Notes) -> list[Folder]:
+    """Many of Kaggle's archives hold the whole set once more, in a folder beside the classes."""
+    names = {folder.name for folder in classes}
+    copies = [each for each in classes if {child.name for child in each.children} == names - {each.name}]
+    if len(copies) != 1 or len(classes) < 3:
+        return classes
+    notes.warnings.append(f"{copies[0]} is left out, as it holds the classes beside it once more.")
+    return [folder for folder in classes if folder not in copies]
 
 
 def _splits_within_classes(top: Folder, classes: list[Folder]) -> dict[str, Part]:

@@ -83,7 +83,10 @@ def overruling_table_sources(layout: Layout, folders: Sources, data: DataConfig)
         return None
     try:
         found = nearby_table_sources(layout, data)
-    except InputError:  # such as a table of the classes' names
+    except NotLabels:  # such as a table of the classes' names
+        return None
+    except InputError as doubt:
+        folders.notes.warnings.append(f"The folders are taken for the classes, as their table is unclear. {doubt}")
         return None
     if found is None or "train" not in found.splits:
         return None
