@@ -269,3 +269,37 @@ def test_an_unclear_table_does_not_leave_the_folders_as_classes_in_silence(tmp_p
     for folder, name in zip(sorted(root.glob("*part*")), ("north", "south"), strict=True):
         folder.rename(root / name)
     assert "each of 'dx', 'dx_type' could be the label" in train_on(cli, root).said
+
+
+@pytest.mark.parametrize(
+    ("labels", "facts"), [("train_labels.csv", "train.csv"), ("Training_GroundTruth.csv", "Training_Metadata.csv")]
+)
+def test_a_table_of_other_facts_gives_way_to_the_table_of_labels(labels, facts, root):
+    (root / labels).write_text("id,animal\n" + rows())
+    (root / facts).write_text("id,sex\n" + rows(labels={name: "mf"[int(name) % 2] for name in LABELS}))
+    assert read(root) == LABELS
+
+
+def test_a_column_about_the_labels_is_not_taken_for_them(root, cli):
+    lines = (f"{name},{label},{'ab'[int(name) % 2]}\n" for name, label in LABELS.items())
+    (root / "labels.csv").write_text("id,animal,label_source\n" + "".join(lines))
+    assert "each of 'animal', 'label_source' could be the label" in train_on(cli, root, status=2).said
+
+
+def test_a_sample_solution_is_not_read_as_labels(tmp_path, cli):
+    root = make_images(tmp_path / "data", {"train/cat": 5, "train/dög": 5})
+    loose(root / "test", LABELS)
+    (root / "sample_solution.csv").write_text("id,label\n" + rows())
+    assert train_on(cli, root).images == {"train": 8, "test": 2}
+
+
+def test_tags_that_never_stand_alone_are_several_labels_but_names_of_two_words_are_not(root, cli):
+    def write(names):
+        labels = {name: names[int(name) % len(names)] for name in LABELS}
+        (root / "labels.csv").write_text("id,tags\n" + rows(labels=labels))
+        return labels
+
+    write([f"{sky} forest{more}" for sky in ("clear", "haze") for more in ("", " road", " water", " road water")])
+    assert "several labels" in train_on(cli, root, status=2).said
+    labels = write([f"{colour} {shape}" for colour in ("red", "blue", "tan") for shape in ("box", "ball")])
+    assert read(root) == labels

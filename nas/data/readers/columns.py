@@ -15,6 +15,9 @@ _LABEL = re.compile(
     r"labels?|class(es)?|categor(y|ies)|targets?|y|species|breed|diagnosis|dx|disease|grade|tags?|synset|wnid"
     r"|(class|label|category)(id|name|idx|index)|classification|emotion|finding|groundtruth"
 )
+_ABOUT_A_LABEL = re.compile(
+    r"pred\w*|prob\w*|conf\w*|score|count|num|min|max|source|site|method|date|time|by|version|quality"
+)
 _IMAGE = re.compile(r"images?|img|files?|filenames?|fname|filepaths?|paths?|photo|picture|pic|image(id|name|path|file)")
 _ID = re.compile(r"id|name|uid|key")
 _SPLIT = re.compile(r"split|set|subset|dataset|partition|phase|usage")
@@ -33,7 +36,7 @@ def image_rank(name: str) -> int:
 
 
 def names_labels(name: str) -> bool:
-    return _says(name, _LABEL) and not _says(name, re.compile(r"pred\w*|prob\w*|conf\w*|score|count|num|min|max"))
+    return _says(name, _LABEL) and not _says(name, _ABOUT_A_LABEL)
 
 
 def _says(name: str, pattern: re.Pattern[str]) -> bool:

@@ -21,6 +21,7 @@ _WHOLE = re.compile(r"[+-]?\d{1,18}")
 _WHOLE_AS_FLOAT = re.compile(r"(-?\d+)[.,]0+")
 _FRACTION = re.compile(r"-?\d*[.,]\d+(e-?\d+)?")
 _BOXED_SYNSET = re.compile(r"(n\d{8})( \d+){4}( \1( \d+){4})*")  # as Kaggle gives ImageNet's
+_BETWEEN_TAGS = re.compile(r"[\s,]+")
 _MOST_NUMBERS = 30  # more fractional labels than this are measurements
 
 
@@ -43,6 +44,8 @@ def name_classes(
     for label, count in zip(tidied, counts.tolist(), strict=True):
         used[label] += count
     single = [label for label, _ in used.most_common() if label and not _is_several(label, used)]
+    if _are_tags(single):
+        single = [label for label in single if not _BETWEEN_TAGS.search(label)]
     check_class_count(len(single), origin)
     if sum(bool(_FRACTION.fullmatch(label)) for label in single) > _MOST_NUMBERS:
         raise InputError(f"The labels of {origin} are measurements, such as {single[0]}. Group them into classes.")
@@ -69,6 +72,13 @@ def _is_several(label: str, all_labels: Counter[str]) -> bool:
         return True
     ways = (re.split(r"\s*[,+/&]\s*", label), label.split())
     return any(len(parts) > 1 and all(part in all_labels for part in parts) for parts in ways)
+
+
+def _are_tags(labels: list[str]) -> bool:
+    """Whether few words make many labels, most of which are another with one word more: `clear forest road`."""
+    sets = {frozenset(_BETWEEN_TAGS.split(label)) for label in labels}
+    longer = sum(any(tags - {tag} in sets for tag in tags) for tags in sets)
+    return len(sets) > len(set().union(*sets)) and 2 * longer > len(sets)
 
 
 def plain_label(label: Any, origin: object) -> str | float:

@@ -68,7 +68,7 @@ def is_sidecar(name: str) -> bool:
 
 
 def is_submission(name: str) -> bool:
-    return "submission" in name.lower() or "submit" in name.lower()
+    return bool(re.search(r"submission|submit|(sample|example)[\W_]?(solution|output|pred|answer)", name.lower()))
 
 
 def composed(text: str) -> str:

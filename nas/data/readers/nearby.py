@@ -17,7 +17,8 @@ from nas.data.readers.tree import PARQUET_SUFFIXES, TABLE_SUFFIXES, DiskFolder, 
 from nas.data.sources import SPLITS, FileSource, Sources
 from nas.errors import InputError
 
-_LABELS_FILE = {"label", "labels", "annotations", "annotation", "metadata", "truth", "groundtruth", "gt", "solution"}
+_ONLY_LABELS_FILE = {"label", "labels", "truth", "groundtruth", "gt", "solution"}
+_LABELS_FILE = {*_ONLY_LABELS_FILE, "annotations", "annotation", "metadata"}
 _KAGGLE_SOLUTION = "LOC_val_solution.csv"
 _MOST_TABLES = 30  # more in one folder are notes on single images
 
@@ -162,7 +163,7 @@ def _choose(tables: Found, finder: Finder, data: DataConfig) -> tuple[dict[str |
     for split in (*SPLITS, None):
         paths = [path for path, own in tables.items() if own == split]
         # The likeliest names first, so that a doubt about some other table is not raised.
-        ranks = {path: (is_usual_split(path.stem), _is_called_labels(path)) for path in paths}
+        ranks = {path: _rank(path) for path in paths}
         for rank in sorted(set(ranks.values()), reverse=True) if split or "train" not in chosen else ():
             usable = []
             for path in (path for path in paths if ranks[path] == rank):
@@ -181,6 +182,14 @@ def _choose(tables: Found, finder: Finder, data: DataConfig) -> tuple[dict[str |
                 chosen[split] = usable[0]
                 break
     return chosen, passed_over
+
+
+def _rank(path: Path) -> tuple[bool, ...]:
+    """Beside `train_labels.csv`, a `train.csv` with no column of that name has other facts, such as age and sex."""
+    is_usual, has_labels = is_usual_split(path.stem), _has_label_column(path)
+    is_said = not _ONLY_LABELS_FILE.isdisjoint(words(path.stem))
+    is_likely_metadata = has_labels and _is_called_labels(path) and not role(path.stem)
+    return is_usual and has_labels, is_said or is_likely_metadata, is_usual, _is_called_labels(path)
 
 
 def _labels_as_training_does(labelling: Labelling, train: Labelling | None) -> bool:
