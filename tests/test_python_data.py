@@ -287,3 +287,40 @@ def test_a_model_that_always_names_the_largest_class_is_not_reported_as_a_plain_
     assert [result[key] for key in ("top1", "balanced_top1", "macro_f1")] == pytest.approx([90, 100 / 3, 6000 / 190])
     for text in (output.err, cli("evaluate", tmp_path / "run").err, (tmp_path / "run/report.html").read_text()):
         assert "no better than always naming the largest class" in text
+
+
+def test_a_target_transform_that_changes_the_labels_drops_the_folders_names(files, tmp_path):
+    def folders(change):
+        return [ImageFolder(files / split, target_transform=change) for split in SPLITS]
+
+    assert train(tmp_path / "turned", folders(lambda label: 2 - label)).classes == ["0", "1", "2"]
+    assert train(tmp_path / "kept", folders(torch.tensor)).classes == CLASSES
+
+
+def test_numbers_given_to_a_run_whose_classes_are_numbers_are_not_shifted(tmp_path):
+    (images, labels), (test_images, _) = SPLITS.values()
+    np.savez(tmp_path / "data.npz", x_train=images, y_train=labels + 1, x_test=test_images, y_test=LABELS + 1)
+    nas.train("folder", [*BRIEF, f"data.root={tmp_path / 'data.npz'}"], out=tmp_path / "run")
+    own = nas.evaluate(tmp_path / "run")
+    assert nas.evaluate(tmp_path / "run", datasets=(test_images, LABELS + 1)) == own
+    with pytest.raises(nas.InputError, match="Give the names, as text"):
+        nas.evaluate(tmp_path / "run", datasets=(test_images[:8], LABELS[:8] + 1))
+
+
+@pytest.mark.parametrize("form", [str, Image.open, lambda path: np.array(Image.open(path))])
+def test_a_list_of_images_and_a_list_of_labels_are_a_data_set(form, files, tmp_path):
+    paths = [sorted((files / split).rglob("*.png")) for split in SPLITS]
+    found = train(tmp_path / "run", [(list(map(form, own)), [path.parent.name for path in own]) for own in paths])
+    assert (found.classes, found.counts) == (CLASSES, {"train": [10, 10, 10], "test": [4, 4, 4]})
+
+
+def test_predict_takes_the_dict_rows_that_training_does(tmp_path):
+    rows = [[{"id": "a", "img": image, "label": label} for image, label in split] for split in pairs(Image.fromarray)]
+    train(tmp_path / "run", rows)
+    expected = nas.predict(tmp_path / "run", SPLITS["test"][0].copy())
+    for given, count in ((rows[1], 12), (rows[1][0], 1)):
+        chances = [
+            [each["classes"][0]["probability"] for each in own]
+            for own in (nas.predict(tmp_path / "run", given), expected)
+        ]
+        assert chances[0] == pytest.approx(chances[1][:count], abs=1e-5)

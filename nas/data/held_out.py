@@ -1,6 +1,6 @@
 """Other images for a trained run: labelled ones to score, and unlabelled ones to name."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nas.config import DataConfig
 from nas.data.readers.names import listed
-from nas.data.readers.python import as_picture
+from nas.data.readers.python import as_picture, image_key
 from nas.data.readers.root import read_root
 from nas.data.readers.tree import listing, top_folder
 from nas.data.sources import Picture, Relabelled, Sources
@@ -40,6 +40,9 @@ def labelled_images(root: Path, data: DataConfig, classes: list[str], are_unname
 def named_pictures(images: Any, data: DataConfig) -> Iterator[tuple[str, Picture, bool]]:
     """Each picture with its name, and whether it was asked for by itself rather than found in a folder."""
     for number, image in enumerate(_each(images, data)):
+        if isinstance(image, Mapping) and not image.keys() <= {"bytes", "path"}:  # a row, not an undecoded image
+            wanted = data.image_column if data.image_column in image else None
+            image = image[image_key(image, wanted, f"image {number}")]
         picture = as_picture(image[0] if isinstance(image, tuple) and image else image)  # a data set's item
         if picture is None:
             raise InputError(f"Image {number} is not a path, a PIL image, a file's bytes, an array or a tensor.")
@@ -61,7 +64,7 @@ def _each(images: Any, data: DataConfig) -> Iterable[Any]:
         is_one = images.ndim == 2 or any(end == data.channels for end in ends)
         is_one |= data.channels in (1, 3) and any(end in (1, 3) for end in ends) and images.shape[1:] != data.image_size
         return [images] if is_one else images
-    if isinstance(images, Image.Image) or (not isinstance(images, list) and as_picture(images) is not None):
+    if isinstance(images, Image.Image | Mapping) or (not isinstance(images, list) and as_picture(images) is not None):
         return [images]
     if hasattr(images, "__getitem__") and hasattr(images, "__len__"):
         return (images[index] for index in range(len(images)))

@@ -71,8 +71,10 @@ class Data:
             self.splits[name] = Split.whole(ArraySource(images, labels, prepared=True))
 
     def check_classes(self, stored: list[str], run: object) -> None:
-        """Against those that a run was begun with. Mere numbers may have gained their names."""
-        if stored not in (self.classes, list(map(str, range(len(self.classes))))):
+        """Against those that a run was begun with. Mere numbers may have gained their names, or in Python lost them."""
+        numbers = list(map(str, range(len(self.classes))))
+        is_unnamed = self.config.name == "custom" and self.classes == numbers and len(stored) == len(numbers)
+        if stored not in (self.classes, numbers) and not is_unnamed:
             raise InputError(
                 f"The data has changed: {run} has the classes {listed(stored)}, and they are now "
                 f"{listed(self.classes)}. Restore the data, or choose another --out."

@@ -69,6 +69,7 @@ def scored_dataset(datasets: Datasets, data: DataConfig, classes: list[str]) -> 
     for split in (split for split in reversed(SPLITS) if split in given):
         source = DatasetSource(given[split], _TITLES[split] if len(given) > 1 else "given", data)
         if source.has_labels:
+            source.match_numbered_classes(classes, prefers_places=data.name == "custom")
             source.number_labels(classes)
             return Sources(classes, {split: source})
     raise InputError("datasets has no labelled data.")
@@ -85,6 +86,23 @@ def as_picture(image: Any) -> Picture | None:
     image = np.asarray(image) if isinstance(image, list) else image
     is_array = isinstance(image, np.ndarray | Tensor) and image.ndim in (2, 3)
     return image if is_array or isinstance(image, Image.Image) else None
+
+
+def image_key(item: Mapping[Any, Any], wanted: str | None, origin: str) -> str:
+    names = list(map(str, item))
+    pictures = [name for name in names if as_picture(item[name]) is not None]
+    images = [name for name in pictures if not isinstance(item[name], str) and not names_labels(name)]
+    images = images or [name for name in pictures if image_rank(name) > 1]
+    return _key(names, images, wanted, "image_column", origin)
+
+
+def _key(names: list[str], likely: list[str], wanted: str | None, setting: str, origin: str) -> str:
+    if wanted is not None:
+        return names[column_named(names, wanted, setting, origin)]
+    if len(likely) != 1:
+        what, keys = setting.removesuffix("_column"), listed(map(repr, likely or names))
+        raise InputError(f"In {origin}, each of {keys} could be the {what}. Choose one with data.{setting}.")
+    return likely[0]
 
 
 class DatasetSource:
@@ -114,7 +132,24 @@ class DatasetSource:
         names = getattr(dataset, "classes", getattr(feature, "names", None))
         if getattr(dataset, "target_transform", None) is not None and dataset is not self.dataset:
             return []
-        return [composed(str(name)) for name in names] if isinstance(names, Sequence | np.ndarray) else []
+        if not isinstance(names, Sequence | np.ndarray):
+            return []
+        if _is_renumbered(dataset, self.written):
+            return list(map(str, range(len(names))))
+        return [composed(str(name)) for name in names]
+
+    def match_numbered_classes(self, classes: list[str], prefers_places: bool) -> None:
+        """Where the classes are called 1, 2 and 3, the label 1 may be the first one's name or the second's place."""
+        labels = set(self.written) - {None}
+        if self.class_names or not all(isinstance(label, int) and str(label) in classes for label in labels):
+            return
+        if not all(0 <= label < len(classes) for label in labels):
+            self.written = [None if label is None else str(label) for label in self.written]
+        elif not prefers_places and any(classes[label] != str(label) for label in labels):
+            raise InputError(
+                f"The labels of {self.origin} could be the names of the run's classes ({listed(classes)}) or their "
+                "places in that list. Give the names, as text."
+            )
 
     def number_labels(self, classes: list[str]) -> None:
         numbers, own = {name: number for number, name in enumerate(classes)}, self.class_names
@@ -185,20 +220,10 @@ class DatasetSource:
                 raise InputError(f"Each item of {self.origin} must be (image, label), or a dict with both.")
             return 0, 1
         names = list(map(str, item))
-        pictures = [name for name in names if as_picture(item[name]) is not None]
-        images = [name for name in pictures if not isinstance(item[name], str) and not names_labels(name)]
-        images = images or [name for name in pictures if image_rank(name) > 1]
-        image = self._key(names, images, data.image_column, "image_column")
+        image = image_key(item, data.image_column, self.origin)
         others = [name for name in names if name != image]
-        return image, self._key(names, list(filter(names_labels, others)) or others, data.label_column, "label_column")
-
-    def _key(self, names: list[str], likely: list[str], wanted: str | None, setting: str) -> str:
-        if wanted is not None:
-            return names[column_named(names, wanted, setting, self.origin)]
-        if len(likely) != 1:
-            what, keys = setting.removesuffix("_column"), listed(map(repr, likely or names))
-            raise InputError(f"In {self.origin}, each of {keys} could be the {what}. Choose one with data.{setting}.")
-        return likely[0]
+        likely = list(filter(names_labels, others)) or others
+        return image, _key(names, likely, data.label_column, "label_column", self.origin)
 
     def _item(self, index: int) -> Any:
         try:
@@ -246,10 +271,13 @@ class _Arrays:
 
 
 def _is_two_arrays(data: Any) -> bool:
-    is_pair = isinstance(data, tuple | list) and len(data) == 2
-    return (
-        is_pair and isinstance(data[0], np.ndarray | Tensor) and data[0].ndim in (3, 4) and np.ndim(data[1]) in (1, 2)
-    )
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        return False
+    images, labels = data
+    if isinstance(images, np.ndarray | Tensor) and images.ndim != 1:
+        return images.ndim in (3, 4) and np.ndim(labels) in (1, 2)
+    is_listed = isinstance(images, tuple | list | np.ndarray) and len(images) > 2  # two may be an image and its label
+    return is_listed and all(isinstance(image, Picture | str) for image in images[:2]) and hasattr(labels, "__len__")
 
 
 def _are_items(data: Sequence[Any]) -> bool:
@@ -277,6 +305,14 @@ def _own_labels(dataset: Any, key: Any) -> list[Any] | None:
             except (TypeError, ValueError, LookupError):  # it is something else
                 continue
     return None
+
+
+def _is_renumbered(dataset: Any, written: list[Any]) -> bool:
+    """Whether a `target_transform` has changed the labels, and left the classes' names as they were."""
+    if getattr(dataset, "target_transform", None) is None or not hasattr(dataset, "targets"):
+        return False
+    is_changed = any(new is not None and new != old for new, old in zip(written, dataset.targets, strict=False))
+    return is_changed and list(getattr(dataset, "class_to_idx", ())) == list(getattr(dataset, "classes", ()))
 
 
 def _is_torchvisions(dataset: Any) -> bool:
