@@ -324,3 +324,23 @@ def test_predict_takes_the_dict_rows_that_training_does(tmp_path):
             for own in (nas.predict(tmp_path / "run", given), expected)
         ]
         assert chances[0] == pytest.approx(chances[1][:count], abs=1e-5)
+
+
+@pytest.mark.parametrize("scale", [transforms.Normalize(0.5, 0.2), lambda values: values * 255])
+def test_a_run_on_rescaled_floats_refuses_plain_ones(scale, files, tmp_path):
+    whole = transforms.Compose([transforms.ToTensor(), scale])
+    train(tmp_path / "run", [ImageFolder(files / split, whole) for split in SPLITS])
+    plain = ImageFolder(files / "test", transforms.ToTensor())
+    with pytest.raises(nas.InputError, match="plain pixels from 0 to 1"):
+        nas.evaluate(tmp_path / "run", datasets=plain)
+    with pytest.raises(nas.InputError, match="plain pixels from 0 to 1"):
+        nas.predict(tmp_path / "run", plain)
+
+
+def test_a_data_set_that_lacks_the_runs_transform_is_remarked_on(files, tmp_path, caplog):
+    cropped = [ImageFolder(files / split, transforms.CenterCrop(8)) for split in SPLITS]
+    train(tmp_path / "run", cropped)
+    nas.evaluate(tmp_path / "run", datasets=cropped)
+    assert "its files' own pixels" not in caplog.text
+    nas.evaluate(tmp_path / "run", datasets=ImageFolder(files / "test"))
+    assert "its files' own pixels" in caplog.text

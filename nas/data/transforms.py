@@ -1,5 +1,6 @@
 """What a user's own transform did to their images, and so which other pictures a run can be given."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -14,8 +15,11 @@ from nas.data.splits import Split
 from nas.data.survey import Look, look_at, sample_looks
 from nas.errors import InputError
 
+log = logging.getLogger("nas")
+
 _SAMPLED = 16
 _ROUNDING = 0.05  # of an image's own deviation; two libraries' resizing differs by less
+_MOMENTS_SLACK = 0.1  # a mean and deviation of the user's own may be rough
 
 
 def was_transformed(source: DatasetSource, data: DataConfig) -> bool:
@@ -62,11 +66,25 @@ def check_kind(picture: Picture, name: str, data: DataConfig) -> None:
             f"{name} holds {look.values}, but this run's images are floats, on a scale that your own transform "
             "chose. Put it through the same transform."
         )
+    if look.is_bytes_scaled and look.low < look.high and _exceeds_unit_range(data):
+        raise InputError(
+            f"{name} holds plain pixels from 0 to 1, but this run's images are on another scale. Give it on that "
+            "scale, through the same transform if there was one."
+        )
     if not data.transformed and data.range == "bytes" and look.is_rescaled:
         raise InputError(
             f"{name} holds floats from {look.low:.4g} to {look.high:.4g}, but this run's images are bytes, or floats "
             "from 0 to 1. Give it as those, and do not normalise it: the run does that."
         )
+
+
+def _exceeds_unit_range(data: DataConfig) -> bool:
+    """Whether the run's mean and deviation are impossible for values from 0 to 1."""
+    if isinstance(data.range, str) or not data.mean or not data.std or 1 in data.std:  # 1 says nothing of the values
+        return False
+    low, high = data.range
+    means, deviations = low + (high - low) * torch.tensor(data.mean), (high - low) * torch.tensor(data.std)
+    return bool((deviations**2 > means * (1 - means) + _MOMENTS_SLACK).any())
 
 
 def check_split(split: Split, data: DataConfig) -> None:
@@ -75,6 +93,14 @@ def check_split(split: Split, data: DataConfig) -> None:
             check_kind(split.source.picture(index), split.source.name(index), data)
         except Unreadable:
             continue
+    source = split.source
+    if not (data.transformed and isinstance(source, DatasetSource) and source.title in ("test", "given")):
+        return
+    if source.is_transparent() and not was_transformed(source, data):
+        log.warning(
+            f"The {source.title} data holds its files' own pixels, but this run's images went through a transform "
+            "of your own. The scores hold only if these need none."
+        )
 
 
 def scale_warning(normalised: torch.Tensor, is_sample: bool = True) -> str | None:
