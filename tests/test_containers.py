@@ -201,3 +201,10 @@ def test_every_torchvision_set_takes_the_arguments_that_it_is_given(name, tmp_pa
     for arguments in vision._SETS[name].values() if name != "FakeData" else ():
         with pytest.raises((RuntimeError, OSError, ImportError)):  # for want of its files, not for an argument
             build(root=str(tmp_path), **arguments)
+
+
+@pytest.mark.parametrize("names", ["Xtrain ytrain Xtest ytest", "trainX trainy testX testy"])
+def test_an_arrays_name_may_be_one_word(names, tmp_path, cli):
+    arrays = dict(zip(names.split(), (IMAGES, LABELS, TEST_IMAGES, TEST_LABELS), strict=True))
+    np.savez(tmp_path / "data.npz", **arrays)
+    assert train_on(cli, tmp_path / "data.npz").counts == {"train": [6, 6, 6], "test": [2, 2, 2]}

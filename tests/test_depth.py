@@ -184,3 +184,22 @@ def test_a_run_stored_by_the_release_still_gives_its_score(name, tmp_path, cli):
             pytest.approx(expected["test_loss"], rel=1e-4),
         )
     assert cli("train", run / "config.yaml", f"data.root={root}", "--out", run).out
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_the_fourth_band_of_a_deep_array_is_no_alpha(axis, tmp_path, cli):
+    splits = converted(lambda values: (np.stack([values * 0] * 3 + [values], axis) * 4000).astype(np.uint16))
+
+    def save(path, pixels):  # what tifffile chooses by itself
+        tifffile.imwrite(path, pixels, photometric="rgb", planarconfig="contig" if axis else "separate")
+
+    found = train_on(cli, write_folders(tmp_path / "data", splits, ".tif", save))
+    assert (found.data.channels, found.data.range) == (4, (0, 4000))
+    assert found.data.mean == pytest.approx([0, 0, 0, 0.5], abs=0.02)
+
+
+@pytest.mark.parametrize("mark", [-9999, np.finfo(np.float32).min])
+def test_a_mark_for_missing_data_is_named(mark, tmp_path, cli):
+    splits = converted(lambda values: np.where(values < 0.02, mark, 290 + values).astype(np.float32))
+    found = train_on(cli, write_folders(tmp_path / "data", splits, ".tif", tifffile.imwrite))
+    assert f"hold {mark:g}, which usually marks missing data" in found.said

@@ -57,6 +57,8 @@ def read_tiff(file: IO[bytes], all_pages: bool) -> Planes:
 
 
 def _bands(page: Any) -> int:
+    if page.bitspersample > 8 and page.parent.is_shaped:  # unasked, tifffile marks an array's fourth band as alpha
+        return page.samplesperpixel
     return page.samplesperpixel - sum(kind in _ALPHAS for kind in page.extrasamples)
 
 

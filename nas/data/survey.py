@@ -23,6 +23,7 @@ from nas.errors import InputError
 _HEADERS, _DECODED = 2000, 256  # images sampled
 _LARGEST_SIDE = 224
 _SMALLEST_RESIZED_CROP = 128  # below this, a crop of 8% of the area shows too little
+_NO_DATA = (-9999, -99999, -32768)  # as GIS tools write it, beside the extremes of floats
 _ALIKE = 0.9  # of the images must have the same pages, for those to be channels
 
 
@@ -101,6 +102,11 @@ def survey(data: DataConfig, train: Split, images: int, notes: Notes) -> dict[st
     channels = data.channels or (max(counts) if pages == "first" else max(counts, key=counts.count))
     size = data.image_size or _size([shape[1:] for shape in shapes])
     range = data.range if data.range != "auto" else _range(list(looks.values()), data)
+    if marks := [end for end in range if not isinstance(end, str) and (abs(end) > 1e30 or end in _NO_DATA)]:
+        notes.warnings.append(
+            f"The images hold {marks[0]:g}, which usually marks missing data. It is read as a value, beside which "
+            "the others may look flat. Replace it with one among them."
+        )
     decoder = Decoder(size, channels, "pad", range, pages, axis)
     streams = images * decoder.image_bytes > data.memory_mb * 2**20
     crop = "resized" if streams and min(size) >= _SMALLEST_RESIZED_CROP else "pad"

@@ -1,6 +1,7 @@
 """Arrays of images and labels in NumPy's files, as MedMNIST and Keras hand them out."""
 
 import math
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,7 @@ from nas.data.sources import SPLITS, Notes, Picture, Sources
 from nas.errors import InputError
 
 _IN_MEMORY = 2**28  # bytes; a larger array is unpacked into the cache
+_JOINED = re.compile(r"^([xy])(train|test|val|valid)$|^(train|test|val|valid)([xy])$", re.IGNORECASE)  # as in Xtrain
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,11 @@ def npz_sources(files: list[Path], data: DataConfig) -> Sources:
 
 
 def _is_labels(name: str) -> bool:
-    return names_labels(" ".join(without_role(name)))
+    return names_labels(" ".join(without_role(_spaced(name))))
+
+
+def _spaced(name: str) -> str:
+    return _JOINED.sub(r"\1\3_\2\4", name)
 
 
 def _choose(arrays: list[Stored], wanted: str | None, key: str) -> Stored:
@@ -132,7 +138,7 @@ def _headers(file: Path) -> Iterator[Stored]:
         with _opened(file, member) as stream:
             shape, is_fortran, dtype = array_header(stream)
         name = member.removesuffix(".npy") if member else file.stem
-        split = role(name) or role(file.stem)
+        split = role(_spaced(name)) or role(file.stem)
         stored = Stored(file, member, name, split, shape, is_fortran, dtype)
         if math.prod(shape) * dtype.itemsize > limits.ARRAY_BYTES:
             raise InputError(f"{stored} is larger than the limit of {limits.ARRAY_BYTES // 2**30} GB.")
