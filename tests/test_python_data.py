@@ -344,3 +344,9 @@ def test_a_data_set_that_lacks_the_runs_transform_is_remarked_on(files, tmp_path
     assert "its files' own pixels" not in caplog.text
     nas.evaluate(tmp_path / "run", datasets=ImageFolder(files / "test"))
     assert "its files' own pixels" in caplog.text
+
+
+def test_a_bright_normalised_image_is_not_taken_for_plain_pixels(tmp_path):
+    whole = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
+    train(tmp_path / "run", pairs(lambda pixels: whole(pixels // 128 * 255)))
+    assert len(nas.predict(tmp_path / "run", whole(SPLITS["test"][0][0] // 2 + 128))) == 1

@@ -1,12 +1,15 @@
 """What a user's own transform did to their images, and so which other pictures a run can be given."""
 
 import logging
+import math
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from nas.common.seeds import permutation
 from nas.config import DataConfig
+from nas.data.arrays import as_tensor
 from nas.data.decoding import Decoder
 from nas.data.pictures import is_file
 from nas.data.readers.python import DatasetSource
@@ -66,7 +69,7 @@ def check_kind(picture: Picture, name: str, data: DataConfig) -> None:
             f"{name} holds {look.values}, but this run's images are floats, on a scale that your own transform "
             "chose. Put it through the same transform."
         )
-    if look.is_bytes_scaled and look.low < look.high and _exceeds_unit_range(data):
+    if look.is_bytes_scaled and _exceeds_unit_range(data) and _has_steps_of_a_byte(picture):
         raise InputError(
             f"{name} holds plain pixels from 0 to 1, but this run's images are on another scale. Give it on that "
             "scale, through the same transform if there was one."
@@ -76,6 +79,12 @@ def check_kind(picture: Picture, name: str, data: DataConfig) -> None:
             f"{name} holds floats from {look.low:.4g} to {look.high:.4g}, but this run's images are bytes, or floats "
             "from 0 to 1. Give it as those, and do not normalise it: the run does that."
         )
+
+
+def _has_steps_of_a_byte(picture: Picture) -> bool:
+    """`Normalize(0.5, 0.5)` leaves a bright image within 0 to 1 too, but in steps of 2/255."""
+    values = as_tensor(picture if isinstance(picture, torch.Tensor) else np.asarray(picture))
+    return math.gcd(*(values * 255).round().long().unique().diff().tolist()) == 1
 
 
 def _exceeds_unit_range(data: DataConfig) -> bool:
