@@ -303,3 +303,10 @@ def test_tags_that_never_stand_alone_are_several_labels_but_names_of_two_words_a
     assert "several labels" in train_on(cli, root, status=2).said
     labels = write([f"{colour} {shape}" for colour in ("red", "blue", "tan") for shape in ("box", "ball")])
     assert read(root) == labels
+
+
+@pytest.mark.parametrize("odd", ["1.000000000000000000e+00", "1E+00", "\uff11"])
+def test_a_number_spelt_another_way_is_the_same_class(odd, root):
+    labels = {name: str(int(name) % 2) for name in LABELS}
+    (root / "labels.csv").write_text("id,label\n" + rows(labels=labels | {"001": odd}))
+    assert read(root) == labels

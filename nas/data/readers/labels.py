@@ -19,6 +19,8 @@ ONE_LABEL_EACH = "nas trains classifiers that give each image one class. Keep on
 _NOTHING = {"", "nan", "na", "n/a", "#n/a", "null", "<na>", "[]"}
 _WHOLE = re.compile(r"[+-]?\d{1,18}")
 _WHOLE_AS_FLOAT = re.compile(r"(-?\d+)[.,]0+")
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")  # as np.savetxt writes whole numbers
+_NARROWED = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # East Asian keyboards type full-width letters
 _FRACTION = re.compile(r"-?\d*[.,]\d+(e-?\d+)?")
 _BOXED_SYNSET = re.compile(r"(n\d{8})( \d+){4}( \1( \d+){4})*")  # as Kaggle gives ImageNet's
 _BETWEEN_TAGS = re.compile(r"[\s,]+")
@@ -30,6 +32,8 @@ def tidy(label: str) -> str:
     label = composed(label.strip())
     if match := _WHOLE_AS_FLOAT.fullmatch(label) or _BOXED_SYNSET.fullmatch(label):
         return match[1]
+    if _EXPONENT.fullmatch(label) and float(label).is_integer():
+        return str(int(float(label)))
     return "" if label.lower() in _NOTHING else label
 
 
@@ -50,9 +54,10 @@ def name_classes(
     if sum(bool(_FRACTION.fullmatch(label)) for label in single) > _MOST_NUMBERS:
         raise InputError(f"The labels of {origin} are measurements, such as {single[0]}. Group them into classes.")
     usual: dict[str, str] = {}  # a letter's case may tell two classes apart, but not a word's
-    spelling = {label: usual.setdefault(label.lower() if len(label) > 2 else label, label) for label in single}
+    keys = {label: (label.lower() if len(label) > 2 else label).translate(_NARROWED) for label in single}
+    spelling = {label: usual.setdefault(key, label) for label, key in keys.items()}
     if joined := [f"'{label}' as '{kept}'" for label, kept in spelling.items() if label != kept]:
-        notes.warnings.append(f"In {origin}, some labels differ only in letter case. Read {listed(joined)}.")
+        notes.warnings.append(f"In {origin}, some labels differ only in letter case or width. Read {listed(joined)}.")
     classes = sorted(usual.values())
     if all(_WHOLE.fullmatch(name) for name in classes):
         classes.sort(key=int)
