@@ -208,3 +208,18 @@ def test_an_arrays_name_may_be_one_word(names, tmp_path, cli):
     arrays = dict(zip(names.split(), (IMAGES, LABELS, TEST_IMAGES, TEST_LABELS), strict=True))
     np.savez(tmp_path / "data.npz", **arrays)
     assert train_on(cli, tmp_path / "data.npz").counts == {"train": [6, 6, 6], "test": [2, 2, 2]}
+
+
+def test_a_further_parquet_split_is_not_merged_into_its_namesake(tmp_path, cli):
+    root = write_parquet(tmp_path / "set", SPLITS | {"train_small": SPLITS["test"], "test_ood": SPLITS["test"]})
+    found = train_on(cli, root)
+    assert found.counts == {"train": [6, 6, 6], "test": [2, 2, 2]}
+    assert "Left out, as no split is named so" in found.said
+
+
+def test_a_parquet_column_with_names_does_not_displace_one_called_label(tmp_path, cli):
+    columns = {"image": list(map(encoded, IMAGES)), "camera": np.arange(len(LABELS)) % 2, "label": LABELS}
+    metadata = {"huggingface": '{"info": {"features": {"camera": {"names": ["left", "right"]}}}}'}
+    pyarrow.parquet.write_table(pyarrow.table(columns, metadata=metadata), path := tmp_path / "train.parquet")
+    assert "each of 'camera', 'label' could be the label" in train_on(cli, path, status=2).said
+    assert train_on(cli, path, "data.label_column=label").classes == ["0", "1", "2"]

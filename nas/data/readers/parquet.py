@@ -20,7 +20,7 @@ from nas.data.readers.columns import Columns, choose_columns, column_named, name
 from nas.data.readers.finder import Finder
 from nas.data.readers.labelled_rows import Batch, labelled_rows
 from nas.data.readers.labels import ONE_LABEL_EACH
-from nas.data.readers.names import is_only_a_split, listed, role
+from nas.data.readers.names import is_only_a_split, is_usual_split, listed, role
 from nas.data.readers.table_text import Table, with_image_column
 from nas.data.sources import SPLITS, Notes, Sources, Unreadable
 from nas.errors import InputError
@@ -101,10 +101,15 @@ def parquet_table(path: Path, finder: Finder, image_column: str | None) -> Table
 
 def _splits(files: list[Path], notes: Notes) -> dict[Path, str]:
     """The files to read, the training ones first."""
-    roles = {path: role(path.stem) or role(path.parent.name) for path in files}
+    roles: dict[Path, str | None] = {path: role(path.stem) or role(path.parent.name) for path in files}
     if "train" not in roles.values():  # then a folder such as `blood_test` names no split
         places = {path: role(path.parent.name) if is_only_a_split(path.parent.name) else None for path in files}
         roles = {path: role(path.stem) or places[path] or "train" for path in files}
+    names = {path: match[1] if (match := _SHARD.match(path.stem)) else path.stem for path in files}
+    plain = {roles[path] for path in files if is_usual_split(names[path])}
+    for path in files:  # beside `test`, `test_ood` is another split and no further part
+        if roles[path] in plain and role(names[path]) and not is_only_a_split(names[path]):
+            roles[path] = None
     if others := [path for path, split in roles.items() if split not in SPLITS]:
         notes.warnings.append(f"Left out, as no split is named so: {listed(others)}.")
     chosen = {path: split for split in SPLITS for path in files if roles[path] == split}
@@ -136,6 +141,9 @@ def _understand(path: Path, data: DataConfig) -> tuple[str, Columns, list[str] |
     declared = {name: names for name in header if (names := _class_names(schema, name))}
     if label_column is None and len(declared) == 1:
         label_column = next(iter(declared))
+        if not names_labels(label_column) and (rivals := list(filter(names_labels, header))):
+            both = listed(f"'{name}'" for name in (label_column, *rivals))
+            raise InputError(f"In {path}, each of {both} could be the label. Choose one with data.label_column.")
     draw = random.Random(0)
     sample = [row for row in _text_rows(path, header) if draw.random() * count < _SAMPLED]
     columns = choose_columns(header, sample, set(), label_column, path)
