@@ -310,3 +310,12 @@ def test_a_number_spelt_another_way_is_the_same_class(odd, root):
     labels = {name: str(int(name) % 2) for name in LABELS}
     (root / "labels.csv").write_text("id,label\n" + rows(labels=labels | {"001": odd}))
     assert read(root) == labels
+
+
+def test_a_full_width_split_is_read_and_a_class_of_minus_one_is_doubted(root, cli):
+    wide = "\uff54est"
+    lines = (f"{name},{int(name) % 3 - 1},{'train' if int(name) > 5 else wide}\n" for name in LABELS)
+    (root / "labels.csv").write_text("id,label,split\n" + "".join(lines))
+    found = train_on(cli, root)
+    assert found.counts == {"train": [8, 8, 8], "test": [2, 2, 2]}
+    assert "-1 is read as a class" in found.said

@@ -1,6 +1,7 @@
 """Which of a table's columns give the label and the split."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -89,7 +90,7 @@ def choose_columns(
 
 
 def _split_value(column: str, value: str) -> str | None:
-    value = tidy(value)
+    value = tidy(unicodedata.normalize("NFKC", value))
     if (own := role(column)) in SPLITS and value.lower() in (*_YES, *_NO):  # such as is_valid
         return own if value.lower() in _YES else "test" if own == "train" else "train"
     return role(value) if role(value) in SPLITS else None

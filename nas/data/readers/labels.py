@@ -61,6 +61,8 @@ def name_classes(
     classes = sorted(usual.values())
     if all(_WHOLE.fullmatch(name) for name in classes):
         classes.sort(key=int)
+        if classes[:2] == ["-1", "0"]:
+            notes.warnings.append(f"In {origin}, -1 is read as a class. If it means no label, remove those images.")
     numbers = {name: number for number, name in enumerate(classes)}
     codes = [numbers[spelling[label]] if label in spelling else MULTIPLE if label else EMPTY for label in tidied]
     return classes, np.array(codes, np.int64)
