@@ -19,7 +19,12 @@ def table(section, prefix):
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         if any(f"`{choice}`" not in meaning for choice in choices):
             meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
-        lines.append(f"| `{prefix}{name}` | `{value if isinstance(value, str) else json.dumps(value)}` | {meaning} |")
+        shown = (
+            value
+            if isinstance(value, str)
+            else json.dumps(value, default=lambda own: own.model_dump(exclude_none=True))
+        )
+        lines.append(f"| `{prefix}{name}` | `{shown}` | {meaning} |")
     return "\n".join(lines) + "\n"
 
 

@@ -87,6 +87,10 @@ def test_the_cell_within_both_budgets_and_a_cap_is_the_best_there_is():
             if (cost_of(cell, problem) <= (macs, parameters)).all()
             and [pick.column for pick in cell[:2]].count(0) <= cap
         ]
+        if not allowed:
+            with pytest.raises(nas.InputError, match="No cell fits"):
+                best_picks(scores, problem.decisions, limited(problem, (macs, parameters, cap)))
+            continue
         best = max(allowed, key=lambda cell: sum(scores[pick] for pick in cell))
         assert sorted(best_picks(scores, problem.decisions, limited(problem, (macs, parameters, cap)))) == best
 

@@ -28,6 +28,8 @@ from nas.runtime import cards, precision
 from nas.runtime.hardware import choose_device
 from nas.runtime.precision import LossScale, choose_precision
 from nas.runtime.weights import FlatWeights
+from nas.searching.problem import Problem
+from nas.spaces.families import space_of
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]
 
@@ -48,10 +50,13 @@ class Alignment(TorchFunctionMode):
 
 def misaligned_calls(recipe):
     """At the recipe's own widths. The Hessian takes the plain modules, and every fallback the `torch` back end."""
-    config = nas.load_config(recipe, ["data.image_size=16", "model.cells=3", "search.cells=3", "search.nodes=2"])
+    config = nas.load_config(
+        recipe, ["data.image_size=16", "model.cells=3", "search.cells=3", "search.nodes=2", "search.max_macs=null"]
+    )
     config = with_facts(config, NAMED_SETS.get(config.data.name, NAMED_SETS["cifar10"]))
-    is_searched, batch = config.model.family == "cells", random_batch(config, 2).pieces[0][:2]
-    genotype = nas.load_genotype(config.model.genotype or "darts_v2") if is_searched else None
+    is_searched, batch = space_of(config).has_decisions, random_batch(config, 2).pieces[0][:2]
+    genotype = nas.load_genotype(config.model.genotype or "darts_v2") if config.model.family == "cells" else None
+    genotype = genotype or (Problem(space_of(config)).random_genotype(0) if is_searched else None)
     trainer, searcher = trainer_for(config, genotype, on("torch")), is_searched and searcher_for(config, on("torch"))
     with Alignment() as seen, torch.no_grad():
         trainer.loss(*batch)

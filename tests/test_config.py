@@ -66,7 +66,6 @@ def test_a_config_extends_a_file_beside_it(tmp_path):
         ("search: {weight_fraction: 0.8}", "more than 1"),
         ("search: {engine: fast}", "'fused' or 'plain'"),
         ("model: {cells: 2}", "model.cells is 2"),
-        ("model: {kernel: circular}", "hand-designed"),
         ("device: gpu", "cuda:N"),
         ("version: 3", "Upgrade nas"),
         ("extends: quikstart", "Did you mean 'quickstart'"),

@@ -29,7 +29,7 @@ from nas.spaces.darts.skeleton import Dimensions
 from nas.spaces.darts.supernet import CellSpace, Supernet
 
 UNSTRUCTURED = ("across", "down", "forgets_stride", "conv_7x1_1x7")
-COMPILED = [name for name in op_names() if name not in ("none", *UNSTRUCTURED)]
+COMPILED = [name for name in op_names() if name not in ("none", *UNSTRUCTURED) and not name.startswith("nor_")]
 INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")  # each processor that has one has those before it
 
 

@@ -133,3 +133,12 @@ def test_an_empty_source_is_not_the_current_folder(tmp_path, monkeypatch):
 def test_reading_and_drawing_do_not_load_torch():
     code = "import sys, nas.genotype, nas.reporting.diagram; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_printed_form_has_the_family_and_text_and_its_cells_are_what_counts(cli):
+    printed, genotype = cli("genotype", "darts_v2").out, load_genotype("darts_v2")
+    assert (json.loads(printed)["family"], json.loads(printed)["text"]) == ("cells", genotype.to_python())
+    assert not cli("genotype", printed).err
+    assert load_genotype(printed.replace('"sep_conv_3x3"', '"mine"', 1)).normal[0][0] == "mine"
+    assert "commas" in cli("genotype", printed.replace("5],\n", "5]\n", 1), status=2).err
+    assert Genotype(**dataclasses.asdict(genotype)) == genotype

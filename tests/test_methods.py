@@ -13,14 +13,16 @@ from nas.searching.oneshot.against_collapse import HessianWatch
 from nas.searching.oneshot.eigenvalue import largest_eigenvalue
 from nas.searching.oneshot.perturbation import PerturbedSearcher
 from nas.searching.oneshot.searcher import Searcher
+from nas.searching.problem import Problem
 from nas.spaces.advice import collapse_warning
+from nas.spaces.families import space_of
 
 SMALL = ("search.nodes=1", "search.channels=4", "data.image_size=8", "search.space=[none, skip_connect, dil_conv_3x3]")
 
 
 def build(*changes, kind=Searcher):
     config = resolved("quickstart", *SMALL, *changes)
-    searcher = kind(config, CPU) if kind is not Searcher else kind(config, CPU, torch.float64)
+    searcher = kind(Problem(space_of(config)), config.seed, CPU, *[torch.float64] * (kind is Searcher))
     searcher.architecture.values.copy_(torch.randn(len(searcher.architecture.values)))
     return searcher, random_batch(config, 6, dtype=searcher.progress.dtype)
 

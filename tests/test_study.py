@@ -7,6 +7,7 @@ from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
 
 import nas
 from nas.common.significance import welch_p_value
+from nas.runs import execution
 from nas.runs.study import verdict
 from nas.searching.problem import Problem
 from nas.spaces.families import space_of
@@ -140,13 +141,13 @@ def test_a_trial_that_diverges_does_not_block_its_study(parallel, tmp_path):
 
 def test_a_diverged_cell_cannot_win_and_a_study_of_nothing_else_says_so(tmp_path, cli, monkeypatch):
     assert "Every trial diverged" in cli(*STUDY, "search.lr=1e30", "--out", tmp_path / "lost", status=1).err
-    train = running.train
+    execute = execution.execute
 
-    def diverge_if_searched(config, **options):
-        lr = 1e30 if options["out"].name.startswith("searched") else config.train.lr
-        return train(config.updated({"train.lr": lr}), **options)
+    def diverge_if_searched(stages, config, overrides, out, *others):
+        lr = 1e30 if out.name.startswith("searched") else config.train.lr
+        return execute(stages, config.updated({"train.lr": lr}), overrides, out, *others)
 
-    monkeypatch.setattr(running, "train", diverge_if_searched)
+    monkeypatch.setattr(execution, "execute", diverge_if_searched)
     study = json.loads(cli(*STUDY, "--json", "--out", tmp_path / "study").out)
     assert study["winner"].startswith("random")
     assert "every trial of searched diverged" in study["verdicts"][0]

@@ -18,6 +18,8 @@ from nas.runtime.precision import full_float32
 from nas.spaces.darts.derived import DerivedCell
 from nas.spaces.darts.skeleton import Slot
 from nas.spaces.darts.supernet import CellSpace, SearchCell
+from nas.spaces.mobile.blocks import Block, Place
+from nas.spaces.nb201.cells import FixedCell, MixedCell
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -36,6 +38,7 @@ class Case(NamedTuple):
     mean: float = 0
     after_reduction: bool = False
     card: int = 90
+    family: str = "cells"  # a mobile block widens by `nodes` - 1 channels
 
 
 F32, F16, SLOW = torch.float32, torch.float16, pytest.mark.slow
@@ -47,6 +50,7 @@ QUICK_CASES = {
     "several spans, a large mean": Case(("skip_connect", "dil_conv_3x3"), 2, (3, 13, 15), F32, mean=1000),
     "half precision": Case(("dil_conv_3x3", "avg_pool_3x3"), 3, (4, 6, 6), F16),
     "partial channels": Case(("none", "skip_connect", "max_pool_3x3", "dil_conv_3x3"), 4, (2, 4, 5), divisor=2),
+    "a mobile block": Case(("mb2_3x3",), 3, (2, 4, 5), family="mobile"),
 }
 SLOW_CASES = {
     "circular": Case(("sep_circle_conv_5x5", "dil_circle_conv_5x5"), 5, (2, 9, 6)),
@@ -70,17 +74,41 @@ SLOW_CASES = {
     "search with a user's op": Case(("across", "avg_pool_3x3", "dil_conv_3x3"), 2, (2, 4, 5), divisor=1, nodes=2),
     "search in half precision": Case((*POOLS, "dil_conv_3x3"), 4, (4, 6, 5), F16, divisor=2),
     "search with a large mean": Case((*POOLS, "skip_connect"), 2, (3, 13, 15), F32, divisor=1, mean=1000),
+    "a mobile block at stride 2": Case(("mb3_circle_5x5",), 3, (2, 7, 5), stride=2, nodes=3, family="mobile"),
+    "a wide optimal mobile block": Case(("mb6_opt_3x3",), 6, (2, 3, 3), nodes=2, family="mobile"),
+    "a mobile block in half precision": Case(("mb1_3x3",), 4, (4, 5, 6), F16, family="mobile"),
+    "mobile search": Case(("skip_connect", "mb1_3x3", "mb2_opt_3x3"), 3, (2, 4, 3), divisor=1, family="mobile"),
+    "mobile search at stride 2": Case(("skip_connect", "mb2_3x3"), 2, (3, 5, 6), stride=2, divisor=1, family="mobile"),
+    "nb201": Case(
+        ("none", "dil_conv_3x3", "nor_conv_1x1", "avg_pool_3x3", "none", "skip_connect"), 2, (2, 4, 3), family="nb201"
+    ),
+    "nb201 search": Case(
+        ("none", "skip_connect", "nor_conv_1x1", "dil_conv_3x3"), 4, (2, 3, 3), divisor=2, family="nb201"
+    ),
     "the full space": Case(OP_LISTS["full"], 4, (2, 4, 3), divisor=2),
 }
 CASES = QUICK_CASES | SLOW_CASES
 
 
+def cell_of_one_input(case):
+    context = OpContext(searching=case.divisor > 0)
+    if case.family == "mobile":
+        place = Place(case.channels, case.channels + case.nodes - 1, case.stride)
+        return Block(case.ops, place, context, 0 if case.divisor else None)
+    if case.divisor:
+        return MixedCell(case.ops, case.divisor, case.channels, context)
+    return FixedCell(case.ops, case.channels, context)
+
+
 def build(case):
-    """A cell, its two inputs, and its own argument, in float64."""
+    """A cell, its inputs, and its own argument, in float64."""
     torch.manual_seed(0)
     slot = Slot((case.channels + 1, case.channels + 2), case.channels, case.stride == 2, case.after_reduction)
     images, height, width = case.shape
-    if case.divisor:
+    if case.family != "cells":
+        cell = cell_of_one_input(case)
+        argument = [torch.rand(cell.mixing_shape), torch.rand(cell.mixing_shape[0]) + 0.5] if case.divisor else []
+    elif case.divisor:
         cell = SearchCell(slot, CellSpace(case.ops, case.nodes, case.divisor), OpContext(True, target_channels=16))
         argument = [torch.rand(len(cell.edges), len(case.ops)), torch.rand(len(cell.edges)) + 0.5]
     else:
@@ -97,6 +125,7 @@ def build(case):
         torch.randn(images, slot.input_channels[0], *sides),
         torch.randn(images, slot.input_channels[1], height, width),
     ]
+    inputs = inputs if case.family == "cells" else [torch.randn(images, case.channels, height, width)]
     return cell.double(), [(x + case.mean).to(case.dtype).double() for x in inputs], [x.double() for x in argument]
 
 
@@ -106,9 +135,9 @@ def results(case, engine, dtype, device):
     cell, inputs = cell.to(device, stored), [x.to(device, dtype).requires_grad_() for x in inputs]
     argument = [x.to(device, stored).requires_grad_(case.divisor > 0) for x in argument]
     with torch.autocast(device, dtype) if dtype.itemsize == 2 else nullcontext():
-        output = engine(cell, *inputs, Mixing(*argument) if case.divisor else argument[0])
+        output = engine(cell, *inputs, Mixing(*argument) if case.divisor else next(iter(argument), None))
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
-    wanted = {"older": inputs[0], "newer": inputs[1], **dict(cell.named_parameters())}
+    wanted = dict(zip(("older", "newer"), inputs, strict=False)) | dict(cell.named_parameters())
     wanted |= dict(zip(("alpha", "beta"), argument, strict=True)) if case.divisor else {}
     gradients = torch.autograd.grad(output, list(wanted.values()), direction, materialize_grads=True)
     found = {"output": output, **{f"gradient of {name}": x for name, x in zip(wanted, gradients, strict=True)}}

@@ -32,7 +32,7 @@ def genotype(
 ) -> None:
     """Read a genotype in any known form, and print it as JSON."""
     cells = nas.load_genotype(source, name)
-    print(cells.to_python() if python else cells.to_json().rstrip())
+    print(cells.to_python() if python else cells.described().rstrip())
 
 
 @command(rich_help_panel=_PANEL)

@@ -76,9 +76,13 @@ class AnyGenotype:
         """The stored form. `provenance` adds keys that JSON can hold."""
         if taken := provenance.keys() & {"version", *self.to_dict()}:
             raise InputError(f"'{min(taken)}' is one of the genotype's own keys. Choose another name for it.")
-        stored = GENOTYPE.stamped({"family": self.family} | self.to_dict() | {"text": self.text} | provenance)
+        stored = GENOTYPE.stamped(self.to_dict() | provenance)
         entries = (f"  {as_json(key)}: {self._stored_value(key, value)}" for key, value in stored.items())
         return "{\n" + ",\n".join(entries) + "\n}\n"
+
+    def described(self) -> str:
+        """The stored form, always with `family` and `text`. A file is spared them, since an edit would outdate them."""
+        return self.to_json(**{key: getattr(self, key) for key in ("family", "text") if key not in self.to_dict()})
 
     def _stored_value(self, key: str, value: Any) -> str:
         return as_json(value)

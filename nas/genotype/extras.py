@@ -9,6 +9,7 @@ from nas.genotype.cells import KEYS, Genotype, brief, whole_number
 
 # What our own files have beside the cells.
 _PROVENANCE = {"version", "genotype_version", "epoch", "ops", "alpha", "beta", "source", "rule", "chosen_from"}
+_PROVENANCE |= {"family", "text"}
 # The words of a field's name tell what it is about.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _STRUCTURE = re.compile(

@@ -51,7 +51,7 @@ def classifier(network: nn.Module, engine: Engine, channels_last: bool = True) -
 
     @torch.no_grad()
     def classify(images: Tensor) -> Tensor:
-        images = images.to(memory_format=torch.channels_last) if channels_last else images.contiguous()
+        images = images.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
         with full_float32(images.device):
             return network(images, engine) if isinstance(network, FixedNetwork) else network(images)
 

@@ -67,7 +67,11 @@ def predict(run: PathLike, images: Any, *, top: int = 3, device: str = "auto") -
         batch = trained.normalise(torch.stack(alike([image for _, image in chunk])).to(trained.device))
         if not predictions and (warning := scale_warning(batch, is_sample=False)):
             log.warning(warning)
-        best = trained.network(batch.contiguous()).softmax(dim=1).topk(min(top, len(trained.classes)))
+        best = (
+            trained.network(batch.to(memory_format=torch.contiguous_format))
+            .softmax(dim=1)
+            .topk(min(top, len(trained.classes)))
+        )
         for (name, _), labels, chances in zip(chunk, best.indices.tolist(), best.values.tolist(), strict=True):
             guesses = [{"class": trained.classes[i], "probability": p} for i, p in zip(labels, chances, strict=True)]
             predictions.append({"image": name, "classes": guesses})

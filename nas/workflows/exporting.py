@@ -76,7 +76,13 @@ def _preprocessing(data: DataConfig) -> dict[str, Any]:
 
 
 def _program(network: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
-    return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    try:
+        return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    except RuntimeError as error:  # in a user's own network or op
+        raise InputError(
+            f"torch.export cannot trace this network for any number of images: {str(error).partition(chr(10))[0]} "
+            "In `forward`, write x.shape[0] for len(x), and do not branch on values. Or export as safetensors."
+        ) from error
 
 
 def _as_pt2(network: nn.Module, example: Tensor, description: str) -> bytes:

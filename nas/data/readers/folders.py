@@ -8,7 +8,7 @@ import numpy as np
 from nas.config import DataConfig
 from nas.data.pictures import opened
 from nas.data.readers.imagenet import devkit_labels
-from nas.data.readers.layout import Layout, Part
+from nas.data.readers.layout import FolderLayout, Part
 from nas.data.readers.names import are_numbered_parts, is_container, is_sidecar, listed, speaks_of_pictures, words
 from nas.data.readers.nearby import held_out_labels
 from nas.data.readers.tree import Folder, listing
@@ -19,7 +19,7 @@ _TRIED = 50  # of a class's files, for one that can be read
 _TEXT_SUFFIXES = {"", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".py", ".ipynb", ".html", ".log"}
 
 
-def folder_sources(layout: Layout, data: DataConfig) -> Sources:
+def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
     train, notes = layout.parts["train"], layout.notes
     _check_no_class_is_lost(train, layout)
     _check_are_classes(train, layout)
@@ -51,7 +51,7 @@ def folder_sources(layout: Layout, data: DataConfig) -> Sources:
     return Sources(classes, splits, notes)
 
 
-def held_out_sources(layout: Layout, data: DataConfig) -> Sources | None:
+def held_out_sources(layout: FolderLayout, data: DataConfig) -> Sources | None:
     """What a trained run is to be scored on: the labelled test or validation split, or else all there is."""
     for split in ("test", "validation", "train"):
         if not (part := layout.parts.get(split)):
@@ -82,7 +82,7 @@ def _list_classes(part: Part, classes: list[str]) -> FileSource:
     return listing(part.folder.tree, [(folder, labels[name]) for name, folder in part.classes])
 
 
-def _label_loose(split: str, layout: Layout, data: DataConfig) -> Sources | None:
+def _label_loose(split: str, layout: FolderLayout, data: DataConfig) -> Sources | None:
     found = held_out_labels(split, layout, data) or devkit_labels(layout.parts[split].folder, layout.trail)
     if found:
         layout.notes.understood += found.notes.understood
@@ -101,7 +101,7 @@ def _in_classes(labelled: Sources, classes: list[str], part: Part) -> FileSource
     return replace(source, labels=np.array([labels[name] for name in labelled.classes])[source.labels])
 
 
-def _check_are_classes(train: Part, layout: Layout) -> None:
+def _check_are_classes(train: Part, layout: FolderLayout) -> None:
     folders = [folder for _, folder in train.classes]
     if len(folders) < 2:
         raise InputError(
@@ -132,7 +132,7 @@ def _check_are_classes(train: Part, layout: Layout) -> None:
         )
 
 
-def _check_no_class_is_lost(part: Part, layout: Layout) -> None:
+def _check_no_class_is_lost(part: Part, layout: FolderLayout) -> None:
     """A folder beside the classes that holds files but no images."""
     for folder in part.folder.contents.folders:
         if folder.has_images or is_sidecar(folder.name):
@@ -170,7 +170,7 @@ def _check_readable(files: FileSource, classes: list[str]) -> None:
             )
 
 
-def _note_left_out(layout: Layout, parts: list[Part]) -> None:
+def _note_left_out(layout: FolderLayout, parts: list[Part]) -> None:
     notes: Notes = layout.notes
     above: list[Folder] = list(dict.fromkeys([*layout.trail, *(folder for part in parts for folder in part.trail)]))
     for folder in above:

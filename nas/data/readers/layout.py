@@ -21,14 +21,14 @@ class Part:
 
 
 @dataclass
-class Layout:
+class FolderLayout:
     trail: list[Folder]  # from the root down to the folder that holds the splits, or the classes
     parts: dict[str, Part]  # by split; without split folders, all is "train"
     notes: Notes  # which hold if the folders give the labels
     has_split_folders: bool = True
 
 
-def find_layout(top: Folder, known: list[str] | None = None) -> Layout:
+def find_layout(top: Folder, known: list[str] | None = None) -> FolderLayout:
     """With the `known` classes of a trained run, there need be no training split."""
     trail, notes = [top], Notes()
     while True:
@@ -40,7 +40,7 @@ def find_layout(top: Folder, known: list[str] | None = None) -> Layout:
     if not splits:
         others = _without_copies(others, notes)
         parts = _splits_within_classes(top, others)
-        return Layout(trail, parts or {"train": Part([top], _named(others))}, notes, bool(parts))
+        return FolderLayout(trail, parts or {"train": Part([top], _named(others))}, notes, bool(parts))
     if others:
         notes.warnings.append(f"Left out, as no split is named so: {listed(others)}.")
     parts = {"train": _part(splits["train"], known)} if "train" in splits else {}
@@ -48,7 +48,7 @@ def find_layout(top: Folder, known: list[str] | None = None) -> Layout:
     parts |= {split: _part(folder, known) for split, folder in splits.items() if split != "train"}
     for part in parts.values():
         part.classes = _named(_without_copies([folder for _, folder in part.classes], notes))
-    return Layout(trail, parts, notes)
+    return FolderLayout(trail, parts, notes)
 
 
 def _split_folders(top: Folder, notes: Notes, known: list[str] | None) -> tuple[dict[str, Folder], list[Folder]]:

@@ -8,7 +8,7 @@ import numpy as np
 from nas.config import DataConfig
 from nas.data.readers.columns import NotLabels, names_labels
 from nas.data.readers.finder import Finder
-from nas.data.readers.layout import Layout
+from nas.data.readers.layout import FolderLayout
 from nas.data.readers.names import is_sidecar, is_submission, is_usual_split, listed, role, words
 from nas.data.readers.parquet import parquet_table
 from nas.data.readers.table_text import TableText
@@ -39,7 +39,7 @@ def named_table_sources(path: Path, data: DataConfig, tree: Tree) -> Sources:
     return sources
 
 
-def nearby_table_sources(layout: Layout, data: DataConfig, for_scoring: bool = False) -> Sources | None:
+def nearby_table_sources(layout: FolderLayout, data: DataConfig, for_scoring: bool = False) -> Sources | None:
     """The images are in no class folders. None if there is no table either."""
     if not (tables := _nearby(layout)):
         return None
@@ -58,7 +58,7 @@ def nearby_table_sources(layout: Layout, data: DataConfig, for_scoring: bool = F
     return sources
 
 
-def held_out_labels(split: str, layout: Layout, data: DataConfig) -> Sources | None:
+def held_out_labels(split: str, layout: FolderLayout, data: DataConfig) -> Sources | None:
     """The labels of a split of loose images, beside training images in class folders."""
     tables = {path: own for path, own in _nearby(layout).items() if own in (split, None)}
     above = layout.trail[0].location.absolute().parents  # Kaggle keeps it three levels up
@@ -77,7 +77,7 @@ def held_out_labels(split: str, layout: Layout, data: DataConfig) -> Sources | N
         return None
 
 
-def overruling_table_sources(layout: Layout, folders: Sources, data: DataConfig) -> Sources | None:
+def overruling_table_sources(layout: FolderLayout, folders: Sources, data: DataConfig) -> Sources | None:
     """Where there are both class folders and a table: the table's reading, if the folders only hold the files."""
     tables = [path for path, split in _nearby(layout).items() if split in ("train", None) and _has_label_column(path)]
     if not tables:
@@ -137,7 +137,7 @@ def _is_called_labels(path: Path) -> bool:
     return role(path.stem) == "train" or not _LABELS_FILE.isdisjoint(words(path.stem))
 
 
-def _nearby(layout: Layout) -> Found:
+def _nearby(layout: FolderLayout) -> Found:
     places: dict[Folder, str | None] = dict.fromkeys(layout.trail)
     if layout.has_split_folders:
         places |= {

@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -20,7 +20,7 @@ from nas.data.deep_files import array_header
 from nas.data.readers.columns import column_named, names_labels
 from nas.data.readers.labelled_rows import Batch, labelled_rows
 from nas.data.readers.labels import flat_labels
-from nas.data.readers.names import listed, role, without_role
+from nas.data.readers.names import is_only_a_split, listed, role, without_role
 from nas.data.sources import SPLITS, Notes, Picture, Sources
 from nas.errors import InputError
 
@@ -73,6 +73,12 @@ class StackSource:
 
 def npz_sources(files: list[Path], data: DataConfig) -> Sources:
     arrays = [array for file in files for array in _headers(file)]
+    if (
+        len(files) == 1
+        and not any(role(_spaced(array.name)) for array in arrays)
+        and not is_only_a_split(files[0].stem)
+    ):
+        arrays = [replace(array, split=None) for array in arrays]  # `blood_test.npz` is all the data there is
     notes, batches, used = Notes(), list[Batch](), list[Stored]()
     for split in (*SPLITS, None):
         own = [array for array in arrays if array.split == split]

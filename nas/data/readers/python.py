@@ -2,18 +2,17 @@
 
 import copy
 import os
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Subset
 
+from nas.common.generators import seeded
 from nas.common.progress import progress_bar
 from nas.config import DataConfig
 from nas.data.pictures import image_suffixes
@@ -110,10 +109,11 @@ class DatasetSource:
 
     def __init__(self, dataset: Any, title: str, data: DataConfig) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or len(dataset) == 0:
-            raise InputError(f"The {title} data must be a Dataset with a length, and not be empty.")
+            mend = " Give a DataLoader's `dataset`." if hasattr(dataset, "dataset") else ""
+            raise InputError(f"The {title} data must be a Dataset with a length, and not be empty.{mend}")
         self.dataset, self.title, self.origin = dataset, title, f"the {title} data"
         self.image_key, self.label_key = self._keys(data)
-        with _seeded(0):
+        with seeded(0):
             self.written = self._read_labels()  # None where an item cannot be read
         self.labels = np.zeros(0, np.int64)
 
@@ -201,7 +201,7 @@ class DatasetSource:
 
     def _picture(self, dataset: Any, index: int, seed: int) -> Picture:
         try:
-            with _seeded(int(seed)):  # the data set may augment its images itself
+            with seeded(int(seed)):  # the data set may augment its images itself
                 picture = as_picture(dataset[int(index)][self.image_key])
         except OSError as error:  # as Pillow raises
             raise Unreadable(str(error)) from None
@@ -213,7 +213,7 @@ class DatasetSource:
         return picture
 
     def _keys(self, data: DataConfig) -> tuple[Any, Any]:
-        with _seeded(0):
+        with seeded(0):
             item = next((item for index in range(len(self.dataset)) if (item := self._item(index)) is not None), (0, 0))
         if not isinstance(item, Mapping):
             if not isinstance(item, tuple | list) or len(item) < 2:
@@ -332,17 +332,3 @@ def _classes(sources: dict[str, DatasetSource]) -> list[str]:
     if len(names) < count:
         return list(map(str, range(count)))
     return names[:count] if isinstance(train.dataset, Subset) and not hasattr(train.dataset, "classes") else names
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

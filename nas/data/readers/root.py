@@ -6,7 +6,7 @@ from pathlib import Path
 from nas.config import DataConfig
 from nas.data.readers.columns import NotLabels
 from nas.data.readers.folders import folder_sources, has_class_folders, held_out_sources
-from nas.data.readers.layout import Layout, find_layout
+from nas.data.readers.layout import FolderLayout, find_layout
 from nas.data.readers.names import listed
 from nas.data.readers.nearby import named_table_sources, nearby_table_sources, overruling_table_sources
 from nas.data.readers.npz import npz_sources
@@ -86,7 +86,7 @@ def _image_sources(top: Folder, data: DataConfig, known: list[str] | None) -> So
         return folder_sources(layout, data)
 
 
-def _table_or_none(layout: Layout, data: DataConfig, is_wanted: bool) -> Sources | None:
+def _table_or_none(layout: FolderLayout, data: DataConfig, is_wanted: bool) -> Sources | None:
     try:
         return nearby_table_sources(layout, data, for_scoring=True) if is_wanted else None
     except NotLabels:

@@ -50,12 +50,22 @@ def survey(name: str, builder: Builder, task: Task) -> Survey:
             raise InputError(f"The network '{name}' has no weights to train.")
         for is_training in (True, False):
             _check_logits(name, network.train(is_training), images, task)
-        try:
-            network(images.contiguous(memory_format=torch.channels_last))
-            takes_channels_last = True
-        except RuntimeError:
-            takes_channels_last = False
+        takes_channels_last = _takes_channels_last(network, images)
     return Survey(options, any(len(choices_in(choice)) > 1 for choice in choices_in(network)), takes_channels_last)
+
+
+def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
+    """The mixture is tried, and then each option alone, since one option may hide another's layout."""
+    choices, images = choices_in(network), images.clone(memory_format=torch.channels_last)
+    try:
+        _through_every_option(network, images)
+        for column in range(max((len(choice.names) for choice in choices), default=0)):
+            for choice in choices:
+                choice.weights = {choice.names[column % len(choice.names)]: torch.tensor(1.0)}
+            network(images)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _through_every_option(network: nn.Module, images: Tensor) -> object:

@@ -1,0 +1,212 @@
+"""Users' own networks."""
+
+import json
+import pickle
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import user_networks
+from support import NAS, ROOT, TINY, distance, run_process
+from torch import nn
+
+import nas
+from nas.ops.plan import Mixing
+from nas.spaces.module.choice import choices_in, decided, options_by_name
+from nas.spaces.module.supernet import ChoiceSupernet
+
+BRIEF = [*TINY, "search.epochs=1", "train.epochs=1"]
+
+
+def registered(build):
+    nas.register_network("mine")(build)
+    return [*BRIEF, "model.family=mine"]
+
+
+def around(*layers):
+    return lambda classes, channels: nn.Sequential(
+        nn.Conv2d(channels, 4, 3, 4), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, classes)
+    )
+
+
+def test_the_search_finds_the_option_that_lets_the_image_through(tmp_path):
+    class Blind(nn.Module):
+        def forward(self, x):
+            return 3 * torch.randn_like(x)
+
+    def build(classes, channels):
+        choice = nas.Choice("eyes", {"blind": Blind(), "open": nn.Identity(), "shut": Blind()})
+        return nn.Sequential(choice, nn.Flatten(), nn.Linear(784, classes))
+
+    changes = ["data.limit=400", "search.epochs=2", "search.lr=0.003", "search.batch_size=16"]
+    nas.search("quickstart", [*registered(build), *changes], out=tmp_path)
+    assert nas.load_genotype(tmp_path).choices == {"eyes": "open"}
+
+
+def test_the_derived_model_holds_no_trace_of_choice(tmp_path):
+    nas.train(
+        "quickstart",
+        [*BRIEF, "model.family=small"],
+        genotype="small:size=5,activation=tanh,last%20layer=none",
+        out=tmp_path,
+    )
+    model = nas.load_model(tmp_path)
+    assert type(model) is user_networks.Small
+    assert [layer.kernel_size for layer in model.middle] == [(5, 5), (5, 5)]
+    assert not model.middle[0].weight.equal(model.middle[1].weight)
+    assert b"nas." not in pickle.dumps(model)
+    assert "middle.0.weight" in model.state_dict()
+
+
+def test_nested_shared_and_outermost_choices_are_all_replaced():
+    inner = nas.Choice("inner", {"a": nn.Linear(2, 2), "b": nn.Tanh()})
+    network = nas.Choice("outer", {"x": nn.ReLU(), "y": nn.Sequential(inner, nn.Sigmoid(), inner)})
+    assert options_by_name(network) == {"outer": ("x", "y"), "inner": ("a", "b")}
+    first, _, last = derived = decided(network, {"outer": "y", "inner": "a"})
+    assert (type(first), first is last, first is inner.options[0], choices_in(derived)) == (nn.Linear, True, False, [])
+
+
+def test_an_option_that_works_in_place_does_not_spoil_the_others():
+    choice, x = nas.Choice("c", {"relu": nn.ReLU(inplace=True), "same": nn.Identity()}), torch.tensor([-2.0, 2.0])
+    choice.weights = {"relu": torch.tensor(0.25), "same": torch.tensor(0.75)}
+    assert [choice(x).tolist() for _ in range(3)] == [[-1.5, 2.0]] * 3
+
+
+def test_shared_places_may_list_their_options_in_any_order(tmp_path):
+    class Times(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, x):
+            return x * self.factor
+
+    network = nn.Sequential(nas.Choice("c", {2: Times(2), 3: Times(3)}), nas.Choice("c", {3: Times(3), 2: Times(2)}))
+    assert ChoiceSupernet(network, options_by_name(network))(torch.ones(()), [Mixing(torch.tensor([[0.0, 1.0]]))]) == 9
+
+
+@pytest.mark.parametrize("command", ["run", "train", "study"])
+def test_a_network_without_choices_simply_trains(command, tmp_path, cli):
+    cli(
+        command,
+        "darts_cifar10",
+        *BRIEF,
+        "data.name=fashion_mnist",
+        "model.family=fixed",
+        "study.seeds=1",
+        "--out",
+        tmp_path,
+    )
+    assert json.loads((tmp_path / "result.json").read_text())["parameters"] == 40 + 170
+    assert not (tmp_path / "genotype.json").exists()
+
+
+def test_the_model_that_the_user_holds_is_left_alone(tmp_path):
+    model = around(nas.Choice("c", user_networks.convolutions(4, 4)))(10, 1)
+    before = pickle.dumps(model.state_dict()["0.weight"].tolist())
+    nas.run("quickstart", registered(lambda classes, channels: model), out=tmp_path)
+    assert pickle.dumps(model.state_dict()["0.weight"].tolist()) == before
+
+
+def test_a_run_folder_never_loads_its_network_by_itself(tmp_path):
+    plugin = ROOT / "tests" / "user_networks.py"
+    run_process(*NAS, "run", "quickstart", *BRIEF, "model.family=small", f"plugins=[{plugin}]", "--out", tmp_path)
+    assert "--plugin" in run_process(*NAS, "evaluate", tmp_path, status=2).stderr
+    run_process(*NAS, "report", tmp_path)
+
+
+def twice(first, second):
+    return around(nas.Choice("c", first), nas.Choice("c", second))
+
+
+@pytest.mark.parametrize(
+    ("build", "changes", "message"),
+    [
+        (around(nas.Choice("c", {"a": nn.Identity(), "b": nn.AdaptiveAvgPool2d(1)})), [], "'b' gives \\(2, 4, 1, 1\\)"),
+        (twice({"a": nn.Tanh()}, {"b": nn.Tanh()}), [], "share the choice 'c'"),
+        (lambda classes, channels: around()(1000, channels), [], "gives \\(2, 1000\\)"),
+        (lambda classes, channels: around()(classes, 3), [], "data.channels"),
+        (lambda classes, channels: None, [], "must return a module"),
+        (lambda classes, channels: nn.Flatten(), [], "no weights"),
+        (around(), [], "nothing to search"),
+        (user_networks.Small, ["search.methods=[darts_minus]"], "what a skip is"),
+        (user_networks.Small, ["search.max_skips=1"], "what a skip is"),
+        (user_networks.Small, ["search.max_parameters=10"], "No network fits"),
+        (user_networks.Small, ["runtime.ranks=2"], "in no plugin"),
+        (around(nas.Choice("c", {"a": nas.Choice("d", {"b": nn.Tanh()})})), ["search.max_macs=1e9"], "inside others"),
+    ],
+)
+def test_a_network_that_cannot_be_searched_is_refused(build, changes, message, tmp_path):
+    with pytest.raises(nas.InputError, match=message):
+        nas.search("quickstart", [*registered(build), *changes], out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"size": 3, "activation": "tanh"}, "no option for 'last layer'"),
+        ({"size": 7}, "no option '7'"),
+        ({"sise": 3}, "Did you mean 'size'"),
+        ({"size": [3]}, "printable"),
+    ],
+)
+def test_a_genotype_that_does_not_fit_is_refused(choices, message):
+    with pytest.raises(nas.InputError, match=message):
+        nas.cost("quickstart", ["model.family=small"], genotype={"family": "small", "choices": choices})
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: nas.Choice("c", [nn.Tanh()]),
+        lambda: nas.Choice("c", {}),
+        lambda: nas.Choice("c", {"a": torch.tanh}),
+        lambda: nas.Choice("", {"a": nn.Tanh()}),
+        lambda: nas.Choice("c", {1: nn.Tanh(), "1": nn.Tanh()}),
+        lambda: nas.register_network("mobile"),
+        lambda: nas.register_network(user_networks.fixed),
+        lambda: nas.register_network("mine")(nn.Tanh()),
+        lambda: nas.with_kernel_choices(nn.Conv2d(2, 2, 1)),
+    ],
+)
+def test_mistaken_calls_are_refused(mistake):
+    with pytest.raises(nas.InputError):
+        mistake()
+
+
+def test_names_stay_text_in_diagrams_and_pages(tmp_path):
+    name = '<b>"\\N&amp;|{'
+    nas.run("quickstart", registered(around(nas.Choice(name, {"<i>": nn.Tanh()}))), out=tmp_path)
+    picture = ElementTree.parse(tmp_path / "cells/choices.svg")
+    assert [text.text for text in picture.iter("{http://www.w3.org/2000/svg}text")] == [name, "<i>"]
+    assert '<b>"' not in (tmp_path / "report.html").read_text()
+    assert nas.load_genotype(nas.load_genotype(tmp_path).text).choices == {name: "<i>"}
+
+
+def test_kernel_choices_keep_the_function_and_offer_each_kind():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(16, 32, 3, 2, 1), nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 5, padding="same", groups=32)),
+        nn.Conv2d(32, 8, 3),
+    )
+    nn.init.normal_(model[0].weight)
+    searchable, x = nas.with_kernel_choices(model, where=lambda name, layer: name != "3"), torch.randn(8, 16, 12, 12)
+    assert options_by_name(searchable) == {"0": ("square", "circular", "optimal"), "2": ("square", "circular")}
+    assert searchable(x).equal(model(x))
+    square, circular, optimal = searchable[0].options
+    assert circular.weight.equal(square.weight)
+    assert circular.weight is not square.weight
+    assert distance(circular(x), nas.convert_convolutions(model[0], "circular")(x)) == 0
+    assert optimal(x).std().item() == pytest.approx(square(x).std().item(), rel=0.25)
+    assert choices_in(model) == []
+
+
+def test_a_network_that_fixes_its_batch_size_is_told_how_to_export(tmp_path):
+    class Counting(nn.Module):
+        def forward(self, x):
+            return x.reshape(len(x), 4, -1, 1)
+
+    nas.train("quickstart", registered(around(Counting())), out=tmp_path)
+    with pytest.raises(nas.InputError, match=r"x.shape\[0\] for len"):
+        nas.export(tmp_path, "pt2")
