@@ -1,7 +1,11 @@
 """The manual's examples and links."""
 
+import json
+import math
 import re
+import sys
 
+import onnx
 import pytest
 from support import NAS, ROOT, TINY, run_process
 
@@ -40,3 +44,21 @@ def test_links_and_config_keys_exist(page):
 def test_every_paper_recipe_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in recipe_names() if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def test_the_example_with_choices_runs_as_its_commands_say(tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("own-network.md", "python")[2])
+    for command in blocks("own-network.md", "sh")[0].splitlines():
+        run_process(*NAS, *command.split()[1:], *TINY, cwd=tmp_path)
+    assert nas.load_genotype(tmp_path / "runs/mine").choices.keys() == {"first", "second", "activation"}
+
+
+@pytest.mark.slow
+def test_the_resnet_example_keeps_its_budget_and_exports(tmp_path):
+    script = blocks("own-network.md", "python")[1]
+    assert len(script.splitlines()) <= 20
+    brief = {"data.limit": 40, "search.epochs": 1, "train.epochs": 1}
+    run_process(sys.executable, "-c", script.replace("settings, out", f"settings | {brief}, out"), cwd=tmp_path)
+    weights = onnx.load(tmp_path / "resnet18.onnx").graph.initializer
+    assert 1e6 < sum(math.prod(weight.dims) for weight in weights) < 4.1e6
+    assert json.loads((tmp_path / "runs/resnet18_kernels/result.json").read_text())["parameters"] <= 4e6
