@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from collections import OrderedDict
 from xml.etree import ElementTree
 
 import pytest
@@ -210,3 +211,10 @@ def test_a_network_that_fixes_its_batch_size_is_told_how_to_export(tmp_path):
     nas.train("quickstart", registered(around(Counting())), out=tmp_path)
     with pytest.raises(nas.InputError, match=r"x.shape\[0\] for len"):
         nas.export(tmp_path, "pt2")
+
+
+def test_a_layer_called_auxiliary_is_counted():
+    def build(classes, channels):
+        return nn.Sequential(OrderedDict(flat=nn.Flatten(), auxiliary=nn.Linear(784, classes)))
+
+    assert nas.cost("quickstart", registered(build)) == {"parameters": 7850, "macs": 7840}

@@ -27,10 +27,18 @@ class Cost:
         return f"{self.parameters:,} parameters and {self.macs:,} MACs"
 
 
-def count_cost(model: nn.Module, input_shape: tuple[int, int, int], device: str = "meta") -> Cost:
-    """The cost of `model` in evaluation, on an image of (channels, height, width)."""
+def count_cost(
+    model: nn.Module,
+    input_shape: tuple[int, int, int],
+    device: str = "meta",
+    left_out: tuple[str, ...] = ("auxiliary.",),
+) -> Cost:
+    """The cost of `model` in evaluation, on an image of (channels, height, width).
+
+    `left_out` is how the names of parameters start that only training uses.
+    """
     named = model.named_parameters(remove_duplicate=False)
-    parameters = {parameter for name, parameter in named if not name.startswith("auxiliary.")}
+    parameters = {parameter for name, parameter in named if not name.startswith(left_out)}
 
     # Folded, or W·B would count as part of each image's work.
     folded = fold_convolutions(model).to(device, torch.float32).eval()

@@ -151,4 +151,5 @@ class ModuleSpace(Space):
         return decided(network, genotype.choices) if isinstance(genotype, ModuleGenotype) else network
 
     def _counted(self, network: nn.Module) -> Cost:
-        return count_cost(network, self.task.input_shape, "cpu")  # a user's code may read its tensors' values
+        # A user's code may read its tensors' values, and may give a layer any name.
+        return count_cost(network, self.task.input_shape, "cpu", left_out=())
