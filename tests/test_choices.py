@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 import user_networks
-from support import NAS, ROOT, TINY, distance, run_process
+from support import NAS, ROOT, TINY, distance, metrics, run_process
 from torch import nn
 
 import nas
@@ -218,3 +218,16 @@ def test_a_layer_called_auxiliary_is_counted():
         return nn.Sequential(OrderedDict(flat=nn.Flatten(), auxiliary=nn.Linear(784, classes)))
 
     assert nas.cost("quickstart", registered(build)) == {"parameters": 7850, "macs": 7840}
+
+
+def test_a_random_tensor_outside_the_checkpoint_is_the_same_when_loaded(tmp_path):
+    class Projection(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", 5 * torch.randn(4, 1, 1), persistent=False)
+
+        def forward(self, x):
+            return x * self.scale
+
+    nas.train("quickstart", registered(lambda *task: around(Projection())(*task)), out=tmp_path)
+    assert nas.evaluate(tmp_path)["loss"] == pytest.approx(metrics(tmp_path)[-1]["test_loss"], rel=1e-5)

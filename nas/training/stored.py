@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nas.common.files import PathLike
+from nas.common.generators import seeded
 from nas.common.tensor_files import read_tensors
 from nas.config import Config
 from nas.errors import InputError
@@ -16,6 +17,7 @@ from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import load_genotype
 from nas.store.checkpoints import WEIGHTS, is_finished, restore
 from nas.store.run_folder import RunFolder
+from nas.training.trainer import weights_seed
 
 log = logging.getLogger("nas")
 
@@ -29,7 +31,8 @@ def load_model(run: PathLike) -> nn.Module:
     config, genotype = trained_setup(folder)
     if not is_finished(folder.checkpoint("train")):
         log.warning(f"The training in {folder.path} has not finished; these are its latest weights.")
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    # Built as it was for training: a user's network may hold random tensors that are in no checkpoint.
+    with seeded(weights_seed(config.seed)), torch.device("cpu"):
         network = space_of(config).network(genotype)
         restore(network.state_dict(), _stored_weights(folder), folder.checkpoint("train"))
         return fold_convolutions(network.eval()).eval()

@@ -25,13 +25,17 @@ from nas.spaces.base import Space
 log = logging.getLogger("nas")
 
 
+def weights_seed(run_seed: int) -> int:
+    return derive_seed(derive_seed(run_seed, "train"), "weights")
+
+
 class Trainer:
     def __init__(
         self, space: Space, genotype: AnyGenotype | None, settings: TrainConfig, seed: int, compute: Compute
     ) -> None:
         self.settings, self.compute = settings, compute
         self.seed, self.device = derive_seed(seed, "train"), compute.device
-        seed_generators(derive_seed(self.seed, "weights"), self.device)
+        seed_generators(weights_seed(seed), self.device)
         network = space.network(genotype, auxiliary=settings.auxiliary_weight > 0)
         if settings.sync_bn and compute.ranks.size > 1:
             if self.device.type == "cuda":
