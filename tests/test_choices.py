@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 import user_networks
+from safetensors.torch import load_file
 from support import NAS, ROOT, TINY, distance, metrics, run_process
 from torch import nn
 
@@ -231,3 +232,12 @@ def test_a_random_tensor_outside_the_checkpoint_is_the_same_when_loaded(tmp_path
 
     nas.train("quickstart", registered(lambda *task: around(Projection())(*task)), out=tmp_path)
     assert nas.evaluate(tmp_path)["loss"] == pytest.approx(metrics(tmp_path)[-1]["test_loss"], rel=1e-5)
+
+
+def test_tied_weights_stay_tied_and_are_exported(tmp_path):
+    model = around(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3))(10, 1)
+    model[2].weight = model[1].weight
+    result = nas.run("quickstart", registered(lambda *task: nas.with_kernel_choices(model)), out=tmp_path)
+    assert list(nas.load_genotype(result["run"]).choices) == ["0"]
+    tensors = load_file(nas.export(tmp_path, "safetensors"))
+    assert tensors["1.weight"].equal(tensors["2.weight"])

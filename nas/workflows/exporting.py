@@ -105,7 +105,9 @@ def _as_onnx(network: nn.Module, example: Tensor, description: str) -> bytes:
 
 
 def _as_safetensors(network: nn.Module, example: Tensor, description: str) -> bytes:
-    return save({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, {"nas": description})
+    # Copies, since safetensors refuses tied weights.
+    tensors = {name: tensor.contiguous().clone() for name, tensor in network.state_dict().items()}
+    return save(tensors, {"nas": description})
 
 
 _WRITERS = {"onnx": _as_onnx, "pt2": _as_pt2, "safetensors": _as_safetensors}

@@ -1,5 +1,6 @@
 """The two papers' question, asked of any network: which layers should be circular, and which optimal separable?"""
 
+from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
 
@@ -17,10 +18,14 @@ def with_kernel_choices(
     """A copy of `model` in which each K×K convolution is a `Choice` of "square", "circular" and "optimal".
 
     A choice has its layer's name. The layers are those that `convert_convolutions` would take, outside any
-    `Choice` of your own; a grouped one has no optimal option. The first two options start with its weights.
+    `Choice` of your own and tied to no other layer. A grouped one has no optimal option.
+    The first two options start with its weights.
     """
     layers = convertible_layers(model, "circular", where)
     taken = {layer for choice in choices_in(model) for layer in choice.modules()}
+    # Separate choices would untie a weight or a bias that several layers share.
+    uses = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
+    taken |= {layer for layer in layers.values() if any(uses[weight] > 1 for weight in layer.parameters())}
     copies: Copies = {}
     for name, layer in layers.items():
         if layer not in taken:
@@ -28,7 +33,10 @@ def with_kernel_choices(
             options = {kind: _as_kind(name, layer, ConvFactory(kind, layout)) for kind in kinds}
             copies[id(layer)] = Choice(name or "conv", options)
     if not copies:
-        raise InputError("The model has no convolution with an odd square kernel of 3 or more to choose for.")
+        raise InputError(
+            "The model has no convolution to choose for. One must be a plain nn.Conv2d, not a subclass, with an odd "
+            "square kernel of 3 or more and a weight of its own."
+        )
     return deepcopy(model, copies)
 
 
