@@ -241,3 +241,12 @@ def test_tied_weights_stay_tied_and_are_exported(tmp_path):
     assert list(nas.load_genotype(result["run"]).choices) == ["0"]
     tensors = load_file(nas.export(tmp_path, "safetensors"))
     assert tensors["1.weight"].equal(tensors["2.weight"])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_network_with_weight_norm_is_searched(tmp_path):
+    def build(*task):
+        return nas.with_kernel_choices(around(nn.utils.weight_norm(nn.Conv2d(4, 4, 3)))(*task))
+
+    nas.run("quickstart", registered(build), out=tmp_path)
+    assert nas.evaluate(tmp_path)["loss"] == pytest.approx(metrics(tmp_path)[-1]["test_loss"], rel=1e-5)

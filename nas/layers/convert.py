@@ -42,6 +42,14 @@ def convert_convolutions(
     copies: Copies = {}
     for name, layer in convertible_layers(model, kind, where).items():
         copies[id(layer)] = converted(name, layer, factory, size or layer.kernel_size[0], copies)
+    return copy_of(model, copies)
+
+
+def copy_of(model: nn.Module, copies: Copies) -> nn.Module:
+    """`deepcopy` alone refuses the computed tensors that a module keeps, such as `weight_norm`'s weight."""
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        if isinstance(value, torch.Tensor) and not value.is_leaf:
+            copies.setdefault(id(value), value.detach().clone())
     return deepcopy(model, copies)
 
 
@@ -68,7 +76,7 @@ def fold_convolutions(model: nn.Module) -> nn.Module:
     for _, module in _named_modules(model):
         if isinstance(module, CircularConv2d) and type(module).forward is CircularConv2d.forward:
             copies[id(module)] = _folded(module, copies)
-    return deepcopy(model, copies)
+    return copy_of(model, copies)
 
 
 def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:

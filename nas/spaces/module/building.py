@@ -1,7 +1,6 @@
 """Calling a user's function for their network, and finding out how that behaves."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from nas.common.generators import seeded
 from nas.errors import InputError
+from nas.layers.convert import copy_of
 from nas.spaces.base import Task
 from nas.spaces.decisions import Options
 from nas.spaces.module.choice import choices_in, options_by_name
@@ -31,7 +31,7 @@ def build(builder: Builder, task: Task) -> nn.Module:
         network = builder(task.classes, task.channels)
         if not isinstance(network, nn.Module):
             raise InputError(f"A registered network's function must return a module, not {type(network).__name__}.")
-        network = deepcopy(network).cpu()
+        network = copy_of(network, {}).cpu()
         if any(map(nn.parameter.is_lazy, chain(network.parameters(), network.buffers()))):
             with torch.no_grad():
                 _through_every_option(network.eval(), torch.zeros(2, *task.input_shape))

@@ -1,12 +1,12 @@
 """`Choice`, and taking it out of a network again."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
 
 from nas.errors import InputError
+from nas.layers.convert import copy_of
 from nas.spaces.mixed_edges import added
 from nas.spaces.module.genotype import checked_name
 
@@ -91,9 +91,9 @@ def decided(network: nn.Module, choices: Mapping[str, str]) -> nn.Module:
         for inner in choices_in(option):
             if id(inner) not in copies:
                 decide(inner)
-        copies[id(choice)] = deepcopy(option, copies)
+        copies[id(choice)] = copy_of(option, copies)
 
     for choice in choices_in(network):
         if id(choice) not in copies:
             decide(choice)
-    return deepcopy(network, copies)
+    return copy_of(network, copies)

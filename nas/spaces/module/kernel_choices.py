@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
-from copy import deepcopy
 
 from torch import nn
 
 from nas.errors import InputError
 from nas.layers import ConvFactory, OptimalSeparableConv2d
-from nas.layers.convert import Copies, converted, convertible_layers
+from nas.layers.convert import Copies, converted, convertible_layers, copy_of
 from nas.spaces.module.choice import Choice, choices_in
 
 
@@ -37,7 +36,7 @@ def with_kernel_choices(
             "The model has no convolution to choose for. One must be a plain nn.Conv2d, not a subclass, with an odd "
             "square kernel of 3 or more and a weight of its own."
         )
-    return deepcopy(model, copies)
+    return copy_of(model, copies)
 
 
 def _as_kind(name: str, layer: nn.Conv2d, factory: ConvFactory) -> nn.Module:
