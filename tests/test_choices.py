@@ -250,3 +250,10 @@ def test_a_network_with_weight_norm_is_searched(tmp_path):
 
     nas.run("quickstart", registered(build), out=tmp_path)
     assert nas.evaluate(tmp_path)["loss"] == pytest.approx(metrics(tmp_path)[-1]["test_loss"], rel=1e-5)
+
+
+def test_an_infinite_mask_is_not_divergence(tmp_path):
+    layer = nn.Identity()
+    layer.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    nas.train("quickstart", registered(around(layer)), out=tmp_path)
+    assert nas.load_model(tmp_path)[1].mask.tolist() == [0, -torch.inf]

@@ -19,6 +19,8 @@ class Checkpointer:
         self.session, self.stage, self.steps_per_epoch, self.state = session, stage, steps_per_epoch, state
         self.path = session.folder.checkpoint(stage)
         self.saved_step = 0
+        # What starts infinite, such as an attention mask, says nothing of divergence.
+        self.masks = {name for name, tensor in state().items() if tensor.isinf().any()}
 
     def resume(self) -> Position:
         if not self.session.ranks.from_leader(self.path.exists):
@@ -41,7 +43,7 @@ class Checkpointer:
         if at.step == 0:
             return  # the stage has not begun, so its settings may still change
         state, skipped = self.state(), self.session.data.skipped
-        self.check_finite(at, state.values())
+        self.check_finite(at, (tensor for name, tensor in state.items() if name not in self.masks))
         skipped.update(*self.session.ranks.gather(skipped))
         if self.session.ranks.leads:
             try:
