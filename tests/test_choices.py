@@ -11,6 +11,7 @@ import user_networks
 from safetensors.torch import load_file
 from support import NAS, ROOT, TINY, distance, metrics, run_process
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import nas
 from nas.ops.plan import Mixing
@@ -257,3 +258,26 @@ def test_an_infinite_mask_is_not_divergence(tmp_path):
     layer.register_buffer("mask", torch.tensor([0, -torch.inf]))
     nas.train("quickstart", registered(around(layer)), out=tmp_path)
     assert nas.load_model(tmp_path)[1].mask.tolist() == [0, -torch.inf]
+
+
+class Reentrant(nn.Tanh):
+    def forward(self, x):
+        return checkpoint(torch.tanh, x, use_reentrant=True)
+
+
+class WithNotes(nn.Tanh):
+    def get_extra_state(self):
+        return {"note": 1}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize(("layer", "message"), [(Reentrant, "use_reentrant"), (WithNotes, "1._extra_state")])
+def test_a_network_that_cannot_be_trained_is_refused(layer, message, tmp_path):
+    with pytest.raises(nas.InputError, match=message):
+        nas.train("quickstart", registered(around(layer())), out=tmp_path)
+
+
+def test_a_choice_that_is_never_called_is_named(cli, tmp_path):
+    layer = nn.Identity()
+    layer.spare = nas.Choice("idle", {"a": nn.Tanh(), "b": nn.ReLU()})
+    assert "arbitrary: idle." in cli("search", "quickstart", *registered(around(layer)), "--out", tmp_path).err

@@ -22,6 +22,7 @@ Builder = Callable[[int, int], nn.Module]  # from the classes and the images' ch
 class Survey:
     options: dict[str, Options]
     has_nested_choices: bool
+    never_called: tuple[str, ...]  # choices
     takes_channels_last: bool  # `x.view(len(x), -1)` does not
 
 
@@ -48,10 +49,29 @@ def survey(name: str, builder: Builder, task: Task) -> Survey:
         options = options_by_name(network)
         if not any(weight.requires_grad for weight in network.parameters()):
             raise InputError(f"The network '{name}' has no weights to train.")
+        if odd := [key for key, value in network.state_dict().items() if not isinstance(value, Tensor)]:
+            raise InputError(f"Checkpoints hold only tensors, but {odd[0]} of '{name}' is none. Make it a buffer.")
+        called: set[str] = set()
+        for choice in choices_in(network):
+            choice.register_forward_pre_hook(lambda choice, inputs: called.add(choice.name))
         for is_training in (True, False):
             _check_logits(name, network.train(is_training), images, task)
         takes_channels_last = _takes_channels_last(network, images)
-    return Survey(options, any(len(choices_in(choice)) > 1 for choice in choices_in(network)), takes_channels_last)
+        _check_gradients(name, network.train(), images)
+    is_nested = any(len(choices_in(choice)) > 1 for choice in choices_in(network))
+    return Survey(options, is_nested, tuple(key for key in options if key not in called), takes_channels_last)
+
+
+@torch.enable_grad()
+def _check_gradients(name: str, network: nn.Module, images: Tensor) -> None:
+    """Taken as a training step takes them."""
+    logits = _through_every_option(network, images)
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    try:
+        if isinstance(logits, Tensor) and logits.requires_grad:
+            torch.autograd.grad(logits.sum(), weights, allow_unused=True)
+    except RuntimeError as error:
+        raise InputError(f"The network '{name}' fails in its backward pass: {error}") from error
 
 
 def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:

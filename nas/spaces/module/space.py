@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -145,6 +145,10 @@ class ModuleSpace(Space):
                 "options that share weights. Make them separate, or remove search.max_macs and search.max_parameters."
             )
         return table
+
+    def warnings_before_search(self, decisions: Decisions) -> Iterator[str]:
+        if names := self.survey.never_called:
+            yield f"A trial pass never called these choices, so their options will be arbitrary: {', '.join(names)}."
 
     def _built(self, genotype: AnyGenotype | None, task: Task) -> nn.Module:
         network = build(_BUILDERS[self.family], task)

@@ -20,4 +20,4 @@ class ChoiceSupernet(nn.Module):
         weights = {name: dict(zip(options, row, strict=False)) for (name, options), row in rows}
         for choice in self.choices:  # they stay set, for a network that recomputes in its backward pass
             choice.weights = weights[choice.name]
-        return self.network(images)
+        return self.network(images) + 0 * mixing[0].ops.sum()  # α has a gradient even if no choice is called
