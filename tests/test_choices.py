@@ -9,7 +9,7 @@ import pytest
 import torch
 import user_networks
 from safetensors.torch import load_file
-from support import NAS, ROOT, TINY, distance, metrics, run_process
+from support import NAS, ROOT, TINY, distance, metrics, resolved, run_process
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -17,6 +17,7 @@ import nas
 from nas.ops.plan import Mixing
 from nas.spaces.module.choice import choices_in, decided, options_by_name
 from nas.spaces.module.supernet import ChoiceSupernet
+from nas.workflows.doctoring import _jobs
 
 BRIEF = [*TINY, "search.epochs=1", "train.epochs=1"]
 
@@ -281,3 +282,10 @@ def test_a_choice_that_is_never_called_is_named(cli, tmp_path):
     layer = nn.Identity()
     layer.spare = nas.Choice("idle", {"a": nn.Tanh(), "b": nn.ReLU()})
     assert "arbitrary: idle." in cli("search", "quickstart", *registered(around(layer)), "--out", tmp_path).err
+
+
+def test_doctor_borrows_a_recipe_and_needs_a_plugin():
+    jobs = _jobs(resolved("darts_cifar10", "model.family=nb201", "search.space=nb201"))
+    assert [job.genotype.family for job in jobs[1:]] == ["nb201", "nb201"]
+    with pytest.raises(nas.InputError, match="only in a plugin"):
+        nas.doctor("quickstart", registered(user_networks.Small))

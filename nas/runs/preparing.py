@@ -64,15 +64,15 @@ def choose_genotype(space: Space, given: GenotypeSource | None, folder: RunFolde
     if given is not None:
         genotype = load_genotype(given)
     elif space.takes_genotypes and folder and folder.stages_begun():
-        genotype = folder.genotype() or _of_the_config(space)
+        genotype = folder.genotype() or configured_genotype(space)
     elif space.takes_genotypes:
-        genotype = _of_the_config(space)
+        genotype = configured_genotype(space)
     if space.is_settled:
         check_genotype(space, genotype)
     return genotype
 
 
-def _of_the_config(space: Space) -> AnyGenotype | None:
+def configured_genotype(space: Space) -> AnyGenotype | None:
     """A borrowed recipe may name a genotype of its own family."""
     genotype = load_genotype(space.model.genotype) if space.model.genotype else None
     if genotype and genotype.family != space.family:

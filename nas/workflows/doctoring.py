@@ -9,7 +9,7 @@ from nas.common.formats import DOCTOR
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, suggest
-from nas.runs.preparing import choose_genotype, prepare_config, search_problem, with_data_facts
+from nas.runs.preparing import configured_genotype, prepare_config, search_problem, with_data_facts
 from nas.runtime.cards import card_count, missing_code
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, describe_device, software_versions
@@ -18,7 +18,7 @@ from nas.selfcheck import Job
 from nas.selfcheck.building import build_kernels
 from nas.selfcheck.choosing import obstacles
 from nas.selfcheck.verdicts import Check, forget_failures
-from nas.spaces.families import space_of
+from nas.spaces.families import check_genotype, space_of
 
 _CARD_RECIPE, _CPU_RECIPE = "pc_darts_circle_cifar10", "quickstart"
 
@@ -42,8 +42,14 @@ def doctor(
 
 
 def _jobs(config: Config) -> list[Job]:
-    problem = search_problem(space := space_of(config))
-    genotype = choose_genotype(space, None) if config.model.genotype else space.with_every_op(problem.decisions)
+    space = space_of(config)
+    if not space.is_portable:
+        raise InputError(
+            f"The checks run in new processes, which find '{space.family}' only in a plugin. Move it to one."
+        )
+    decisions = search_problem(space).decisions
+    genotype = configured_genotype(space) or space.with_every_op(decisions)
+    check_genotype(space, genotype)
     return [Job("search", config), Job("train", config, genotype), Job("score", config, genotype)]
 
 
