@@ -189,3 +189,9 @@ def test_a_plugin_keeps_an_op_name_that_became_built_in(monkeypatch):
         monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
     nas.register_op("nor_conv_1x1")(lambda channels, stride, context: nn.MaxPool2d(1, stride))
     assert nas.cost("nb201_cifar10", genotype=CELL)["parameters"] == 73_306
+
+
+@pytest.mark.parametrize("wrapping", ["```json\n{}\n```\n", "// the best\n{}\n"])
+@pytest.mark.parametrize("written", ["02212220", '{"family": "mobile", "text": "02212220"}'])
+def test_fences_and_comments_are_passed_over(wrapping, written):
+    assert nas.load_genotype(wrapping.format(written)).text == "02212220"

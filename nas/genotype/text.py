@@ -26,7 +26,7 @@ from nas.genotype.several import chosen_name, entries
 
 log = logging.getLogger("nas")
 
-_FENCE_OR_COMMENT = re.compile(r"^[ \t]*+(//.*|```\w*)$", re.MULTILINE)  # Markdown's, and JSON editors'
+FENCE_OR_COMMENT = re.compile(r"^[ \t]*+(//.*|```\w*)$", re.MULTILINE)  # Markdown's, and JSON editors'
 _OUR_ONE_LINE_COPY = re.compile(r'"text": "Genotype\([^"\n]*+"')
 _QUOTED_FIRST_KEY = re.compile(r"""\s*+\{\s*+["']""")
 _YAML_CELLS = re.compile(r"^[ \t]*+(normal|reduce)_concat *+:", re.MULTILINE)
@@ -41,7 +41,7 @@ _SEVERAL = "This has several genotypes, and none can be chosen by name. Give jus
 
 def from_text(text: str, origin: str, name: str | None = None) -> Reading:
     """Try the forms that must parse as a whole first, since they may quote a genotype that is not theirs."""
-    text = _FENCE_OR_COMMENT.sub("", text)
+    text = FENCE_OR_COMMENT.sub("", text)
     if '"normal_concat"' in text:  # or damaged JSON would be read by its one-line copy, which lacks the edits
         text = _OUR_ONE_LINE_COPY.sub('"text": ""', text)
     printed = last_printed(text)

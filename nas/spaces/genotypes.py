@@ -17,7 +17,7 @@ from nas.genotype import AnyGenotype
 from nas.genotype.cells import Genotype, brief
 from nas.genotype.documents import Reading
 from nas.genotype.op_names import retranslated, translated
-from nas.genotype.text import from_document, from_text, refuse_name
+from nas.genotype.text import FENCE_OR_COMMENT, from_document, from_text, refuse_name
 from nas.spaces import modules_named
 
 log = logging.getLogger("nas")
@@ -78,6 +78,7 @@ def stored_genotype(data: Mapping[str, Any]) -> AnyGenotype:
 def _of_another_family(source: str | Mapping[str, Any], origin: str, name: str | None = None) -> AnyGenotype | None:
     """These have a one-line and a stored form. All else is left to the readers of DARTS's many forms."""
     kinds: list[type[AnyGenotype]] = [module.GENOTYPE for module in modules_named("genotype")]
+    source = FENCE_OR_COMMENT.sub("", source) if isinstance(source, str) else source
     try:
         if isinstance(source, str) and '"family"' not in source:
             readings = (kind.from_text(source.strip().strip("'\"")) for kind in kinds)
