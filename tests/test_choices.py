@@ -289,3 +289,24 @@ def test_doctor_borrows_a_recipe_and_needs_a_plugin():
     assert [job.genotype.family for job in jobs[1:]] == ["nb201", "nb201"]
     with pytest.raises(nas.InputError, match="only in a plugin"):
         nas.doctor("quickstart", registered(user_networks.Small))
+
+
+def test_a_choice_answers_for_its_layers_sizes_but_not_its_weights():
+    choice = nas.with_kernel_choices(nn.Conv2d(4, 6, 3, 2))
+    assert (choice.out_channels, choice.stride, hasattr(choice, "weight")) == (6, (2, 2), False)
+
+
+def test_a_budget_is_refused_where_middle_options_share_weights(tmp_path):
+    shared = nn.Conv2d(4, 4, 1)
+    choices = [nas.Choice(name, {"a": nn.Tanh(), "b": shared, "c": nn.ReLU()}) for name in "xy"]
+    with pytest.raises(nas.InputError, match="share weights"):
+        nas.search("quickstart", [*registered(around(*choices)), "search.max_parameters=1e6"], out=tmp_path)
+
+
+@pytest.mark.slow
+def test_doctor_checks_a_network_with_nothing_to_search():
+    checks = nas.doctor("resnet_cifar10", ["model.depth=8", "train.batch_size=4", "device=cpu"])["checks"]
+    assert [(check["stage"], check["backend"], check["problem"]) for check in checks] == [
+        ("train", "torch", None),
+        ("score", "torch", None),
+    ]

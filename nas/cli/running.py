@@ -76,7 +76,9 @@ def derive(
     epoch: Annotated[int | None, typer.Option(help="Use α as it was after this epoch, counted from 0.")] = None,
     perturb: Annotated[bool, typer.Option("--perturb", help="Derive from the supernet, by DARTS-PT.")] = False,
     tuning_epochs: Annotated[int, typer.Option(help="With --perturb: epochs between decisions.")] = 5,
-    max_skips: Annotated[int | None, typer.Option(help="The most skip connections in the normal cell.")] = None,
+    max_skips: Annotated[
+        int | None, typer.Option(help="The most skip connections; for DARTS, in the normal cell.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the genotype.")] = None,
 ) -> None:
     """Derive another genotype from a search, and print it."""

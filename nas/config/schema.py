@@ -121,7 +121,7 @@ class RuntimeConfig(Section):
     workers: Annotated[Whole, Field(le=1024)] | None = None
     """Loader processes for each rank, when images stream. Null shares the cores out, up to 12 each."""
     backend: Literal["auto", "torch", "cpp", "triton"] = "auto"
-    """What runs the fused engine's cells. `auto` is the fastest that agrees with the plain modules."""
+    """What runs the fused engine's cells and blocks. `auto` is the fastest that agrees with the plain modules."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is `bfloat16` on cards that have it, `float16` with loss scaling on older ones, else `float32`."""
     deterministic: bool = False

@@ -96,6 +96,7 @@ class Study:
 
     def _trial(self, role: str, config: Config, seed: int, genotype: AnyGenotype | None = None) -> Trial:
         folder = RunFolder(self.folder.path / "trials" / f"{role}-{seed}")
+        genotype = folder.genotype() or genotype if role == "random" else genotype  # as an earlier release drew it
         return Trial(folder, config.updated({"seed": seed}), "search" if role == "search" else "train", genotype)
 
     def _seeds(self, role: str, genotype: AnyGenotype | None) -> list[Trial]:

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +83,10 @@ def _of_another_family(source: str | Mapping[str, Any], origin: str, name: str |
             readings = (kind.from_text(source.strip().strip("'\"")) for kind in kinds)
         elif data := _stored_form(source):
             readings = (kind.from_stored(data) for kind in kinds)
+            if not any(kind.from_stored(data) for kind in kinds) and "text" in data:
+                known = [kind.family for kind in kinds if hasattr(kind, "family")]
+                advice = suggest(str(data["family"]), known)
+                raise InputError(f"The family {brief(data['family'])} has no genotype of 'text' alone. {advice}")
         else:
             return None
         if found := next(filter(None, readings), None):
@@ -95,8 +98,11 @@ def _of_another_family(source: str | Mapping[str, Any], origin: str, name: str |
 
 def _stored_form(source: str | Mapping[str, Any]) -> dict[str, Any] | None:
     data: Any = source
-    with suppress(ValueError, RecursionError):
+    try:
         data = json.loads(source) if isinstance(source, str) else source
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and not re.search("normal|Genotype", error.doc):
+            raise InputError(f"It is not valid JSON: {error.msg}, on line {error.lineno}.") from None
     if isinstance(data, Mapping) and "family" not in data:
         data = data.get("genotype")  # as an export holds it
     if not isinstance(data, Mapping) or "family" not in data or "normal" in data:

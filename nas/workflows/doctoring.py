@@ -47,6 +47,8 @@ def _jobs(config: Config) -> list[Job]:
         raise InputError(
             f"The checks run in new processes, which find '{space.family}' only in a plugin. Move it to one."
         )
+    if not space.has_decisions:
+        return [Job("train", config), Job("score", config)]
     decisions = search_problem(space).decisions
     genotype = configured_genotype(space) or space.with_every_op(decisions)
     check_genotype(space, genotype)
@@ -64,7 +66,7 @@ def _examine(jobs: list[Job]) -> dict[str, Any]:
     checks = [
         {"stage": job.stage, **asdict(Check(job, device, name, True, replay and job.stage != "score").fresh_verdict())}
         for job in jobs
-        for name in names
+        for name in (["torch"] if job.space.kernel_obstacle(frozenset(job.ops)) else names)
     ]
     return {
         "software": software_versions(device),
@@ -88,6 +90,8 @@ def _devices() -> list[dict[str, Any]]:
 def _compile(jobs: list[Job], card: str) -> dict[str, Any]:
     if card not in _CARDS:
         raise InputError(f"Unknown card '{card}' for --compile. {suggest(card, _CARDS)}")
+    if all(reasons := [job.space.kernel_obstacle(frozenset(job.ops)) for job in jobs]):
+        raise InputError(f"This config has no kernels to compile, since {reasons[0]}.")
     if triton_version() is None:
         raise InputError("--compile needs Triton, which comes with PyTorch's CUDA builds for Linux. Install one.")
     capability, precision = int(card.removeprefix("sm_")), jobs[0].config.runtime.precision

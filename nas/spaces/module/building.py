@@ -32,6 +32,8 @@ def build(builder: Builder, task: Task) -> nn.Module:
         network = builder(task.classes, task.channels)
         if not isinstance(network, nn.Module):
             raise InputError(f"A registered network's function must return a module, not {type(network).__name__}.")
+        if any(isinstance(module, torch.jit.ScriptModule) for module in network.modules()):
+            raise InputError("A registered network cannot hold TorchScript. Leave out torch.jit.script and trace.")
         network = copy_of(network, {}).cpu()
         if any(map(nn.parameter.is_lazy, chain(network.parameters(), network.buffers()))):
             with torch.no_grad():

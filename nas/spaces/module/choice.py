@@ -10,6 +10,8 @@ from nas.layers.convert import copy_of
 from nas.spaces.mixed_edges import added
 from nas.spaces.module.genotype import checked_name
 
+_SIZES = {"in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "in_features", "out_features"}
+
 
 class Choice(nn.Module):
     """A searchable place in a network: one of `options`, which all give a tensor of one shape.
@@ -32,6 +34,12 @@ class Choice(nn.Module):
         self.options = nn.ModuleList(options.values())  # a ModuleDict would refuse names such as 0.5 or "train"
         self.weights: dict[str, Tensor] | None = None  # a supernet sets them before each pass
         self._leave_inputs_alone: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        """A `forward` may ask the layer that a choice replaced for its sizes. Weights are each option's own."""
+        if name in _SIZES:
+            return getattr(self.options[0], name)
+        return super().__getattr__(name)
 
     def extra_repr(self) -> str:
         return f"{self.name!r}, {list(self.names)}"

@@ -136,10 +136,11 @@ class ModuleSpace(Space):
             )
 
         firsts = [Pick(0, row, 0) for row in range(len(decisions.options))]
-        lasts = [Pick(0, row, len(options) - 1) for row, options in enumerate(decisions.options)]
+        rows = list(enumerate(decisions.options))
+        columns = [[Pick(0, row, column % len(own)) for row, own in rows] for column in range(1, decisions.shape[2])]
         base = counted(firsts)
         table = CostTable.of(base, decisions, only_changing)
-        if self.survey.has_nested_choices or table.total(lasts) != counted(lasts):
+        if self.survey.has_nested_choices or any(table.total(picks) != counted(picks) for picks in columns):
             raise InputError(
                 f"A budget needs each choice's cost to stand alone, but '{self.family}' has choices inside others, or "
                 "options that share weights. Make them separate, or remove search.max_macs and search.max_parameters."
