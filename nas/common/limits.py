@@ -14,3 +14,4 @@ CLASSES = 1_000_000
 TABLE_BYTES = 512 * 2**20
 TABLE_COLUMNS = 20_000
 ARRAY_BYTES = 256 * 2**30  # of an array in an .npz, unpacked
+TRIALS = 100_000

@@ -23,7 +23,10 @@ RUN_HEADER = "# The settings of this run, as nas resolved them.\n"
 
 _KEYS = Config().flat().keys()
 _SECTIONS = {key.partition(".")[0] for key in _KEYS if "." in key}
-_TEXT_KEYS = {"data.root", "data.cache", "data.image_column", "data.label_column", "model.genotype", "train.init_from"}
+_TEXT_KEYS = {
+    *("data.root", "data.cache", "data.image_column", "data.label_column", "model.genotype", "train.init_from"),
+    *("search.table", "search.table_column", "study.table_column"),
+}
 
 
 def recipe_names() -> list[str]:

@@ -172,6 +172,24 @@ class StageConfig(Section):
 
 
 class SearchConfig(StageConfig):
+    strategy: str = "gradient"
+    """What proposes networks: `gradient`, `single_path`, `random`, `evolution`, `guided` or one of your own."""
+    trials: Annotated[Whole, Field(le=limits.TRIALS)] = 0
+    """Candidates that are briefly trained before one is chosen. 0 takes the strategy's first proposal."""
+    trial_epochs: Count | None = None
+    """Epochs of the longest trials. Null is a sixth of `train.epochs`, rounded up."""
+    halving: Count = 3
+    """One candidate in this many goes on to a trial that is this many times as long. 1 trains all alike."""
+    trial_minutes: Positive | None = None
+    """Propose no more candidates once the trials are expected to take this long."""
+    proxies: Annotated[tuple[str, ...], OneOrMore] | None = None
+    """Zero-cost scores that shortlist the candidates. Null is `nwot`, `synflow` and `jacov` for `guided`, else none."""
+    shortlist: Annotated[Count, Field(le=limits.TRIALS)] = 300
+    """Candidates that the proxies rank, or that a `single_path` supernet scores."""
+    table: str | None = None
+    """A CSV file with an `arch` column, in which trials and proxies are looked up."""
+    table_column: str | None = None
+    """Its column of the trials' scores."""
     space: str | tuple[str, ...] = "full"
     """The ops to choose among: one of the family's lists from `nas list spaces`, or a list of op names."""
     channels: Width = 16
@@ -188,6 +206,8 @@ class SearchConfig(StageConfig):
     """Weight each edge by a softmax of β over its node's edges."""
     target_channels: Width = 36
     """The retrained width, whose fan-ins the supernet's optimal separable ops take."""
+    pool_norm: bool = True
+    """Put BN after the pools of a `cells` supernet, as DARTS does. A retrained network has none."""
     warmup_epochs: Whole = 0
     """First epochs, in which α and β stay frozen."""
     order: Annotated[Count, Field(le=2)] = 1
@@ -199,9 +219,9 @@ class SearchConfig(StageConfig):
     arch_weight_decay: NonNegative = 1e-3
     """L2 decay on α and β."""
     weight_fraction: Share = 0.5
-    """The share of each class that trains the weights."""
+    """The share of each class that trains the weights, of the supernet and of each trial."""
     arch_fraction: Share = 0.5
-    """The share of each class that trains α and β."""
+    """The share of each class that trains α and β, and scores the trials."""
     recompute: bool = False
     """Recompute each cell's activations in the backward pass, to save memory."""
     methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -332,6 +352,12 @@ class TrainConfig(StageConfig):
 class StudyConfig(Section):
     searches: Count = 4
     """Searches, each with its own seed, and as many random cells."""
+    strategies: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Compare these strategies: whatever each search finds is retrained in full, and tested."""
+    random_search: bool = False
+    """Also run random search, for as long as each search took."""
+    table_column: str | None = None
+    """The column of `search.table` that judges what the searches find. No search sees it."""
     trial_epochs: Count | None = None
     """Epochs of each cell's brief retraining. Null is a sixth of `train.epochs`, rounded up."""
     validation_fraction: Share = 0.1
@@ -350,7 +376,7 @@ class Config(Section):
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` is CUDA where there is a card."""
     plugins: Annotated[tuple[str, ...], OneOrMore] = ()
-    """Modules or `.py` files to import, which register your own ops, methods and networks."""
+    """Modules or `.py` files to import, which register your own ops, methods, strategies, proxies and networks."""
     data: DataConfig = DataConfig()
     search: SearchConfig = SearchConfig()
     model: ModelConfig = ModelConfig()

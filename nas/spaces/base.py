@@ -1,6 +1,6 @@
 """What a space is: the object that answers every question about its family."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -111,6 +111,14 @@ class Space:
     def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
         """Refuses one of this family that cannot be built at these sizes."""
 
+    def is_connected(self, genotype: AnyGenotype) -> bool:
+        """Whether its output depends on its input."""
+        return True
+
+    def identity(self, genotype: AnyGenotype) -> Hashable:
+        """Equal for genotypes that are one network, written in two ways."""
+        return genotype.text
+
     # Networks
 
     def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
@@ -120,6 +128,11 @@ class Space:
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         """It takes images, a `Mixing` for each kind, and an engine. `extra_skip` adds a last candidate to each row."""
         raise NotImplementedError
+
+    def feature_blocks(self, network: nn.Module) -> list[nn.Module]:
+        """The stem, and then the parts of `network` whose outputs follow one another."""
+        runs = (part if isinstance(part, nn.Sequential | nn.ModuleList) else [part] for part in network.children())
+        return [block for run in runs for block in run if next(block.parameters(), None) is not None]
 
     @property
     def channels_last(self) -> bool:

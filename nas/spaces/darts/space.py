@@ -1,6 +1,6 @@
 """The DARTS family's space."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
 from itertools import cycle
 from typing import cast
@@ -65,6 +65,11 @@ class DartsSpace(Space):
     def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
         check_ops(sorted(genotype.ops), origin, self.model.channels)
 
+    def identity(self, genotype: AnyGenotype) -> Hashable:
+        """A node's two edges may come in either order."""
+        edges = (getattr(genotype, kind) for kind in KINDS)
+        return tuple(tuple(sorted(own[place : place + 2])) for own in edges for place in range(0, len(own), 2))
+
     def dimensions(self, section: ModelConfig | SearchConfig) -> Dimensions:
         sizes = section.channels, section.cells, section.stem
         return Dimensions(*sizes, self.task.classes, self.task.channels, self.model.circular_layout)
@@ -75,8 +80,12 @@ class DartsSpace(Space):
 
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         search = self.search
-        cells = CellSpace(decisions.ops, search.nodes, search.channel_divisor, search.target_channels, extra_skip)
-        return Supernet(self.dimensions(search), cells)
+        sizes = search.nodes, search.channel_divisor, search.target_channels
+        return Supernet(self.dimensions(search), CellSpace(decisions.ops, *sizes, extra_skip, search.pool_norm))
+
+    def feature_blocks(self, network: nn.Module) -> list[nn.Module]:
+        assert isinstance(network, DerivedNetwork)
+        return [network.stem.second, *network.cells]
 
     def kernel_obstacle(self, ops: frozenset[str]) -> None:
         return None  # they run each cell's inputs, if nothing else

@@ -23,6 +23,7 @@ class CellSpace:
     channel_divisor: int = 1
     target_channels: int = 36
     extra_skip: bool = False  # DARTS-: one more candidate, whose weight is not learnt
+    pool_norm: bool = True
 
     @property
     def candidates(self) -> tuple[str, ...]:
@@ -69,7 +70,8 @@ class Supernet(CellNetwork):
         self.cells = nn.ModuleList()
         for slot in slots(sizes, self.stem.channels, space.nodes, space.nodes):
             target = space.target_channels * slot.channels // sizes.channels
-            self.cells.append(SearchCell(slot, space, OpContext(True, sizes.circular_layout, target)))
+            context = OpContext(True, sizes.circular_layout, target, space.pool_norm)
+            self.cells.append(SearchCell(slot, space, context))
         self.classifier = nn.Linear(space.nodes * slot.channels, sizes.classes)
 
     def forward(self, images: Tensor, mixing: Sequence[Mixing], engine: Engine = plain_engine) -> Tensor:

@@ -1,6 +1,7 @@
 """The mobile family's space."""
 
-from functools import cache
+from collections.abc import Hashable
+from functools import cache, cached_property
 
 import torch
 from torch import nn
@@ -37,9 +38,13 @@ class MobileSpace(Space):
     model_keys = ("genotype", "stages", "stem_channels", "head_channels")
     search_keys = ("space",)
 
+    @cached_property
+    def places(self) -> list[Place]:
+        return list(places(self.model))
+
     @property
     def searched(self) -> list[Place]:
-        return [place for place in places(self.model) if not place.fixed]
+        return [place for place in self.places if not place.fixed]
 
     def check(self) -> None:
         super().check()
@@ -65,6 +70,13 @@ class MobileSpace(Space):
                 "Use the recipe that it was searched with, and check that no leading zero was lost."
             )
 
+    def identity(self, genotype: AnyGenotype) -> Hashable:
+        """A skip that keeps the shape is no block at all, wherever in its stage it stands."""
+        assert isinstance(genotype, MobileGenotype)
+        chosen = iter(genotype.blocks)
+        blocks = [(place.fixed or next(chosen), place) for place in self.places]
+        return tuple((name, *place[:3]) for name, place in blocks if name != SKIP or not place.keeps_shape)
+
     def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
         assert isinstance(genotype, MobileGenotype)
         return MobileNetwork(self.task, self.model, self.model.stem, [[name] for name in genotype.blocks])
@@ -73,13 +85,17 @@ class MobileSpace(Space):
         candidates = [(*options, *[SKIP] * extra_skip) for options in decisions.options]
         return MobileSupernet(self.task, self.model, self.search.stem, candidates)
 
+    def feature_blocks(self, network: nn.Module) -> list[nn.Module]:
+        assert isinstance(network, MobileNetwork)
+        return [network.stem, *(block for block in network.blocks if next(block.parameters(), None) is not None)]
+
     def kernel_obstacle(self, ops: frozenset[str]) -> str | None:
-        are_empty = ops == {SKIP} and all(place.keeps_shape and not place.fixed for place in places(self.model))
+        are_empty = ops == {SKIP} and all(place.keeps_shape and not place.fixed for place in self.places)
         return "every block is skipped" if are_empty else None
 
     def cost_table(self, decisions: Decisions) -> CostTable:
         stride, searched = stem_stride(self.model.stem), []
-        for place in places(self.model):
+        for place in self.places:
             if not place.fixed:
                 searched.append((place, *(-(-side // stride) for side in self.task.input_shape[1:])))
             stride *= place.stride

@@ -1,5 +1,6 @@
 """NAS-Bench-201's space."""
 
+from collections.abc import Hashable
 from functools import cache
 
 import torch
@@ -46,6 +47,21 @@ class Nb201Space(Space):
     def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
         check_ops(sorted(genotype.ops), origin, self.model.channels)
 
+    def is_connected(self, genotype: AnyGenotype) -> bool:
+        assert isinstance(genotype, Nb201Genotype)
+        return genotype.is_connected
+
+    def identity(self, genotype: AnyGenotype) -> Hashable:
+        """The output as a formula of the input, and how many ops that takes, which tells a shared op from two."""
+        assert isinstance(genotype, Nb201Genotype)
+        terms: list[list[str]] = [["x"], *([] for _ in range(1, NODES))]  # of each node's sum
+        ops_used: list[set[int]] = [set() for _ in range(NODES)]
+        for edge, (op, (source, target)) in enumerate(zip(genotype.edges, EDGES, strict=True)):
+            if op != NONE and terms[source]:
+                terms[target] += terms[source] if op == SKIP else [f"{op}({'+'.join(sorted(terms[source]))})"]
+                ops_used[target] |= ops_used[source] | ({edge} if op != SKIP else set())
+        return tuple(sorted(terms[-1])), len(ops_used[-1])
+
     def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
         assert isinstance(genotype, Nb201Genotype)
         model, ops, context = self.model, genotype.edges, OpContext(circular_layout=self.model.circular_layout)
@@ -62,6 +78,10 @@ class Nb201Space(Space):
             return MixedCell(candidates, search.channel_divisor, channels, context)
 
         return Nb201Supernet(self.task, search.channels, search.cells, search.stem, cell_at)
+
+    def feature_blocks(self, network: nn.Module) -> list[nn.Module]:
+        assert isinstance(network, Nb201Network)
+        return [network.stem, *network.body]
 
     def kernel_obstacle(self, ops: frozenset[str]) -> str | None:
         with torch.device("meta"):
