@@ -42,7 +42,7 @@ needs_interpreter = pytest.mark.skipif(
 # Shrinks a recipe until a run takes a second or so.
 TINY = (
     *("device=cpu", "data.limit=40", "search.nodes=2", "search.cells=3", "search.channels=4"),
-    *("search.epochs=2", "search.warmup_epochs=0", "search.batch_size=8"),
+    *("search.epochs=2", "search.warmup_epochs=0", "search.batch_size=8", "search.trials=0", "search.proxies=null"),
     *("model.cells=3", "model.channels=4", "train.epochs=2", "train.batch_size=8"),
 )
 

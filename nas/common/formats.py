@@ -69,10 +69,12 @@ DATA = Format()
 ENVIRONMENT = Format()
 STUDY = Format()
 DIVERGED = Format()
+LEDGER = Format()
 CHECKPOINT = Format()  # these two reach a migration as their header, with their `tensors` added
 LISTING = Format([_without_notes])
 
 # Written for others to read, and never read back.
+CANDIDATE = Format()  # one line
 EXPORT = Format()
 ROBUSTNESS = Format()
 BENCH = Format()

@@ -44,7 +44,7 @@ def refused_changes(stored: Config, requested: Config, stages_begun: Collection[
         fixed += ("model.head_channels",)
         if stored.search.max_macs or stored.search.max_parameters:
             fixed += ("model.channels", "model.cells", "model.stem")
-    if "train" in stages_begun:
+    if "train" in stages_begun or "trials" in stages_begun:
         fixed += ("model.", "train.")
     if "study" in stages_begun:
         fixed += ("search.", "model.", "train.", "study.")

@@ -13,6 +13,7 @@ from nas.common import limits
 from nas.common.files import read_text, shipped
 from nas.common.formats import CONFIG
 from nas.common.yaml_text import KeyPath, parse_yaml
+from nas.config.editions import EDITION, as_in_edition
 from nas.config.schema import FROM_DATA, Config, MobileStage
 from nas.errors import InputError, suggest
 
@@ -36,7 +37,12 @@ def recipe_names() -> list[str]:
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """Load a recipe's name, a YAML path or a mapping. Overrides are `key=value` texts, or a mapping."""
-    layers = _Layers()
+    return load_in_edition(source, overrides, EDITION)
+
+
+def load_in_edition(source: ConfigSource, overrides: Overrides, edition: int) -> Config:
+    """With the shipped recipes as they were then."""
+    layers = _Layers(edition)
     if isinstance(source, Config):
         layers.add(source.model_dump(), "the config")
     elif isinstance(source, Mapping):
@@ -89,7 +95,8 @@ def _parse_override(override: str) -> dict[str, Any]:
 class _Layers:
     """Values merged in order, remembering where each was last given."""
 
-    def __init__(self) -> None:
+    def __init__(self, edition: int) -> None:
+        self.edition = edition
         self.values: dict[str, Any] = {}
         self.places: dict[KeyPath, str] = {}
         self.chosen_for_data: set[KeyPath] = set()  # by an earlier run; other data needs other choices
@@ -97,7 +104,7 @@ class _Layers:
     def add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         if path.resolve() in children or len(children) > limits.NESTING:
             raise InputError(f"{path} extends itself, or has too many parents. Remove an 'extends'.")
-        text = read_text(path, limits.CONFIG_BYTES)
+        text = read_text(as_in_edition(path, self.edition), limits.CONFIG_BYTES)
         document = parse_yaml(text, str(path))
         if not isinstance(values := document.value, dict):
             raise InputError(f"{path} holds no settings. Write them as 'key: value', such as 'extends: quickstart'.")

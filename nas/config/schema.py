@@ -249,6 +249,11 @@ class SearchConfig(StageConfig):
             }
         return value
 
+    @property
+    def has_candidates(self) -> bool:
+        """False for a search that simply takes the genotype of α."""
+        return self.strategy != "gradient" or bool(self.trials or self.proxies)
+
     @model_validator(mode="after")
     def _possible(self) -> Self:
         if self.channels % self.channel_divisor:

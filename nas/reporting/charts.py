@@ -1,4 +1,4 @@
-"""The geometry of line charts, for inline SVG. A page has some thirty, which matplotlib would take seconds to draw."""
+"""The geometry of line and scatter charts, for inline SVG. A page has some thirty, which matplotlib would take seconds to draw."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,6 +26,13 @@ class Line(NamedTuple):
     thickness: float
 
 
+class Dot(NamedTuple):
+    name: str
+    colour: str
+    x: float
+    y: float
+
+
 class Chart(NamedTuple):
     title: str
     width: int
@@ -33,8 +40,9 @@ class Chart(NamedTuple):
     left: int
     right: int
     value_ticks: list[Tick]
-    epoch_ticks: list[Tick]
+    bottom_ticks: list[Tick]
     lines: list[Line]
+    dots: list[Dot]
     legend: Mapping[str, str]
 
 
@@ -45,32 +53,61 @@ def colours_of(names: Iterable[str]) -> dict[str, str]:
 def line_chart(
     title: str, series: Series, shared_colours: Mapping[str, str] | None = None, span: tuple[float, float] | None = None
 ) -> Chart | None:
-    """Values against epochs. Charts that share their colours are small, and may share the `span` of their values."""
+    """Values against a count from 0. Charts that share their colours are small, and may share their `span`."""
     lines = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items() if points}
     if not any(lines.values()):
         return None
-    width, height = (250, 130) if shared_colours else (340, 200)
-    epochs, values = zip(*(point for points in lines.values() for point in points), strict=True)
-    last_epoch, ticks = max(*epochs, 1), _ticks(*(span or (min(values), max(values))))
-    colours = shared_colours or colours_of(lines)
+    counts, values = zip(*(point for points in lines.values() for point in points), strict=True)
+    last = max(*counts, 1)
+    across = _Axis(0, last, [tick for tick in _ticks(0, last) if tick <= last and tick % 1 == 0])
+    return _chart(title, lines, {}, across, _Axis.around(span or values), shared_colours)
 
-    def x(epoch: float) -> float:
-        return round(_LEFT + (width - _LEFT - _RIGHT) * epoch / last_epoch, 1)
+
+def scatter_chart(title: str, dots: Series, lines: Series) -> Chart | None:
+    if not (points := [point for points in dots.values() for point in points]):
+        return None
+    across, up = map(_Axis.around, zip(*points, strict=True))
+    return _chart(title, lines, {name: own for name, own in dots.items() if own}, across, up)
+
+
+class _Axis(NamedTuple):
+    low: float
+    high: float
+    ticks: list[float]
+
+    @classmethod
+    def around(cls, values: Sequence[float]) -> "_Axis":
+        ticks = _ticks(min(values), max(values))
+        return cls(ticks[0], ticks[-1], ticks)
+
+    def share(self, value: float) -> float:
+        return (value - self.low) / (self.high - self.low)
+
+
+def _chart(
+    title: str, lines: Series, dots: Series, across: _Axis, up: _Axis, shared_colours: Mapping[str, str] | None = None
+) -> Chart:
+    width, height = (250, 130) if shared_colours else (340, 200)
+    colours = shared_colours or colours_of([*dots, *lines])
+
+    def x(value: float) -> float:
+        return round(_LEFT + (width - _LEFT - _RIGHT) * across.share(value), 1)
 
     def y(value: float) -> float:
-        return round(_TOP + (height - _TOP - _BOTTOM) * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
+        return round(_TOP + (height - _TOP - _BOTTOM) * (1 - up.share(value)), 1)
 
-    def line(name: str, points: list[tuple[float, float]]) -> Line:
+    def line(name: str, points: Sequence[tuple[float, float]]) -> Line:
         # A repeated first point makes a lone value show as a dot.
-        path = " ".join(f"{x(epoch)},{y(value)}" for epoch, value in [*points[:1], *points])
+        path = " ".join(f"{x(place)},{y(value)}" for place, value in [*points[:1], *points])
         return Line(name, colours[name], path, 5 if len(points) == 1 else 1.8)
 
     return Chart(
         *(title, width, height, _LEFT, width - _RIGHT),
-        value_ticks=[Tick(y(tick), f"{tick:.5g}") for tick in ticks],
-        epoch_ticks=[Tick(x(at), f"{at:g}") for at in _ticks(0, last_epoch) if at <= last_epoch and at % 1 == 0],
+        value_ticks=[Tick(y(tick), f"{tick:.5g}") for tick in up.ticks],
+        bottom_ticks=[Tick(x(tick), f"{tick:g}") for tick in across.ticks],
         lines=[line(name, points) for name, points in lines.items()],
-        legend=colours if len(lines) > 1 and not shared_colours else {},
+        dots=[Dot(name, colours[name], x(place), y(value)) for name, own in dots.items() for place, value in own],
+        legend=colours if len(colours) > 1 and not shared_colours else {},
     )
 
 

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nas.common.files import write_atomically
 from nas.config import STAGES
-from nas.reporting import sections
+from nas.reporting import candidates, sections
 from nas.reporting.charts import line_chart
 from nas.reporting.flattery import flattery_warning
 from nas.reporting.tables import Table
@@ -32,6 +32,7 @@ def write_report(folder: RunFolder, path: Path) -> None:
         headline=sections.headline(result),
         warning=flattery_warning(result),
         study=sections.study(folder.read("study.json")),
+        trials=candidates.trials(folder),
         cells=sections.cells(folder.genotype(), genotypes),
         training=sections.training_charts(folder.metrics("train")),
         search=sections.search_charts(folder.metrics("search"), genotypes),
@@ -80,6 +81,9 @@ def _status(folder: RunFolder) -> str:
         if lines := folder.metrics(stage):
             stopped = ", stopped early" if lines[-1].get("stopped") else ""
             parts.append(f"{stage}: {len(lines)} of {config.settings_of(stage).epochs} epochs{stopped}")
+        if stage == "search" and (ledger := folder.ledger()).has_begun:
+            scored = sum(bool(candidate.outcomes) for candidate in ledger.candidates)
+            parts.append(f"{config.search.strategy}: {scored} candidate(s) tried{', so far' * (not ledger.finished)}")
     return "; ".join(parts) or (
         "imported" if "imported_from" in folder.read("result.json") else "no epoch has ended yet"
     )

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from nas.errors import DrawingFailed
 from nas.genotype import AnyGenotype
+from nas.reporting.candidates import progress_chart
 from nas.reporting.charts import Chart, Series, colours_of, line_chart
 from nas.reporting.diagram import draw_cell
 from nas.reporting.tables import Table, study_table
@@ -16,6 +17,7 @@ from nas.store.run_folder import RunFolder
 
 Record = dict[str, Any]
 
+_TRIAL_KEYS = ("top1", "parameters", "macs")
 _FIGURES = {
     "top1": ("test top-1", "{:.2f}%"),
     "top5": ("test top-5", "{:.2f}%"),
@@ -60,12 +62,14 @@ def study(record: Record) -> Record | None:
     if not record.get("groups"):
         return None
     rows = [
-        (group["name"], trial["run"], trial["seed"], group["split"], trial["top1"], trial["parameters"], trial["macs"])
+        (group["name"], trial.get("run") or trial["text"], trial["seed"], group["split"], *map(trial.get, _TRIAL_KEYS))
         for group in record["groups"]
         for trial in group["trials"]
     ]
     trials = Table(("cells", "run", "seed", "scored on", "top-1 (%)", "parameters", "MACs"), rows)
-    return {"groups": study_table(record), "verdicts": record["verdicts"], "trials": trials}
+    curves = {group["name"]: group.get("curve", []) for group in record["groups"]}
+    progress = progress_chart(curves, in_seconds=record["groups"][0]["epochs"] is not None)
+    return {"groups": study_table(record), "verdicts": record["verdicts"], "trials": trials, "progress": progress}
 
 
 def cells(final: AnyGenotype | None, by_epoch: list[AnyGenotype]) -> Cells:

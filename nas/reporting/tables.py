@@ -58,7 +58,10 @@ def study_table(study: Result) -> Table:
         (g["name"], len(g["trials"]), g["epochs"], g["split"], spread(g["mean"], g["std"]), g["parameters"], g["macs"])
         for g in study["groups"]
     ]
-    return Table(header, rows)
+    seconds = [group.get("search_seconds") for group in study["groups"]]
+    if not any(seconds):
+        return Table(header, rows)
+    return Table((*header, "search (s)"), [(*row, own) for row, own in zip(rows, seconds, strict=True)])
 
 
 def evaluation_table(result: Result) -> Table:

@@ -1,10 +1,10 @@
 """Running a search, a training or both, in this process or on its ranks."""
 
-import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from nas.common.files import PathLike
@@ -17,20 +17,23 @@ from nas.reporting.flattery import flattery_warning
 from nas.reporting.page import write_report
 from nas.runs import preparing
 from nas.runs.children import local_ranks, run_on_ranks
+from nas.runs.searching import checked_pool, finish, search_with_images
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import choose_device
 from nas.runtime.logbook import Logbook
 from nas.runtime.loop import run_stage
 from nas.runtime.precision import choose_precision, precision_name
+from nas.runtime.ranks import launched_ranks
 from nas.runtime.session import Session, open_session
-from nas.searching.oneshot.stage import SearchStage
 from nas.searching.problem import Problem
+from nas.searching.trials.lookups import Lookups
+from nas.searching.trials.search import Search
 from nas.selfcheck import Chooser, Job
 from nas.selfcheck.choosing import check_named_backend
 from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource, load_genotype
-from nas.store.checkpoints import is_finished, read_position
+from nas.store.checkpoints import is_finished, read_position, stage_is_finished
 from nas.store.run_folder import RunFolder
 from nas.training.stage import TrainStage
 
@@ -48,8 +51,8 @@ def execute(
     datasets: Datasets | None,
     given: GenotypeSource | None = None,
 ) -> dict[str, Any]:
-    config = preparing.prepare_config(source, overrides, searching="search" in stages)
     folder = RunFolder.named(out, preparing.recipe_name(source))
+    config = preparing.prepare_config(source, overrides, "search" in stages, folder)
     if datasets is not None:
         config = preparing.for_datasets(config, datasets)
     genotype = None
@@ -62,6 +65,9 @@ def execute(
             Problem(space)  # refuses unknown ops and methods before the data is opened
         if "train" in stages and config.train.init_from:
             raise InputError("train.init_from needs its own run's genotype, not a searched one. Use `nas train`.")
+        lookups = Lookups(config.search)
+        for warning in lookups.warnings():
+            log.warning(warning)
     else:
         config = preparing.with_source_model(config, folder, given)
         genotype = preparing.choose_genotype(space_of(config), given, folder)
@@ -72,17 +78,19 @@ def execute(
         space = space_of(resolved)
         preparing.check_folder(folder, searches(space), genotype)
         if searches(space):
-            Problem(space).check_limits()
+            checked_pool(space, lookups)
         else:
             check_genotype(space, genotype)
             space.cost(genotype)  # building it refuses an impossible depth or width
 
+    if stages == ("search",) and not lookups.need_images and datasets is None and launched_ranks() == 1:
+        return _search_without_images(config, folder, check, lookups)
     if (ranks := local_ranks(config.runtime, config.device)) > 1:
         if datasets is not None or not space_of(config).is_portable:
             what = "Datasets" if datasets is not None else "a network that is in no plugin"
             raise InputError(f"runtime.ranks cannot pass {what} to new processes. Start your script with torchrun.")
         signal = run_on_ranks(_COMMANDS[stages], config, genotype, folder, ranks)
-        if signal or not is_finished(folder.checkpoint(stages[-1])):
+        if signal or not stage_is_finished(folder, stages[-1]):
             raise Paused("All ranks have stopped.", signal)
         return folder.read("result.json") | {"run": str(folder.path)}
 
@@ -94,7 +102,20 @@ def execute(
             genotype = _search(session, chooser)
         if "train" in stages:
             _train(session, chooser, genotype)
-        return session.ranks.from_leader(lambda: _conclude(session, genotype))
+        return session.ranks.from_leader(lambda: _conclude(session.folder, session.space, genotype))
+
+
+def _search_without_images(
+    config: Config, folder: RunFolder, check: Callable[[Config, RunFolder], None], lookups: Lookups
+) -> dict[str, Any]:
+    with preparing.without_images(config, folder, check) as config:
+        space = space_of(config)
+        if not folder.ledger().finished:
+            search = Search(checked_pool(space, lookups), lookups, config.seed, folder.ledger())
+            finish(search, search.run(), folder)
+        genotype = load_genotype(folder.genotype_file)
+        try_to_render_cells(genotype, folder.path / "cells")
+        return _conclude(folder, space, genotype)
 
 
 @contextmanager
@@ -111,11 +132,8 @@ def _divergence_marked(session: Session) -> Iterator[None]:
 
 
 def _search(session: Session, chooser: Chooser) -> AnyGenotype:
-    if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("search"))):
-        session.data.hold_in_memory(["train"])  # first, so that the check meets the memory that is really left
-        compute = _choose(session, chooser, Job("search", session.config, ranks=session.ranks.size))
-        run_stage(SearchStage(session, compute), session)
-        gc.collect()  # the supernet and its graphs lie in reference cycles
+    if not session.ranks.from_leader(lambda: stage_is_finished(session.folder, "search")):
+        search_with_images(session, partial(_choose, session, chooser, "search"))
     genotype = session.ranks.from_leader(lambda: load_genotype(session.folder.genotype_file))
     if session.ranks.leads:
         log.info(f"Retrained as `model` describes it, this {session.space.noun} has {session.space.cost(genotype)}.")
@@ -129,14 +147,14 @@ def _train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> 
         _draw(session, genotype)
     if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("train"))):
         session.data.hold_in_memory(list(session.data.splits))
-        compute = _choose(session, chooser, Job("train", session.config, genotype, session.ranks.size))
+        compute = _choose(session, chooser, "train", Job("train", session.config, genotype, session.ranks.size))
         run_stage(TrainStage(session, genotype, compute), session)
 
 
-def _choose(session: Session, chooser: Chooser, job: Job) -> Compute:
+def _choose(session: Session, chooser: Chooser, stage: Stage, job: Job) -> Compute:
     compute = chooser.compute(job)
     if session.ranks.leads:
-        how: dict[str, Any] = {"backend": compute.backend, f"{job.stage}_backend": compute.backend}
+        how: dict[str, Any] = {"backend": compute.backend, f"{stage}_backend": compute.backend}
         how |= {"precision": precision_name(compute.precision), "cuda_graphs": compute.replayer is not None}
         session.folder.write("environment.json", session.folder.read("environment.json") | how)
     return compute
@@ -152,9 +170,8 @@ def _draw(session: Session, genotype: AnyGenotype) -> None:
     logbook.close()
 
 
-def _conclude(session: Session, genotype: AnyGenotype | None) -> dict[str, Any]:
+def _conclude(folder: RunFolder, space: Space, genotype: AnyGenotype | None) -> dict[str, Any]:
     """Everything here follows from the checkpoints, so a run killed after its last one loses nothing."""
-    folder = session.folder
     result: dict[str, Any] = {}
     timing: dict[str, float] = {}
     skipped: set[str] = set()
@@ -167,7 +184,9 @@ def _conclude(session: Session, genotype: AnyGenotype | None) -> dict[str, Any]:
             last = at.history[-1]
             result |= {key: last[f"test_{key}"] for key in _TEST_SCORES if f"test_{key}" in last}
             result |= {"val_top1": last["val_top1"]} if "val_top1" in last else {}
-    result |= asdict(session.space.cost(genotype)) | timing | {"skipped_images": len(skipped)}
+    if (ledger := folder.ledger()).finished:
+        timing = {"search_seconds": round(timing.pop("search_seconds", 0) + ledger.seconds, 2)} | timing
+    result |= asdict(space.cost(genotype)) | timing | {"skipped_images": len(skipped)}
     if warning := flattery_warning(result):
         log.warning(warning)
     if skipped:

@@ -2,36 +2,60 @@
 
 import logging
 import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
 from nas.common.plugins import load_plugins
 from nas.config import Config, ConfigSource, Overrides, load_config
+from nas.config.editions import EDITION
+from nas.config.loading import load_in_edition
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets, given_splits
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
+from nas.runtime.ranks import Ranks
+from nas.runtime.session import continued, record_settings
 from nas.searching.problem import Problem
 from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource, load_genotype
-from nas.store.checkpoints import is_finished
+from nas.store.checkpoints import stage_is_finished
 from nas.store.run_folder import RunFolder
 from nas.training.stored import trained_setup
 
 log = logging.getLogger("nas")
 
 
-def prepare_config(source: ConfigSource, overrides: Overrides, searching: bool = False) -> Config:
-    config = load_config(source, overrides)
+def prepare_config(
+    source: ConfigSource, overrides: Overrides, searching: bool = False, folder: RunFolder | None = None
+) -> Config:
+    config = load_config(source, overrides) if folder is None else _as_begun(source, overrides, folder)
+    if table := config.search.table:
+        config = config.updated({"search.table": os.path.abspath(os.path.expanduser(table))})
     load_plugins(config.plugins)
     space = space_of(config)
     space.check()
     if ignored := space.ignored_keys(searching):
         kernel = "" if space.takes_genotypes else f" with model.kernel={config.model.kernel}"
         log.warning(f"{', '.join(ignored)}: ignored by model.family={space.family}{kernel}.")
+    return config
+
+
+def _as_begun(source: ConfigSource, overrides: Overrides, folder: RunFolder) -> Config:
+    """With the recipes that the run began with, so that only the user's own changes count as changes."""
+    overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
+    config = load_in_edition(source, overrides, edition := folder.recipe_edition())
+    with suppress(InputError):  # today's recipe need not suit these overrides
+        latest = load_config(source, overrides).flat() if edition < EDITION else {}
+        if changed := [key for key, value in config.flat().items() if latest.get(key, value) != value]:
+            log.warning(
+                f"The recipe has changed since {folder.path} began. The run's stored settings stand: "
+                f"{', '.join(changed)}."
+            )
     return config
 
 
@@ -46,6 +70,16 @@ def with_data_facts(config: Config) -> Config:
     if data.name in NAMED_SETS or (data.image_size and data.channels and data.classes):
         return with_facts(config, NAMED_SETS.get(data.name, {}))
     return open_data(config, torch.device("cpu"))[0]
+
+
+@contextmanager
+def without_images(config: Config, folder: RunFolder, check: Callable[[Config, RunFolder], None]) -> Iterator[Config]:
+    """As `open_session`, for work that only looks scores up."""
+    with folder.claimed():
+        config = with_data_facts(continued(config, folder))
+        check(config, folder)
+        record_settings(folder, config, torch.device("cpu"), Ranks())
+        yield config
 
 
 def recipe_name(source: ConfigSource) -> str:
@@ -109,7 +143,7 @@ def check_folder(folder: RunFolder, searching: bool, genotype: AnyGenotype | Non
         raise InputError(f"{folder.path} holds a training whose genotype a search would replace. {elsewhere}")
     if searching or not begun:
         return
-    if "search" in begun and not is_finished(folder.checkpoint("search")):
+    if "search" in begun and not stage_is_finished(folder, "search"):
         raise InputError(
             f"The search in {folder.path} has not finished. Continue it, or retrain its latest cell with "
             f"--genotype {folder.path} and another --out."

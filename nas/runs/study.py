@@ -1,121 +1,190 @@
-"""A study's rounds of trials, and its verdicts."""
+"""A study's rounds of runs."""
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
+from random import Random
 from statistics import fmean
 from typing import Any
 
-from nas.common.significance import mean_and_deviation, welch_p_value
-from nas.config import Config
+from nas.common import limits
+from nas.common.seeds import derive_seed
+from nas.config import Config, Stage
 from nas.data.readers.python import Datasets
 from nas.genotype import AnyGenotype
 from nas.reporting.diagram import try_to_render_cells
 from nas.reporting.page import write_report
-from nas.runs.trials import Trial, TrialRunner
-from nas.searching.problem import Problem
+from nas.runs.groups import Group, group_of, mean_curve, verdict
+from nas.runs.searching import checked_pool
+from nas.runs.table_study import TableJudge, searched_in_memory
+from nas.runs.trial_runs import TrialRun, TrialRunner
+from nas.searching.trials.lookups import Lookups
+from nas.searching.trials.pool import Pool
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import load_genotype
 from nas.store.run_folder import RunFolder
 
-Group = dict[str, Any]
-
-_SIGNIFICANCE = 0.05
+_RANDOM_SEARCH = {"search.strategy": "random", "search.proxies": None}
 
 
-def verdict(first: Group, second: Group) -> str:
-    if lost := [group["name"] for group in (first, second) if not group["trials"]]:
-        return f"{first['name']} against {second['name']}: every trial of {' and of '.join(lost)} diverged."
-    scores = [[trial["top1"] for trial in group["trials"]] for group in (first, second)]
-    gap, p = first["mean"] - second["mean"], welch_p_value(*scores)
-    difference = f"{first['name']} against {second['name']}: {gap:+.2f} points"
-    if p is None:
-        return f"{difference}. The runs are too few, or too alike, to tell whether that is noise."
-    judgement = "exceeds the noise" if p < _SIGNIFICANCE else "does not exceed the noise"
-    return f"{difference}, which {judgement} (Welch's t-test, p = {p:.2g})."
+def strategy_configs(config: Config) -> dict[str, Config]:
+    """Those that the study compares. Without any, it retrains the best cell that its searches find."""
+    names = config.study.strategies or ((config.search.strategy,) if config.search.table else ())
+    if config.search.table and config.study.random_search:  # a look-up takes no time, so it gets as many trials
+        names = (*names, "random")
+    return {name: config.updated({"search.strategy": name}) for name in names}
 
 
 class Study:
     def __init__(self, config: Config, folder: RunFolder, compared: list, datasets: Datasets | None) -> None:
         self.config, self.folder = config, folder
         self.runner = TrialRunner(folder, config, datasets)
+        self.seeds = range(config.seed, config.seed + config.study.searches)
         self.record: dict[str, Any] = {"groups": [], "verdicts": [], "finished": False, "compared": compared}
 
     def search_and_choose(self) -> None:
         config, settings = self.config, self.config.study
-        seeds = range(config.seed, config.seed + settings.searches)
         # The searches do not see the images that will judge their cells.
         held_out = config.updated(
             {"data.validation_fraction": config.data.validation_fraction or settings.validation_fraction}
         )
-        searches = [self._trial("search", held_out, seed) for seed in seeds]
         self._save()
-        self._run(searches)
-        searches = [trial for trial in searches if not trial.diverged]
+        searches = self._searches("search", held_out)
+        rivals = self._random_searches(held_out, searches) if settings.random_search else []
 
         epochs = min(settings.trial_epochs or math.ceil(config.train.epochs / 6), config.train.epochs)
         # The ramp keeps its length: scaled down it would vanish, and a trial would judge who survives the full rate.
         brief = held_out.updated({"train.epochs": epochs, "train.test_every": None})
-        searched = [
-            self._trial("searched", brief, s.config.seed, load_genotype(s.folder.genotype_file)) for s in searches
-        ]
-        problem = Problem(space_of(config))
-        random = [self._trial("random", brief, seed, problem.random_genotype(seed)) for seed in seeds]
-        self._run(searched + random)
-        groups = [self._group("searched", searched, "validation"), self._group("random", random, "validation")]
-        scored = [trial for trial in searched + random if not trial.diverged]
-        winner = max(scored, key=lambda trial: trial.folder.read("result.json")["val_top1"])
-        search_seconds = round(sum(trial.folder.read("result.json")["search_seconds"] for trial in searches), 2)
+        runs = {"searched": self._retrainings("searched", brief, searches), "random": self._random_cells(brief)}
+        runs |= {"random search": self._retrainings("random-searched", brief, rivals)} if rivals else {}
+        self._run(everyone := [run for group in runs.values() for run in group])
+        efforts = {"searched": _effort(searches), "random search": _effort(rivals)}
+        groups = [self._group(name, group, "validation") | efforts.get(name, {}) for name, group in runs.items()]
+        winner = max((run for run in everyone if not run.diverged), key=lambda run: run.result["val_top1"])
         choice = f"The winner on the held-out images is {winner.folder.path.name}."
-        self.record |= {"groups": groups, "verdicts": [verdict(*groups), choice], "winner": winner.folder.path.name}
+        verdicts = [*(verdict(groups[0], other) for other in groups[1:]), choice]
+        self.record |= {"groups": groups, "verdicts": verdicts, "winner": winner.folder.path.name}
         assert winner.genotype is not None
         winner.genotype.save(self.folder.genotype_file, chosen_from=winner.folder.path.name)
         try_to_render_cells(winner.genotype, self.folder.path / "cells")
         self._save()
 
-        finals = self._seeds("winner", winner.genotype)
+        finals = self._with_each_seed("winner", winner.genotype)
         self._run(finals)
         final = self._group("winner", finals, "test")
-        self.record |= {"groups": [*groups, final], "search_seconds": search_seconds}
+        self.record |= {"groups": [*groups, final]}
         self._finish(final)
 
+    def compare_strategies(self) -> None:
+        """Nothing is chosen, so all that is found may be tested."""
+        config, configs = self.config, strategy_configs(self.config)
+        self._save()
+        if config.search.table:
+            groups = self._judged_by_table(configs)
+        else:
+            searches = {
+                name: self._searches(f"search{number}", own) for number, (name, own) in enumerate(configs.items(), 1)
+            }
+            if config.study.random_search:
+                searches["random, same time"] = self._random_searches(config, next(iter(searches.values())))
+            runs = {
+                name: self._retrainings(f"found{number}", config, own)
+                for number, (name, own) in enumerate(searches.items(), 1)
+            }
+            runs["no search"] = self._random_cells(config)
+            self._run([run for group in runs.values() for run in group])
+            groups = [self._group(name, own, "test") | _effort(searches.get(name, [])) for name, own in runs.items()]
+        self._conclude(groups, None)
+
     def compare(self, genotypes: Sequence[tuple[str, AnyGenotype | None]]) -> None:
-        trials = [
-            self._seeds(f"genotype{number}" if genotype else "seed", genotype)
+        runs = [
+            self._with_each_seed(f"genotype{number}" if genotype else "seed", genotype)
             for number, (_, genotype) in enumerate(genotypes, 1)
         ]
         self._save()
-        self._run([trial for group in trials for trial in group])
-        groups = [self._group(name, group, "test") for (name, _), group in zip(genotypes, trials, strict=True)]
-        self.record |= {"groups": groups, "verdicts": [verdict(groups[0], other) for other in groups[1:]]}
-        self._finish(groups[0] if len(groups) == 1 else None)
+        self._run([run for group in runs for run in group])
+        groups = [self._group(name, group, "test") for (name, _), group in zip(genotypes, runs, strict=True)]
+        self._conclude(groups, groups[0] if len(groups) == 1 else None)
 
-    def _run(self, trials: list[Trial]) -> None:
-        self.runner.run(trials)
-        if diverged := [trial.folder.path.name for trial in trials if trial.diverged]:
+    def _judged_by_table(self, configs: dict[str, Config]) -> list[Group]:
+        judge, groups = TableJudge(self.config), []
+        for number, (name, config) in enumerate(configs.items(), 1):
+            if Lookups(config.search).need_images:
+                searches = self._searches(f"search{number}", config)
+                found = [(run.config.seed, load_genotype(run.folder.genotype_file)) for run in searches]
+                groups.append(judge.group(name, found, self._pool) | _effort(searches))
+            else:
+                groups.append(searched_in_memory(name, config, self.seeds, judge))
+        return [*groups, judge.group("no search", [(seed, self._drawn(seed)) for seed in self.seeds], self._pool)]
+
+    # The runs of each round
+
+    def _searches(self, role: str, config: Config) -> list[TrialRun]:
+        return self._searched([self._trial_run(role, config, seed, searching=True) for seed in self.seeds])
+
+    def _random_searches(self, config: Config, searches: list[TrialRun]) -> list[TrialRun]:
+        """Each has the time that the search of its seed took, its supernet and proxies included."""
+        runs = []
+        for search in searches:
+            time = {"search.trials": limits.TRIALS, "search.trial_minutes": search.result["search_seconds"] / 60 or 1e-4}
+            own = config.updated(_RANDOM_SEARCH | time)
+            runs.append(self._trial_run("random-search", own, search.config.seed, searching=True))
+        return self._searched(runs)
+
+    def _searched(self, runs: list[TrialRun]) -> list[TrialRun]:
+        self._run(runs)
+        runs = [run for run in runs if not run.diverged]
+        seconds = self.record.get("search_seconds", 0) + sum(run.result["search_seconds"] for run in runs)
+        self.record["search_seconds"] = round(seconds, 2)
+        return runs
+
+    def _retrainings(self, role: str, config: Config, searches: list[TrialRun]) -> list[TrialRun]:
+        return [self._trial_run(role, config, s.config.seed, load_genotype(s.folder.genotype_file)) for s in searches]
+
+    def _random_cells(self, config: Config) -> list[TrialRun]:
+        """One that is stored stands, as an earlier release drew it."""
+        stored = {seed: self._folder("random", seed).genotype() for seed in self.seeds}
+        return [self._trial_run("random", config, seed, own or self._drawn(seed)) for seed, own in stored.items()]
+
+    def _with_each_seed(self, role: str, genotype: AnyGenotype | None) -> list[TrialRun]:
+        seeds = range(self.config.seed, self.config.seed + self.config.study.seeds)
+        return [self._trial_run(role, self.config, seed, genotype) for seed in seeds]
+
+    def _trial_run(
+        self, role: str, config: Config, seed: int, genotype: AnyGenotype | None = None, searching: bool = False
+    ) -> TrialRun:
+        stage: Stage = "search" if searching else "train"
+        return TrialRun(self._folder(role, seed), config.updated({"seed": seed}), stage, genotype)
+
+    def _folder(self, role: str, seed: int) -> RunFolder:
+        return RunFolder(self.folder.path / "trials" / f"{role}-{seed}")
+
+    @cached_property
+    def _pool(self) -> Pool:
+        plain = self.config.updated(_RANDOM_SEARCH)
+        return checked_pool(space_of(plain), Lookups(plain.search))
+
+    def _drawn(self, seed: int) -> AnyGenotype:
+        return next(self._pool.draws(Random(derive_seed(seed, "random cell"))))
+
+    def _run(self, runs: list[TrialRun]) -> None:
+        self.runner.run(runs)
+        if diverged := [run.folder.path.name for run in runs if run.diverged]:
             self.record["diverged"] = self.record.get("diverged", []) + diverged
 
-    def _trial(self, role: str, config: Config, seed: int, genotype: AnyGenotype | None = None) -> Trial:
-        folder = RunFolder(self.folder.path / "trials" / f"{role}-{seed}")
-        genotype = folder.genotype() or genotype if role == "random" else genotype  # as an earlier release drew it
-        return Trial(folder, config.updated({"seed": seed}), "search" if role == "search" else "train", genotype)
+    # The record
 
-    def _seeds(self, role: str, genotype: AnyGenotype | None) -> list[Trial]:
-        first = self.config.seed
-        return [
-            self._trial(role, self.config, seed, genotype) for seed in range(first, first + self.config.study.seeds)
-        ]
-
-    def _group(self, name: str, trials: list[Trial], split: str) -> Group:
+    def _group(self, name: str, runs: list[TrialRun], split: str) -> Group:
         rows = []
-        for trial in (trial for trial in trials if not trial.diverged):
-            result = trial.folder.read("result.json")
-            row: dict[str, Any] = {"run": f"trials/{trial.folder.path.name}", "seed": trial.config.seed}
-            row |= {"top1": result["top1" if split == "test" else "val_top1"]}
-            rows.append(row | {key: result[key] for key in ("parameters", "macs", "train_seconds")})
-        mean, deviation = mean_and_deviation([row["top1"] for row in rows]) if rows else (None, None)
-        costs = {key: round(fmean(row[key] for row in rows)) if rows else None for key in ("parameters", "macs")}
-        epochs = trials[0].config.train.epochs
-        return {"name": name, "split": split, "epochs": epochs, "mean": mean, "std": deviation, **costs, "trials": rows}
+        for run in (run for run in runs if not run.diverged):
+            row: dict[str, Any] = {"run": f"trials/{run.folder.path.name}", "seed": run.config.seed}
+            row |= {"top1": run.result["top1" if split == "test" else "val_top1"]}
+            rows.append(row | {key: run.result[key] for key in ("parameters", "macs", "train_seconds")})
+        return group_of(name, split, runs[0].config.train.epochs, rows)
+
+    def _conclude(self, groups: list[Group], headline: Group | None) -> None:
+        self.record |= {"groups": groups, "verdicts": [verdict(groups[0], other) for other in groups[1:]]}
+        self._finish(headline)
 
     def _finish(self, headline: Group | None) -> None:
         seconds = round(sum(trial["train_seconds"] for group in self.record["groups"] for trial in group["trials"]), 2)
@@ -132,3 +201,11 @@ class Study:
     def _save(self) -> None:
         self.folder.write("study.json", self.record)
         write_report(self.folder, self.folder.path / "report.html")
+
+
+def _effort(searches: list[TrialRun]) -> dict[str, Any]:
+    """The mean time of one, and their mean best score as it went by."""
+    if not searches:
+        return {}
+    curve = mean_curve([run.folder.best_so_far() for run in searches])
+    return {"search_seconds": round(fmean(run.result["search_seconds"] for run in searches), 2), "curve": curve}

@@ -42,19 +42,22 @@ class StageWork(Protocol):
         """More metrics for the epoch. With a true `stopped` among them, it is the last."""
 
 
-def run_stage(stage: StageWork, session: Session) -> None:
-    """Runs the stage from its checkpoint, if it has one, to its end."""
+def run_stage(stage: StageWork, session: Session, passing: str | None = None) -> list[dict[str, Any]]:
+    """Runs the stage from its checkpoint, if it has one, to its end. Returns each epoch's metrics.
+
+    `passing` names a stage of which only the result is kept. Its epochs are not logged.
+    """
     sums = torch.zeros(len(stage.scored), 3, dtype=torch.float64, device=session.device)
     checkpoints = Checkpointer(session, stage.name, stage.steps_per_epoch, lambda: stage.state() | {"sums": sums})
     at = checkpoints.resume()
     epochs, total = stage.settings.epochs, stage.settings.epochs * stage.steps_per_epoch
-    if at.step and not at.finished:
+    if at.step and not at.finished and not passing:
         log.info(f"Continuing the {stage.name} stage at step {at.step:,} of {total:,}")
     with (
         session.stopper.listening(),
         closing(Logbook(session, stage.name, len(at.history))) as logbook,
         closing(stage.steps(at.step)) as steps,
-        progress_bar(stage.name, total, at.step) as advance,
+        progress_bar(passing or stage.name, total, at.step) as advance,
     ):
         try:
             while not at.finished:
@@ -76,14 +79,16 @@ def run_stage(stage: StageWork, session: Session) -> None:
                 )
                 sums.zero_()
                 checkpoints.save(at)
-                logbook.scalars(metrics)
-                log.info(_summary(metrics, epochs))
+                if not passing:
+                    logbook.scalars(metrics)
+                    log.info(_summary(metrics, epochs))
                 session.stopper.epochs += 1
         except Paused as pause:
             checkpoints.save(at)
             place = f"at step {at.step:,} of {total:,} of the {stage.name} stage"
             advice = f"To go on, run the same command with --out {session.folder.path}."
             raise Paused(f"{pause} {place}. {advice}", pause.signal) from None
+    return at.history
 
 
 def _metrics(stage: StageWork, at: Position, sums: Tensor) -> dict[str, Any]:

@@ -58,8 +58,7 @@ def open_session(
         def set_up() -> tuple[Config, RunFolder]:
             nonlocal data
             stack.enter_context(folder.claimed())
-            begun = folder.stages_begun()
-            requested = _continued(config, folder, begun) if begun else config
+            begun, requested = folder.stages_begun(), continued(config, folder)
             resolved, data = open_data(requested, device, workers, folder.index_file, bool(begun), datasets)
             if begun:
                 data.check_classes(folder.classes(), folder.path)
@@ -73,12 +72,15 @@ def open_session(
         yield Session(config, space_of(config), folder, data, device, ranks, stopper)
 
 
-def _continued(config: Config, folder: RunFolder, begun: list[str]) -> Config:
+def continued(config: Config, folder: RunFolder) -> Config:
+    """Refuses a change that what the folder holds does not allow."""
+    if not (begun := folder.stages_begun()):
+        return config
     stored = folder.config()
     config = with_stored_choices(config, stored)
     for key in ("mean", "std"):  # one value given for all channels is stored once for each
         given, kept = getattr(config.data, key), getattr(stored.data, key)
-        config = config.updated({f"data.{key}": kept}) if len(given) == 1 and set(given) == set(kept) else config
+        config = config.updated({f"data.{key}": kept}) if given and len(given) == 1 and {*given} == {*(kept or ())} else config
     if changes := refused_changes(stored, config, begun):
         raise InputError(
             f"{folder.path} holds a run with other settings: {'; '.join(map(str, changes))}. "
@@ -88,15 +90,24 @@ def _continued(config: Config, folder: RunFolder, begun: list[str]) -> Config:
 
 
 def _record(folder: RunFolder, config: Config, data: Data, ranks: Ranks) -> None:
+    record_settings(folder, config, data.device, ranks)
+    folder.write("data.json", summary.record(data))
+    log.info(f"Run folder {folder.path}, on {data.device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
+    summary.announce(config, data)
+
+
+def record_settings(folder: RunFolder, config: Config, device: torch.device, ranks: Ranks) -> None:
     settings = config.data
     root = settings.root or ("data" if settings.name.startswith(("cifar", TORCHVISION)) else None)
     stored = config.updated({"data.root": root and os.path.abspath(os.path.expanduser(root))})
     folder.write_config(stored, space_of(config).has_decisions)
-    folder.write("data.json", summary.record(data))
-    machine = {**software_versions(data.device), "device": describe_device(data.device), "ranks": ranks.size}
-    folder.write("environment.json", folder.read("environment.json") | machine)
-    log.info(f"Run folder {folder.path}, on {data.device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
-    summary.announce(config, data)
+    machine = {**software_versions(device), "device": describe_device(device), "ranks": ranks.size}
+    edition = {"recipe_edition": folder.recipe_edition()}
+    folder.write("environment.json", folder.read("environment.json") | machine | edition)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 @contextmanager
@@ -104,8 +115,7 @@ def _memory_advice() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-        if not exhausted:
+        if not is_out_of_memory(error):
             raise
         raise RunError(
             "Out of memory. To keep the same batch, raise search.accumulation or train.accumulation, or set "

@@ -13,6 +13,7 @@ from nas.runtime.ranks import Ranks
 
 PARENT = "NAS_PARENT_PID"  # set for processes that we start, which stop when their parent is gone
 
+_BUSY = 1  # below the signals that stop a run
 _OUT_OF_TIME, _OUT_OF_EPOCHS = 1000, 1001  # beyond any signal's number
 
 
@@ -34,12 +35,21 @@ class Stopper:
 
     def check(self) -> None:
         """Raises `Paused` on every rank, if any has a reason. All ranks must call it together."""
-        reason = self.ranks.greatest(self._reason())
+        self._any_is_busy(_BUSY)
+
+    def wait_for_all(self) -> None:
+        """For a rank that has done its own work: it answers the others' checks until they have too."""
+        while self.ranks.size > 1 and self._any_is_busy(0):
+            pass
+
+    def _any_is_busy(self, own_state: int) -> bool:
+        reason = self.ranks.greatest(self._reason() or own_state)
         if reason >= _OUT_OF_TIME:
             unit = "minutes" if reason == _OUT_OF_TIME else "epochs"
             raise Paused(f"Paused by runtime.pause_after_{unit}")
-        if reason:
+        if reason > _BUSY:
             raise Paused(f"Stopped by {signal.Signals(reason).name}", reason)
+        return reason == _BUSY
 
     def _reason(self) -> int:
         minutes, epochs = self.settings.pause_after_minutes, self.settings.pause_after_epochs

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,15 @@ def load_genotype(source: GenotypeSource, name: str | None = None) -> AnyGenotyp
     )
 
 
+def genotype_in_text(text: str, origin: str) -> AnyGenotype:
+    """The one-line form of any family's. It is never taken for a path."""
+    if found := _of_another_family(text, origin):
+        return found
+    if not _PASTED.search(text):
+        raise InputError(f"{origin}: {brief(text)} is not the text of a genotype.")
+    return _accepted(from_text(text, origin), origin)
+
+
 def stored_genotype(data: Mapping[str, Any]) -> AnyGenotype:
     """The inverse of any family's `to_dict`."""
     return _of_another_family(data, "The genotype") or Genotype.from_dict(data)
@@ -76,7 +86,7 @@ def stored_genotype(data: Mapping[str, Any]) -> AnyGenotype:
 
 def _of_another_family(source: str | Mapping[str, Any], origin: str, name: str | None = None) -> AnyGenotype | None:
     """These have a one-line and a stored form. All else is left to the readers of DARTS's many forms."""
-    kinds: list[type[AnyGenotype]] = [module.GENOTYPE for module in modules_named("genotype")]
+    kinds = _other_kinds()
     source = FENCE_OR_COMMENT.sub("", source) if isinstance(source, str) else source
     try:
         if isinstance(source, str) and '"family"' not in source:
@@ -94,6 +104,11 @@ def _of_another_family(source: str | Mapping[str, Any], origin: str, name: str |
         return found
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
+
+
+@cache
+def _other_kinds() -> list[type[AnyGenotype]]:
+    return [module.GENOTYPE for module in modules_named("genotype")]
 
 
 def _stored_form(source: str | Mapping[str, Any]) -> dict[str, Any] | None:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from nas.common.formats import METRICS
 from nas.common.tensor_files import read_tensors, write_tensors
+from nas.config import Stage
 from nas.errors import InputError
+from nas.store.run_folder import RunFolder
 
 WEIGHTS, MOMENTUM, LOSS_SCALE = "weights/", "momentum/", "loss_scale/"  # how its tensors' names start
 
@@ -43,6 +45,13 @@ def write_checkpoint(
 
 def is_finished(path: Path) -> bool:
     return path.exists() and read_position(path)[0].finished
+
+
+def stage_is_finished(folder: RunFolder, stage: Stage) -> bool:
+    """A search with candidates goes on after its supernet, and may have none."""
+    if stage == "search" and folder.config_file.exists() and folder.config().search.has_candidates:
+        return folder.ledger().finished
+    return is_finished(folder.checkpoint(stage))
 
 
 def restore(live: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: Path) -> None:

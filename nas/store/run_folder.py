@@ -13,19 +13,26 @@ from typing import Any
 from nas.common import formats
 from nas.common.files import PathLike, write_atomically, write_json
 from nas.config import STAGES, Config, Stage, dump_config, load_config
+from nas.config.editions import EDITION
 from nas.config.loading import RUN_HEADER
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.spaces.genotypes import load_genotype, stored_genotype
+from nas.store.ledger import Ledger
 
 _CHECKPOINTS: dict[Stage, str] = {"search": "search.safetensors", "train": "train.safetensors"}
-_FILES = ("config.yaml", "genotype.json", "metrics.jsonl", "result.json", "data.json", "study.json", "report.html")
+_LEDGER = "checkpoints/trials.json"
+_FILES = (
+    *("config.yaml", "genotype.json", "metrics.jsonl", "candidates.jsonl"),
+    *("result.json", "data.json", "study.json", "report.html"),
+)
 _FORMATS = {
     "result.json": formats.RESULT,
     "data.json": formats.DATA,
     "environment.json": formats.ENVIRONMENT,
     "study.json": formats.STUDY,
     "diverged.json": formats.DIVERGED,
+    _LEDGER: formats.LEDGER,
 }
 
 
@@ -60,6 +67,10 @@ class RunFolder:
     def index_file(self) -> Path:
         return self.path / "files.safetensors"
 
+    @property
+    def unfinished_trials(self) -> Path:
+        return self.path / "checkpoints" / "trials"
+
     def checkpoint(self, stage: Stage) -> Path:
         return self.path / "checkpoints" / _CHECKPOINTS[stage]
 
@@ -75,8 +86,8 @@ class RunFolder:
         return self.read("data.json").get("classes") or list(map(str, range(self.config().data.classes or 0)))
 
     def epochs(self) -> list[dict[str, Any]]:
-        """The epoch files of the search so far."""
-        return [self.read_epoch(line["epoch"]) for line in self.metrics("search")]
+        """The epoch files of the search so far. One without α has none."""
+        return [self.read_epoch(line["epoch"]) for line in self.metrics("search") if "entropy" in line]
 
     def read_epoch(self, epoch: int) -> dict[str, Any]:
         path = self.epoch_file(epoch)
@@ -92,16 +103,46 @@ class RunFolder:
     def choose_epoch(self, epoch: int) -> None:
         """Make that epoch's genotype the run's."""
         record = self.read_epoch(epoch)
-        search = {key: record[key] for key in ("epoch", "ops", "options", "alpha", "beta") if key in record}
-        stored_genotype(record).save(self.genotype_file, **search)
+        stored_genotype(record).save(self.genotype_file, **_without_genotype(record))
+
+    def supernet_record(self) -> dict[str, Any]:
+        """α and β of the epoch that a gradient search chose."""
+        last = next(reversed(self.metrics("search")), {})
+        return _without_genotype(self.read_epoch(last.get("chosen_epoch", last["epoch"]))) if "entropy" in last else {}
+
+    def ledger(self) -> Ledger:
+        try:
+            return Ledger.from_dict(self.read(_LEDGER))
+        except TypeError:
+            raise InputError(f"{self.path / _LEDGER} is damaged. Restore it, or remove it.") from None
+
+    def best_so_far(self) -> list[tuple[float, float]]:
+        """The ledger's, with the supernet's time counted in."""
+        return self.ledger().best_so_far(sum(line["train_seconds"] for line in self.metrics("search")))
+
+    def write_ledger(self, ledger: Ledger) -> None:
+        """`candidates.jsonl` goes first, so that it is whole once the ledger says that the search has finished."""
+        lines = [formats.CANDIDATE.stamped(candidate.line()) for candidate in ledger.candidates if candidate.outcomes]
+        write_atomically(self.path / "candidates.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+        write_atomically(self.path / _LEDGER, json.dumps(formats.LEDGER.stamped(ledger.to_dict())))
+
+    def recipe_edition(self) -> int:
+        """That of the shipped recipes when the run began."""
+        return self.read("environment.json").get("recipe_edition", 1) if self.stages_begun() else EDITION
 
     def checkpointed(self) -> list[Stage]:
         return [stage for stage in STAGES if self.checkpoint(stage).exists()]
 
     def stages_begun(self) -> list[str]:
-        """Those with a checkpoint, and "study" once a trial has one."""
-        trials_begun = any(self.path.glob("trials/*/checkpoints/*.safetensors"))
-        return [*self.checkpointed(), *["study"] * trials_begun]
+        """Those with something stored. "trials" is among them while those are under way, and "study" for good."""
+        ledger, stored = self.ledger(), self.checkpointed()
+        begun = {
+            "search": "search" in stored or ledger.has_begun,
+            "trials": bool(ledger.candidates or ledger.measurements) and not ledger.finished,
+            "train": "train" in stored,
+            "study": any(self.path.glob("trials/*/checkpoints/*.*")) or self.read("study.json").get("groups"),
+        }
+        return [name for name, has_begun in begun.items() if has_begun]
 
     def config(self) -> Config:
         return load_config(self.config_file)
@@ -177,6 +218,10 @@ def output_file(out: PathLike, default_name: str) -> Path:
     if is_own and RunFolder(parent.parent if in_store else parent).config_file.exists():
         raise InputError(f"{path} is one of a run's own files. Choose another --out.")
     return path
+
+
+def _without_genotype(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: record[key] for key in ("epoch", "ops", "options", "alpha", "beta") if key in record}
 
 
 def _parse(path: Path, text: bytes, format: formats.Format) -> dict[str, Any]:

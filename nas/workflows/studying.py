@@ -10,7 +10,11 @@ from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.runs import preparing
-from nas.runs.study import Study
+from nas.runs.study import Study, strategy_configs
+from nas.runs.searching import checked_pool
+from nas.runs.table_study import TableJudge
+from nas.searching.trials.lookups import Lookups
+from nas.searching.trials.strategy import strategy_named
 from nas.runtime.ranks import launched_ranks
 from nas.runtime.session import open_session
 from nas.searching.problem import Problem
@@ -31,10 +35,12 @@ def study(
 ) -> dict[str, Any]:
     """Search with several seeds, compare the cells with random ones on held-out images, and retrain the best.
 
+    With `study.strategies` or `search.table`, compare strategies by all that they find instead.
     With `genotypes`, train each of those with several seeds instead; likewise a hand-designed network.
     `names` picks from the first of them, when that has several. `datasets` is as in `run`. Returns `study.json`.
     """
-    settings = preparing.prepare_config(config, overrides, searching=not genotypes)
+    folder = RunFolder.named(out, f"{preparing.recipe_name(config)}-study")
+    settings = preparing.prepare_config(config, overrides, not genotypes, folder)
     settings = settings if datasets is None else preparing.for_datasets(settings, datasets)
     if launched_ranks() > 1:
         raise InputError("A study spreads its trials over the local GPUs itself. Start it without torchrun.")
@@ -46,6 +52,13 @@ def study(
     given = [(label, preparing.choose_genotype(space, source)) for label, source in _labelled(genotypes, names)]
     if not given and space.is_settled and space.has_decisions:
         Problem(space)  # refuses unknown ops and methods before the data is opened
+    strategies = {} if given else strategy_configs(settings)
+    for name in settings.study.strategies:
+        strategy_named(name, "study.strategies")
+    lookups = [Lookups(own.search) for own in strategies.values() or [settings] if not given]
+    if settings.study.table_column and not settings.search.table:
+        raise InputError("study.table_column needs a table. Set search.table to its CSV file.")
+    is_looked_up = not given and settings.search.table and TableJudge(settings)
 
     def compared_in(space: Space) -> list[tuple[str, AnyGenotype | None]]:
         """Empty for a study that searches. A network with nothing to decide is repeated as it is."""
@@ -54,24 +67,31 @@ def study(
     def check(resolved: Config, folder: RunFolder) -> None:
         space = space_of(resolved)
         compared = _described(compared_in(space))
-        if folder.checkpointed():
+        if {"search", "train"} & set(folder.stages_begun()):
             raise InputError(f"{folder.path} holds a run, not a study. Choose another --out.")
         if folder.stages_begun() and folder.read("study.json").get("compared", compared) != compared:
             raise InputError(f"{folder.path} holds a study of other genotypes. Give the same, or choose another --out.")
         for _, genotype in given:
             check_genotype(space, genotype)
-        if not compared:
-            Problem(space).check_limits()
+        for own in lookups * (not compared):
+            checked_pool(space, own)
 
-    folder = RunFolder.named(out, f"{preparing.recipe_name(config)}-study")
-    with open_session(settings, folder, check, datasets) as session:
-        compared = compared_in(session.space)
-        work = Study(session.config, folder, _described(compared), datasets)
+    def carry_out(resolved: Config) -> dict[str, Any]:
+        compared = compared_in(space_of(resolved))
+        work = Study(resolved, folder, _described(compared), datasets)
         if compared:
             work.compare(compared)
+        elif strategies:
+            work.compare_strategies()
         else:
             work.search_and_choose()
         return folder.read("study.json") | {"run": str(folder.path)}
+
+    if is_looked_up and datasets is None and not any(own.need_images for own in lookups):
+        with preparing.without_images(settings, folder, check) as resolved:
+            return carry_out(resolved)
+    with open_session(settings, folder, check, datasets) as session:
+        return carry_out(session.config)
 
 
 def _described(compared: list[tuple[str, AnyGenotype | None]]) -> list[dict[str, Any] | None]:

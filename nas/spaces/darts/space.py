@@ -67,8 +67,10 @@ class DartsSpace(Space):
 
     def identity(self, genotype: AnyGenotype) -> Hashable:
         """A node's two edges may come in either order."""
-        edges = (getattr(genotype, kind) for kind in KINDS)
-        return tuple(tuple(sorted(own[place : place + 2])) for own in edges for place in range(0, len(own), 2))
+        assert isinstance(genotype, Genotype)
+        edges = (*genotype.normal, *genotype.reduce)
+        nodes = tuple(tuple(sorted(edges[place : place + 2])) for place in range(0, len(edges), 2))
+        return nodes, tuple(genotype.normal_concat), tuple(genotype.reduce_concat)
 
     def dimensions(self, section: ModelConfig | SearchConfig) -> Dimensions:
         sizes = section.channels, section.cells, section.stem

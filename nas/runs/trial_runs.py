@@ -7,6 +7,7 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from nas.config import Config, Stage
 from nas.data.readers.python import Datasets
@@ -16,14 +17,14 @@ from nas.runs import execution
 from nas.runs.children import check_exits, children
 from nas.runtime.cards import card_count
 from nas.spaces.families import space_of
-from nas.store.checkpoints import is_finished
+from nas.store.checkpoints import stage_is_finished
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialRun:
     folder: RunFolder
     config: Config
     stage: Stage
@@ -33,8 +34,12 @@ class Trial:
     def diverged(self) -> bool:
         return bool(self.folder.read("diverged.json"))
 
+    @property
+    def result(self) -> dict[str, Any]:
+        return self.folder.read("result.json")
+
     def is_done(self) -> bool:
-        has_result = is_finished(self.folder.checkpoint(self.stage)) and bool(self.folder.read("result.json"))
+        has_result = stage_is_finished(self.folder, self.stage) and bool(self.result)
         return has_result or self.diverged
 
 
@@ -52,7 +57,7 @@ class TrialRunner:
             log.warning(f"The trials run one at a time, since {what} cannot be passed to other processes.")
             self.devices = self.devices[:1]
 
-    def run(self, trials: list[Trial]) -> None:
+    def run(self, trials: list[TrialRun]) -> None:
         """One that diverges is marked so, and stays so. If all do, the same command tries them again."""
         waiting = [trial for trial in trials if not trial.is_done()]
         try:
@@ -72,13 +77,13 @@ class TrialRunner:
         for trial in (trial for trial in trials if trial.diverged):
             log.warning(f"The trial {trial.folder.path.name} diverged, and the study goes on without it.")
 
-    def _here(self, trial: Trial) -> None:
+    def _here(self, trial: TrialRun) -> None:
         config = self._prepare(trial, self.devices[0])
         with suppress(Diverged):
             execution.execute((trial.stage,), config, (), trial.folder.path, self.datasets, trial.genotype)
 
-    def _side_by_side(self, trials: list[Trial]) -> None:
-        waiting, busy, paused = list(trials), dict[int, tuple[Trial, subprocess.Popen]](), False
+    def _side_by_side(self, trials: list[TrialRun]) -> None:
+        waiting, busy, paused = list(trials), dict[int, tuple[TrialRun, subprocess.Popen]](), False
         statuses: list[int | None] = []
         with children(len(self.devices)) as group:
             while busy or (waiting and not paused and not group.signal):
@@ -102,7 +107,7 @@ class TrialRunner:
         if signal or paused:
             raise Paused("", signal)
 
-    def _prepare(self, trial: Trial, device: str) -> Config:
+    def _prepare(self, trial: TrialRun, device: str) -> Config:
         left: dict[str, float] = {}
         if epochs := self.runtime.pause_after_epochs:
             left["runtime.pause_after_epochs"] = epochs - (self._epochs_done() - self.epochs_before)
@@ -120,4 +125,7 @@ class TrialRunner:
         return trial.config.updated({"device": device, "runtime.ranks": 1, **left})
 
     def _epochs_done(self) -> int:
-        return sum(len(RunFolder(path).metrics()) for path in self.folder.path.glob("trials/*"))
+        folders = list(map(RunFolder, self.folder.path.glob("trials/*")))
+        candidates = [candidate for folder in folders for candidate in folder.ledger().candidates]
+        of_candidates = sum(outcome.epochs for candidate in candidates for outcome in candidate.outcomes)
+        return sum(len(folder.metrics()) for folder in folders) + of_candidates

@@ -1,0 +1,15 @@
+# A search and a retraining on CIFAR-10 that two CPU cores can finish.
+extends: quickstart
+data:
+  name: cifar10
+  padding: null
+search:
+  cells: 5
+  weight_fraction: 0.2
+  arch_fraction: 0.2
+  arch_lr: 3e-3
+model:
+  cells: 5
+train:
+  epochs: 10
+  test_every: 5

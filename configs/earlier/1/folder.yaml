@@ -1,0 +1,25 @@
+# Your own images: `nas run folder data.root=PATH`. Size, channels, stem and normalisation follow from them.
+data:
+  name: folder
+search:
+  space: full
+  cells: 5
+  channels: 16
+  channel_divisor: 4
+  edge_normalization: true
+  target_channels: 24
+  epochs: 20
+  batch_size: 64
+  lr: 0.05
+  arch_lr: 1e-3
+model:
+  cells: 8
+  channels: 24
+train:
+  epochs: 60
+  batch_size: 64
+  lr: 0.05
+  weight_decay: 5e-4
+  auxiliary_weight: 0.4
+  drop_path: 0.1
+  label_smoothing: 0.1

@@ -1,0 +1,30 @@
+# A small search of the full space and a short retraining, on the embedded Fashion-MNIST images.
+data:
+  name: fashion_mnist
+  padding: 1
+search:
+  space: full
+  stem: medium
+  cells: 3
+  channels: 8
+  channel_divisor: 2
+  edge_normalization: true
+  target_channels: 16
+  epochs: 4
+  batch_size: 64
+  lr: 0.1
+  arch_lr: 6e-3
+model:
+  stem: medium
+  cells: 3
+  channels: 16
+train:
+  epochs: 12
+  batch_size: 64
+  lr: 0.1
+  ramp_epochs: 3
+  weight_decay: 5e-4
+  label_smoothing: 0.1
+study:
+  searches: 3
+  trial_epochs: 4

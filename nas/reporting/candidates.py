@@ -1,0 +1,59 @@
+"""What a page shows of a search's trials."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nas.reporting.charts import Chart, Series, line_chart, scatter_chart
+from nas.reporting.tables import Table
+from nas.store.ledger import Candidate
+from nas.store.run_folder import RunFolder
+
+_LISTED = 20
+
+
+def trials(folder: RunFolder) -> dict[str, Any] | None:
+    scored = [candidate for candidate in folder.ledger().candidates if candidate.outcomes]
+    if not scored:
+        return None
+    sound = [candidate for candidate in scored if not candidate.outcomes[0].failure]
+    epochs, chosen = scored[0].outcomes[0].epochs, folder.genotype() if folder.ledger().finished else None
+    score = f"Score after {epochs} epoch(s)" if epochs else "Score"
+    charts = [
+        progress_chart({"best": folder.best_so_far()}, in_seconds=epochs > 0),
+        _front_chart(f"{score} against MACs, in millions", sound, "macs", 1e6, chosen),
+        _front_chart(f"{score} against parameters, in thousands", sound, "parameters", 1e3, chosen),
+    ]
+    best = sorted(enumerate(scored, 1), key=lambda numbered: numbered[1].standing(), reverse=True)[:_LISTED]
+    rows = [
+        (number, last.failure or last.score, last.epochs or None, own.parameters, own.macs, own.genotype.text)
+        for number, own in best
+        for last in own.outcomes[-1:]
+    ]
+    table = Table(("candidate", "score", "epochs", "parameters", "MACs", "genotype"), rows)
+    return {"charts": charts, "table": table, "count": len(scored)}
+
+
+def progress_chart(curves: Series, in_seconds: bool) -> Chart | None:
+    stairs = {name: _stairs(curve) for name, curve in curves.items()}
+    return line_chart(f"Best score so far, against {'seconds' if in_seconds else 'trials'}", stairs)
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The (cost, score) pairs that no other beats in one without losing in the other, cheapest first."""
+    front: list[tuple[float, float]] = []
+    for cost, score in sorted(points, key=lambda point: (point[0], -point[1])):
+        if not front or score > front[-1][1]:
+            front.append((cost, score))
+    return front
+
+
+def _front_chart(title: str, candidates: list[Candidate], cost: str, unit: float, chosen: object) -> Chart | None:
+    points = {own.genotype: (getattr(own, cost) / unit, own.outcomes[0].score) for own in candidates}
+    dots = {"candidates": list(points.values()), "chosen": [at for own, at in points.items() if own == chosen]}
+    return scatter_chart(title, dots, {"Pareto front": _stairs(pareto_front(list(points.values())))})
+
+
+def _stairs(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Each value holds until the next."""
+    held = [(x, before) for (x, _), (_, before) in zip(points[1:], points, strict=False)]
+    return [*points[:1], *(point for step in zip(held, points[1:], strict=True) for point in step)]

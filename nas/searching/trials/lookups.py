@@ -1,0 +1,60 @@
+"""Where a search's scores come from: its table, or real images."""
+
+import logging
+
+from nas.config import SearchConfig
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.searching.proxies import check_proxies
+from nas.searching.trials.strategy import strategy_named
+from nas.searching.trials.table import ScoreTable, read_table
+
+log = logging.getLogger("nas")
+
+
+class Lookups:
+    """Making one refuses an unknown strategy, proxy or column."""
+
+    def __init__(self, settings: SearchConfig) -> None:
+        self.settings, self.strategy = settings, strategy_named(settings.strategy)
+        if settings.table_column and not settings.table:
+            raise InputError("search.table_column needs a table. Set search.table to its CSV file.")
+        self.table = table = read_table(settings.table) if settings.table else None
+        self.proxies = self._proxies(table)
+        self.columns = {name: table.column(name, "") for name in self.proxies if table and table.has(name)}
+        check_proxies([name for name in self.proxies if name not in self.columns])
+        self.scores = _scores(table, settings) if table and settings.trials else None
+
+    @property
+    def need_images(self) -> bool:
+        is_trained = self.settings.trials > 0 and self.scores is None
+        return is_trained or self.strategy.supernet_stage is not None or len(self.columns) < len(self.proxies)
+
+    def listed(self) -> list[AnyGenotype] | None:
+        """The table's networks that have all that will be looked up."""
+        return self.table and self.table.genotypes_in([*self.columns.values(), *filter(None, [self.scores])])
+
+    def warnings(self) -> list[str]:
+        settings, found = self.settings, []
+        if settings.proxies and self.strategy.default_proxies is None:
+            found.append(f"search.proxies: ignored by search.strategy={settings.strategy}.")
+        if not settings.trials and self.strategy.supernet_stage is None:
+            found.append(f"search.trials is 0, so the first proposal of '{settings.strategy}' is taken untried.")
+        if self.scores and "test" in (settings.table_column or "").lower():
+            found.append(f"The search chooses by '{settings.table_column}', so that column can no longer judge it.")
+        return found
+
+    def _proxies(self, table: ScoreTable | None) -> tuple[str, ...]:
+        defaults = self.strategy.default_proxies
+        if defaults is None:
+            return ()
+        if self.settings.proxies is not None:
+            return tuple(dict.fromkeys(self.settings.proxies))
+        return tuple(name for name in defaults if table is None or table.has(name))
+
+
+def _scores(table: ScoreTable, settings: SearchConfig) -> dict[str, float]:
+    others = [name for name in table.header if name not in ("", "arch")]
+    if not settings.table_column and len(others) != 1:
+        raise InputError(f"Set search.table_column to a column of {table.path}: {', '.join(others[:50])}.")
+    return table.column(settings.table_column or others[0], "search.table_column")

@@ -1,0 +1,132 @@
+"""What a search does with real images: it trains candidates briefly, and computes their proxies."""
+
+import gc
+import math
+import shutil
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from nas.common.seeds import derive_seed
+from nas.config import Stage
+from nas.data.batches import Stream, evaluation_batches
+from nas.data.prepared import Data
+from nas.errors import Diverged
+from nas.genotype import AnyGenotype
+from nas.runtime.compute import Compute
+from nas.runtime.logbook import Logbook
+from nas.runtime.loop import run_stage
+from nas.runtime.ranks import Ranks
+from nas.runtime.session import Session, is_out_of_memory
+from nas.searching.oneshot.stage import search_streams
+from nas.searching.proxies import ProxyScorer
+from nas.store.ledger import Outcome
+from nas.store.run_folder import RunFolder
+from nas.training.scoring import classifier, score
+from nas.training.trainer import Trainer
+
+
+class Workshop:
+    """Each rank trains candidates of its own, on the data that the run has loaded."""
+
+    def __init__(
+        self,
+        session: Session,
+        choose_for_supernet: Callable[[], Compute],
+        choose_for_trials: Callable[[], Callable[[AnyGenotype], Compute]],
+    ) -> None:
+        self.session, self.config = session, session.config
+        self._choose_for_supernet, self._choose_for_trials = choose_for_supernet, choose_for_trials
+
+    @property
+    def longest_trial(self) -> int:
+        return self.config.search.trial_epochs or math.ceil(self.config.train.epochs / 6)
+
+    @cached_property
+    def supernet_compute(self) -> Compute:
+        """All ranks must ask together."""
+        return self._choose_for_supernet()
+
+    @cached_property
+    def proxies(self) -> ProxyScorer:
+        return ProxyScorer(self.session.space, self._data, self._data.splits["train"], self.config.seed)
+
+    def train(self, candidates: Sequence[tuple[int, AnyGenotype]], epochs: int) -> list[Outcome]:
+        """At most one numbered candidate for each rank."""
+        ranks, compute_for, outcome = self.session.ranks, self._compute_for, None
+        if ranks.rank < len(candidates):
+            number, genotype = candidates[ranks.rank]
+            outcome = self._trial(number, genotype, epochs, compute_for(genotype))
+            gc.collect()  # its network and graphs lie in reference cycles
+        self.session.stopper.wait_for_all()
+        return [own for own in ranks.gather(outcome) if own is not None]
+
+    def tidy(self) -> None:
+        """Removes the trials' checkpoints, once their outcomes are stored."""
+        shutil.rmtree(self.session.folder.unfinished_trials, ignore_errors=True)
+
+    @cached_property
+    def _compute_for(self) -> Callable[[AnyGenotype], Compute]:
+        return self._choose_for_trials()
+
+    @cached_property
+    def _data(self) -> Data:
+        """The supernet's two halves, and no test split."""
+        session, settings = self.session, self.config.search
+        training, held_out = search_streams(settings, self.config.seed, session.data, session.sharing(settings))
+        return replace(session.data, splits={"train": training.split, "validation": held_out.split})
+
+    def _trial(self, number: int, genotype: AnyGenotype, epochs: int, compute: Compute) -> Outcome:
+        folder = RunFolder(self.session.folder.unfinished_trials / f"{number}-{derive_seed(genotype.text)}-{epochs}")
+        session, started = replace(self.session, folder=folder, data=self._data, ranks=Ranks()), time.monotonic()
+        try:
+            history = run_stage(TrialStage(session, genotype, epochs, compute), session, f"trial {number + 1}")
+        except Diverged:
+            return Outcome(epochs, 0.0, time.monotonic() - started, failure="diverged")
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return Outcome(epochs, 0.0, time.monotonic() - started, failure="ran out of memory")
+        return Outcome(epochs, history[-1]["val_top1"], time.monotonic() - started)
+
+
+class TrialStage:
+    """The retraining's whole schedule, pressed into a few epochs. All trials see the same batches."""
+
+    name: Stage = "train"
+    scored: tuple[str, ...] = ("",)
+
+    def __init__(self, session: Session, genotype: AnyGenotype, epochs: int, compute: Compute) -> None:
+        full, data, seed = session.config.train, session.data, derive_seed(session.config.seed, "trials")
+        self.session, self.settings = session, full.model_copy(update={"epochs": epochs})
+        augmentation = data.augmentation(full.color_jitter, full.cutout)
+        self.stream = Stream(data, data.splits["train"], full.batch_size, seed, augmentation, session.sharing(full))
+        self.steps_per_epoch = self.stream.steps_per_pass
+        # To the schedules, each step is an epoch. A rate that changed once an epoch would never come down.
+        steps = epochs * self.steps_per_epoch
+        ramp = math.ceil(steps * min(full.ramp_epochs / full.epochs, 1))
+        stepwise = full.model_copy(update={"epochs": steps, "ramp_epochs": ramp, "compile": False})
+        self.trainer = Trainer(session.space, genotype, stepwise, seed, compute)
+
+    def state(self) -> dict[str, Tensor]:
+        return self.trainer.state()
+
+    def steps(self, first_step: int) -> Generator[Tensor]:
+        with closing(self.stream.batches(first_step, self.trainer.settings.epochs)) as batches:
+            for step, batch in enumerate(batches, first_step):
+                yield self.trainer.step(batch, step, epoch=step)
+
+    def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
+        if epoch + 1 < self.settings.epochs:
+            return {}
+        session, data = self.session, self.session.data
+        classify = classifier(self.trainer.network.eval(), self.trainer.engine, session.space.channels_last)
+        size = -(-self.settings.batch_size // self.settings.accumulation)
+        with closing(evaluation_batches(data, data.splits["validation"], size)) as batches:
+            scores = score(classify, batches, self.stream.augmentation.normalise, len(data.classes), session.device)
+        return {"val_top1": scores.summary()["top1"]}
