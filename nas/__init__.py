@@ -19,6 +19,7 @@ _EXPORTS = {
         *("convert_convolutions", "fold_convolutions"),
     ),
     "searching.oneshot.method": ("Method", "SearchEpoch", "register_method"),
+    "searching.proxies": ("register_proxy",),
     "ops": ("OpContext", "register_op"),
     "training.stored": ("load_model",),
     "workflows.benchmarking": ("bench",),
@@ -31,6 +32,7 @@ _EXPORTS = {
     "workflows.importing": ("import_checkpoint",),
     "workflows.robustness": ("robustness",),
     "workflows.running": ("run", "search", "train"),
+    "workflows.scoring": ("score",),
     "workflows.studying": ("study",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
     )
     from nas.ops import OpContext, register_op
     from nas.searching.oneshot.method import Method, SearchEpoch, register_method
+    from nas.searching.proxies import register_proxy
     from nas.spaces.genotypes import load_genotype
     from nas.spaces.module.choice import Choice
     from nas.spaces.module.kernel_choices import with_kernel_choices
@@ -66,6 +69,7 @@ if TYPE_CHECKING:
     from nas.workflows.importing import import_checkpoint
     from nas.workflows.robustness import robustness
     from nas.workflows.running import run, search, train
+    from nas.workflows.scoring import score
     from nas.workflows.studying import study
 else:
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from functools import partial
 from typing import Annotated, Any
 
@@ -24,6 +25,21 @@ class _BareFlags:
 
 
 class _Command(_BareFlags, TyperCommand): ...
+
+
+class SeveralGenotypes(_Command):
+    """Reads `CONFIG --genotype A B` as `CONFIG --genotype A --genotype B`. A Typer option takes one value at a time."""
+
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        words: list[str] = []
+        has_config = False
+        for word in arguments:
+            is_bare = not word.startswith("-") and words[-1:] not in (["--genotype"], ["--name"])
+            is_setting = re.match(r"[\w.]+=", word) and not os.path.exists(word)
+            follows_one = words[-2:-1] == ["--genotype"] or "".join(words[-1:]).startswith("--genotype=")
+            words += ["--genotype", word] if has_config and is_bare and follows_one and not is_setting else [word]
+            has_config |= is_bare
+        return super().parse_args(context, words)
 
 
 class _Group(_BareFlags, TyperGroup): ...
@@ -68,7 +84,7 @@ def _print_version(wanted: bool) -> None:
 def _common(
     plugin: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODULE", help="Import a module or .py file that registers ops, methods or networks."),
+        typer.Option(metavar="MODULE", help="Import a module or .py file that registers things of your own."),
     ] = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:

@@ -14,12 +14,14 @@ from nas.cli.app import (
     NameOption,
     RunsArgument,
     Settings,
+    SeveralGenotypes,
     command,
     named_genotype,
     print_json,
 )
 from nas.errors import InputError, suggest
 from nas.reporting.machine import doctor_text
+from nas.reporting.tables import Table
 
 _PANEL = "Inspect"
 
@@ -71,6 +73,25 @@ def cost(
     print_json(result) if json else print(*(f"{key}: {value}" for key, value in result.items()), sep="\n")
 
 
+@command(rich_help_panel=_PANEL, cls=SeveralGenotypes)
+def score(
+    config: ConfigArgument,
+    settings: Settings = None,
+    genotype: Annotated[
+        list[str] | None, typer.Option(metavar="G...", help="Files, run folders, names from `nas list`, or texts.")
+    ] = None,
+    name: NameOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Score untrained networks with the zero-cost proxies. Higher is better."""
+    first = named_genotype(genotype[0] if genotype else None, name)
+    rows = nas.score(config, settings or (), genotypes=[first, *genotype[1:]] if genotype else ())
+    shown = [["failed" if value is None else value for value in row.values()] for row in rows]
+    for row, given in zip(shown, genotype or (), strict=False):
+        row[0] = min(row[0], given, key=len)  # a DARTS cell's text is far wider than a terminal
+    print_json(rows) if json else print(Table(["genotype", *list(rows[0])[1:]], shown).text())
+
+
 @command(rich_help_panel=_PANEL)
 def kernels(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")] = Path("kernel-points.png"),
@@ -100,9 +121,11 @@ def doctor(
 
 @command("list", rich_help_panel=_PANEL)
 def list_names(
-    kind: Annotated[str | None, typer.Argument(help="recipes, genotypes, families, spaces, ops or methods.")] = None,
+    kind: Annotated[
+        str | None, typer.Argument(help="recipes, genotypes, families, spaces, ops, methods or proxies.")
+    ] = None,
 ) -> None:
-    """List the recipes, genotypes, families, spaces, ops and methods."""
+    """List the recipes, genotypes, families, spaces, ops, methods and proxies."""
     from nas.workflows.listing import LISTS
 
     if kind is not None and kind not in LISTS:

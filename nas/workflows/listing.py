@@ -1,5 +1,7 @@
 """`nas list`: each list maps names to a short note."""
 
+from collections.abc import Mapping
+
 from nas.common.files import shipped
 from nas.config import ModelConfig, recipe_names
 from nas.spaces.genotypes import shipped_genotypes
@@ -40,7 +42,17 @@ def _ops() -> dict[str, str]:
 def _methods() -> dict[str, str]:
     from nas.searching.oneshot.method import registered_methods
 
-    return {name: (method.__doc__ or "").strip().partition("\n")[0] for name, method in registered_methods().items()}
+    return _summaries(registered_methods())
+
+
+def _proxies() -> dict[str, str]:
+    from nas.searching.proxies import registered_proxies
+
+    return _summaries(registered_proxies())
+
+
+def _summaries(registry: Mapping[str, object]) -> dict[str, str]:
+    return {name: (entry.__doc__ or "").strip().partition("\n")[0] for name, entry in registry.items()}
 
 
 LISTS = {
@@ -50,4 +62,5 @@ LISTS = {
     "spaces": _spaces,
     "ops": _ops,
     "methods": _methods,
+    "proxies": _proxies,
 }

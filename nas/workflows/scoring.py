@@ -1,0 +1,72 @@
+"""`nas score`."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nas.common.progress import progress_bar
+from nas.config import ConfigSource, Overrides
+from nas.data.opening import open_data
+from nas.data.readers.python import Datasets
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.runs.preparing import choose_genotype, for_datasets, prepare_config
+from nas.runtime.hardware import choose_device, tuned_for
+from nas.searching.proxies import BUILT_IN, ProxyScorer, check_proxies, combined
+from nas.spaces.families import check_genotype, space_of
+from nas.spaces.genotypes import GenotypeSource
+
+log = logging.getLogger("nas")
+
+
+def score(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    genotypes: Sequence[GenotypeSource] | GenotypeSource = (),
+    datasets: Datasets | None = None,
+) -> list[dict[str, Any]]:
+    """For each genotype, or else the config's own: its `text`, and each of `search.proxies`, by default all of ours.
+
+    Higher is better, and None is a failure. Several genotypes and proxies also give their rank `ensemble`.
+    `datasets` is as in `run`.
+    """
+    settings = prepare_config(config, overrides)
+    settings = settings if datasets is None else for_datasets(settings, datasets)
+    names = BUILT_IN if settings.search.proxies is None else tuple(dict.fromkeys(settings.search.proxies))
+    if not names:
+        raise InputError("search.proxies is empty. Name some from `nas list proxies`, or set it to null for all.")
+    check_proxies(names)
+    sources = [genotypes] if isinstance(genotypes, str | os.PathLike | AnyGenotype | Mapping) else list(genotypes)
+    space, device = space_of(settings), choose_device(settings.device)
+    chosen = [choose_genotype(space, source) for source in sources] or [choose_genotype(space, None)]
+    with tuned_for(settings.runtime, device):
+        settings, data = open_data(settings, device, datasets=datasets)
+        space = space_of(settings)
+        for genotype in chosen:
+            check_genotype(space, genotype)
+        columns = _measured(ProxyScorer(space, data, data.splits["train"], settings.seed), names, chosen)
+    if len(names) > 1 and len(chosen) > 1:
+        columns["ensemble"] = combined(np.column_stack(list(columns.values())))
+    return [
+        {"text": genotype.text if genotype else space.family}
+        | {name: float(scores[row]) if math.isfinite(scores[row]) else None for name, scores in columns.items()}
+        for row, genotype in enumerate(chosen)
+    ]
+
+
+def _measured(scorer: ProxyScorer, names: Sequence[str], genotypes: list[AnyGenotype | None]) -> dict[str, np.ndarray]:
+    parts: dict[str, list[list[float]]] = {name: [] for name in names}
+    with progress_bar("scoring", len(genotypes)) as advance:
+        for genotype in genotypes:
+            for name in names:
+                parts[name].append(scorer.measure(name, genotype))
+            advance(1)
+    for name, rows in parts.items():
+        if len(rows) == 1 and len(rows[0]) > 1:
+            log.info(f"{name} ranks the genotypes that are scored together, so one alone gets 0.")
+    return {name: combined(np.array(rows)) for name, rows in parts.items()}
