@@ -158,3 +158,7 @@ def make_images(root, counts, size=(16, 16), suffix=".png"):
             pixels = colour + noise.randint(-40, 40, (*size, 3))
             Image.fromarray(pixels.astype(np.uint8)).save(root / folder / f"{number}{suffix}")
     return root
+
+
+def candidates(run):
+    return [json.loads(line) for line in (Path(run) / "candidates.jsonl").read_text().splitlines()]

@@ -8,7 +8,7 @@ from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
 import nas
 from nas.common.significance import welch_p_value
 from nas.runs import execution
-from nas.runs.study import verdict
+from nas.runs.groups import verdict
 from nas.searching.problem import Problem
 from nas.spaces.families import space_of
 
