@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nas.engine.backends import BACKENDS, Runner
-from nas.ops.plan import Engine, Factors, Fusible, plain_engine
+from nas.ops.plan import Engine, Factors, Fusible, Mixing, Plan, Running, plain_engine
 
 PLAIN = "plain"  # in place of a back end: the modules' own forward passes
 
@@ -18,16 +18,33 @@ class FusedEngine:
     def __init__(self, backend: str) -> None:
         self.backend = backend
         self.runners: dict[tuple[Fusible, str], Runner] = {}
+        # Where only some candidates run, they may change with each pass, so only the latest runner is kept.
+        self.narrowed: dict[tuple[Fusible, str], tuple[Running, Runner]] = {}
+        self.plans: dict[Fusible, Plan] = {}
 
     def __call__(self, module: Fusible, *given: Any) -> Tensor:
         *inputs, argument = given
         through_stored_statistics = not module.training and torch.is_grad_enabled()  # the kernels lack that gradient
         lowered_by_caller = self.backend == "cpp" and inputs[-1].dtype.itemsize < 4  # under an autocast of their own
         backend = "torch" if through_stored_statistics or lowered_by_caller else self.backend
-        if (module, backend) not in self.runners:
-            plan = module.plan()
-            self.runners[module, backend] = BACKENDS[backend if plan.suits_kernels else "torch"].runner(plan)
-        return self.runners[module, backend](inputs, Factors.of(argument))
+        return self._runner(module, backend, argument)(inputs, Factors.of(argument))
+
+    def _runner(self, module: Fusible, backend: str, argument: Mixing | Tensor | None) -> Runner:
+        key = module, backend
+        if not isinstance(argument, Mixing) or argument.running is None:
+            if key not in self.runners:
+                self.runners[key] = _runner_of(module.plan(), backend)
+            return self.runners[key]
+        if module not in self.plans:
+            self.plans[module] = module.plan()
+        if key not in self.narrowed or self.narrowed[key][0] != argument.running:
+            plan = self.plans[module].narrowed(argument.running, argument.ops.shape[1])
+            self.narrowed[key] = argument.running, _runner_of(plan, backend)
+        return self.narrowed[key][1]
+
+
+def _runner_of(plan: Plan, backend: str) -> Runner:
+    return BACKENDS[backend if plan.suits_kernels else "torch"].runner(plan)
 
 
 class Recomputing:

@@ -4,8 +4,8 @@ A plan is a list of states, of which the first are its inputs. Branches leave ea
 result to later states through its sinks. A state that nothing is added to is zero.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -43,11 +43,19 @@ class State:
     stride: int = 1  # by which its sides are shorter than the last input's
 
 
+Running = tuple[tuple[int, ...], ...]  # for each edge, the candidates that run. One without any is not there.
+
+
 class Mixing(NamedTuple):
     """The weights of a supernet's candidates in one pass."""
 
     ops: Tensor  # (edges, candidates)
     edges: Tensor | None = None  # (edges,), under edge normalisation
+    running: Running | None = None  # by default, all
+
+    def columns(self, edge: int) -> Sequence[int]:
+        """The candidates that run on an edge."""
+        return range(self.ops.shape[1]) if self.running is None else self.running[edge]
 
 
 class Factors(NamedTuple):
@@ -85,6 +93,23 @@ class Plan:
     def suits_kernels(self) -> bool:
         """Without a separable or pointwise convolution, they have nothing to gain."""
         return any(stage.kind == Kind.CONVOLUTION for stage in self.stages)
+
+    def narrowed(self, running: Running, candidates: int) -> "Plan":
+        """Without the branches of the candidates that do not run."""
+        places = {-1} | {
+            edge * (candidates + 1) + column
+            for edge, columns in enumerate(running)
+            for column in (*columns, candidates)  # the last is that of the bypassed channels
+            if columns
+        }
+
+        def branches_of(state: State) -> Iterator[Branch]:
+            for branch in state.branches:
+                if sinks := [sink for sink in branch.sinks if sink.weight in places]:
+                    yield branch if sinks == branch.sinks else replace(branch, sinks=sinks)
+
+        states = [replace(state, branches=list(branches_of(state))) for state in self.states]
+        return replace(self, states=states, is_dense=False)
 
     def sizes(self, inputs: Sequence[Tensor]) -> list[tuple[int, int]]:
         """Each state's height and width."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -33,6 +34,9 @@ class Gradient:
     ) -> None:
         self.loss, self.wanted, self.compute, self.frozen, self.exact = loss, wanted, compute, frozen, exact
         self.gaps, self.scale = gaps, None if exact else compute.loss_scale
+        # A path leaves most of a supernet unused, and making those gradients anew would slow each pass.
+        zeros = torch.zeros_like(max(wanted, key=Tensor.numel, default=torch.empty(0))).flatten()
+        self.zeros = [zeros[: tensor.numel()] for tensor in wanted]
         self.run = compute.replayer.wrap(self._pass) if compute.replayer else self._pass
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -52,7 +56,8 @@ class Gradient:
             with nullcontext() if self.exact else self.compute.autocast():
                 loss, logits = self.loss(images, labels)
             scaled = loss * self.scale.value if self.scale else loss
-            gradients = torch.autograd.grad(scaled, self.wanted, materialize_grads=True)
+            found = torch.autograd.grad(scaled, self.wanted, allow_unused=True) if self.wanted else ()
+        gradients = [zeros if own is None else own for own, zeros in zip_longest(found, self.zeros)]
         accuracy = (logits.argmax(dim=1) == labels).to(loss.dtype).mean()
         scores = torch.stack([loss.detach(), accuracy, torch.ones_like(accuracy)])
         result = torch.cat([*with_gaps(gradients, self.gaps), scores])

@@ -1,6 +1,7 @@
 """A network's weights as one vector, so that a step, a probe or an all-reduce is a single operator."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import zip_longest
 
 import torch
@@ -11,7 +12,7 @@ from nas.config import StageConfig
 from nas.runtime.precision import LossScale
 from nas.store.checkpoints import MOMENTUM, WEIGHTS
 
-_ALIGNMENT = 4  # numbers. cuDNN's channels-last BN faults on a scale or shift that is not 16-byte aligned.
+ALIGNMENT = 4  # numbers. cuDNN's channels-last BN faults on a scale or shift that is not 16-byte aligned.
 
 
 class FlatWeights:
@@ -24,8 +25,8 @@ class FlatWeights:
         self.network, self.loss_scale = network, loss_scale
         self.named = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self.parameters: list[Tensor] = list(self.named.values())
-        zeros = self.parameters[0].new_zeros(_ALIGNMENT)
-        self.gaps = [zeros[: -weight.numel() % _ALIGNMENT] for weight in self.parameters]
+        zeros = self.parameters[0].new_zeros(ALIGNMENT)
+        self.gaps = [zeros[: -weight.numel() % ALIGNMENT] for weight in self.parameters]
         self.values = torch.cat(with_gaps([weight.detach() for weight in self.parameters], self.gaps))
         self.momentum = torch.zeros_like(self.values)
         for name, view in self._views(self.values).items():
@@ -49,14 +50,33 @@ class FlatWeights:
             **skipping,
         )
 
+    def step_where_used(self, gradient: Tensor, rate: float, settings: StageConfig) -> None:
+        """A parameter whose whole gradient is zero took no part, and neither decay nor momentum moves it."""
+        magnitudes = torch.segment_reduce(gradient.abs(), "sum", lengths=self._lengths, unsafe=True)
+        is_used = (magnitudes != 0).index_select(0, self._owners)
+        before = self.values.clone(), self.momentum.clone()
+        self.step(gradient, rate, settings)
+        for vector, old in zip((self.values, self.momentum), before, strict=True):
+            torch.where(is_used, vector, old, out=vector)
+
+    @cached_property
+    def _lengths(self) -> Tensor:
+        return torch.tensor(self._sizes(), device=self.values.device)
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        """For each number, the parameter that it belongs to."""
+        return torch.repeat_interleave(torch.tensor(self._sizes())).to(self.values.device, torch.int32)
+
     def state(self) -> dict[str, Tensor]:
         """The live tensors, under the plain modules' names."""
         return _prefixed(WEIGHTS, self.network.state_dict()) | _prefixed(MOMENTUM, self._views(self.momentum))
 
+    def _sizes(self) -> list[int]:
+        return [weight.numel() + len(gap) for weight, gap in zip(self.parameters, self.gaps, strict=True)]
+
     def _views(self, vector: Tensor) -> dict[str, Tensor]:
-        pieces = vector.split(
-            [weight.numel() + len(gap) for weight, gap in zip(self.parameters, self.gaps, strict=True)]
-        )
+        pieces = vector.split(self._sizes())
         return {
             name: piece[: weight.numel()].view(weight.shape)
             for (name, weight), piece in zip(self.named.items(), pieces, strict=True)

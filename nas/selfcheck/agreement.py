@@ -115,10 +115,10 @@ def _learning(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
 
 
 def _mixing_alone(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
-    mixing = [weights.detach().requires_grad_() for weights in sample.argument]
+    ops, edges = (weights.detach().requires_grad_() for weights in (sample.argument.ops, sample.argument.edges))
     with frozen([weight for weight in sample.cell.parameters() if weight.requires_grad]):
-        found = torch.autograd.grad(forward(sample.inputs, Mixing(*mixing)), mixing, sample.direction)
-    return {"mixing gradient": dict(zip(Mixing._fields, found, strict=True))}
+        found = torch.autograd.grad(forward(sample.inputs, Mixing(ops, edges)), [ops, edges], sample.direction)
+    return {"mixing gradient": dict(zip(("ops", "edges"), found, strict=True))}
 
 
 @torch.no_grad()

@@ -64,6 +64,8 @@ class Chooser:
             return PLAIN, f"{'search' if job.stage == 'search' else 'train'}.engine is plain"
         if obstacle := job.space.kernel_obstacle(frozenset(job.ops)):
             return "torch", obstacle
+        if job.changes_path and (self.device.type == "cuda" or job.config.runtime.backend == "triton"):
+            return "torch", "each pass takes another path, and Triton's tables are made for one"
         if job.stage == "train" and job.config.train.compile:
             return "torch", "torch.compile does its own fusing"
         if job.shares_statistics(self.device):
@@ -90,6 +92,10 @@ class Chooser:
     def _wants_replay(self, job: Job) -> bool:
         asked = job.config.runtime.cuda_graphs
         if not asked or job.stage == "score":
+            return False
+        if job.changes_path:
+            if asked is True:
+                log.info("Steps run eagerly: each takes another path, which a CUDA graph cannot.")
             return False
         if not job.space.is_portable:
             if Replayer.works_on(self.device):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from nas.genotype import AnyGenotype
 from nas.runtime.compute import Compute
 from nas.runtime.precision import choose_precision
 from nas.searching.oneshot.searcher import Searcher
+from nas.searching.oneshot.single_path import PathTrainer
 from nas.searching.problem import Problem
 from nas.spaces.base import Space
 from nas.spaces.families import space_of
@@ -29,7 +31,7 @@ Halves = list[Callable[[], Any]]  # of one step: the architecture's update, if t
 _SHAPING = {
     "search": (
         *("space", "channels", "cells", "nodes", "stem", "channel_divisor", "edge_normalization", "target_channels"),
-        *("order", "methods", "recompute", "engine", "batch_size", "accumulation"),
+        *("strategy", "order", "methods", "recompute", "engine", "batch_size", "accumulation"),
     ),
     "train": ("auxiliary_weight", "drop_path", "compile", "engine", "batch_size", "accumulation"),
 }
@@ -76,6 +78,15 @@ class Job:
             return list(Problem(self.space).decisions.ops)
         return sorted(self.genotype.ops) if self.genotype else []
 
+    @property
+    def is_single_path(self) -> bool:
+        return self.stage == "search" and self.config.search.strategy == "single_path"
+
+    @property
+    def changes_path(self) -> bool:
+        """Whether each pass runs other ops, which neither a CUDA graph nor Triton's tables can follow."""
+        return self.is_single_path
+
     def precision(self, device: torch.device) -> torch.dtype:
         return torch.float32 if self.stage == "score" else choose_precision(self.config.runtime.precision, device)
 
@@ -111,6 +122,9 @@ class Job:
         if self.stage == "train":
             trainer = Trainer(self.space, self.genotype, config.train, config.seed, compute)
             return Workload(trainer.network, [lambda: trainer.step(training, 0, settings.epochs // 2)])
+        if self.is_single_path:
+            paths, steps = PathTrainer(Problem(self.space), config.seed, compute), count()
+            return Workload(paths.supernet.network, [lambda: paths.step(training, next(steps), settings.lr)])
         searcher, held_out = Searcher(Problem(self.space), config.seed, compute), self.batch(compute.device)
         halves: Halves = [
             lambda: searcher.architecture.step(searcher.architecture_gradient(training, held_out, settings.lr)[0]),

@@ -16,6 +16,7 @@ from nas.selfcheck.jobs import Job, Workload
 
 @contextmanager
 def rehearsal(job: Job, backend: str, capability: int, precision: torch.dtype) -> Iterator[Workload]:
+    backend = "torch" if job.changes_path else backend  # as `Chooser` has it
     with as_on_card(capability), torch.random.fork_rng(devices=[]):
         yield job.workload(_MetaCompute(torch.device("meta"), backend, precision))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
@@ -71,6 +71,10 @@ class Space:
                 "model.kernel and model.kernel_size are for the hand-designed networks, and model.family is "
                 f"{self.family}. Set model.family, or remove them."
             )
+
+    def searching_with(self, **changes: Any) -> Self:
+        """The same space, with other `search` settings for its supernet."""
+        return type(self)(self.model, self.search.model_copy(update=changes), self._task)
 
     def ignored_keys(self, searching: bool) -> list[str]:
         """Those that were changed from their defaults, although this family does not read them."""

@@ -20,16 +20,17 @@ class MixedOp(nn.Module):
         self.names, self.stride, self.divisor, self.width = names, stride, divisor, channels // divisor
         self.ops = nn.ModuleList(build_op(name, self.width, stride, context) for name in names)
 
-    def forward(self, x: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, weights: Tensor, columns: Sequence[int] | None = None) -> Tensor:
+        """`columns` are the ops that run: by default, all."""
         if self.divisor == 1:
-            return self.mix(x, weights)
-        mixed, bypassed = self.mix(x[:, : self.width], weights), x[:, self.width :]
+            return self.mix(x, weights, columns)
+        mixed, bypassed = self.mix(x[:, : self.width], weights, columns), x[:, self.width :]
         if self.stride == 2:
             bypassed = F.max_pool2d(bypassed, 2, ceil_mode=True)
         return shuffle_channels(torch.cat([mixed, bypassed], dim=1), self.divisor)
 
-    def mix(self, x: Tensor, weights: Tensor) -> Tensor:
-        return added([weights[index] * op(x) for index, op in enumerate(self.ops)])
+    def mix(self, x: Tensor, weights: Tensor, columns: Sequence[int] | None = None) -> Tensor:
+        return added([weights[column] * self.ops[column](x) for column in columns or range(len(self.ops))])
 
 
 def added(terms: Sequence[Tensor]) -> Tensor:

@@ -14,9 +14,9 @@ from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.runs.reopening import stored_config, stored_data
 from nas.runtime.hardware import tuned_for
-from nas.searching.oneshot.architecture import op_scores
 from nas.searching.oneshot.perturbation import PerturbedSearcher, perturbation_scores
 from nas.searching.oneshot.stage import search_streams
+from nas.searching.oneshot.stored_scores import stored_scores
 from nas.searching.problem import Problem
 from nas.selfcheck import Chooser, Job
 from nas.spaces.families import space_of
@@ -53,6 +53,11 @@ def derive(
     """
     folder = RunFolder.existing(run)
     config, device = stored_config(folder, overrides, free=_LIMITS)
+    if config.search.strategy != "gradient":
+        raise InputError(
+            f"{folder.path} has search.strategy={config.search.strategy}, which leaves no α to derive from. "
+            "Give the --out of a gradient search."
+        )
     epochs = len(folder.metrics("search"))
     if not epochs:
         raise InputError(f"{folder.path} holds no epoch of a search. Give the --out of `nas search` or `nas run`.")
@@ -68,7 +73,7 @@ def derive(
     scores = (
         _perturb(folder, config, problem, device, tuning_epochs, datasets)
         if perturb
-        else _from_alpha(folder, problem, epoch)
+        else stored_scores(folder, problem, epoch)
     )
     genotype = problem.derive(scores)
     log.info(f"Retrained, this {problem.space.noun} has {problem.space.cost(genotype)}.")
@@ -76,19 +81,6 @@ def derive(
         with writing_output():
             genotype.save(path, rule="perturbation" if perturb else "magnitude")
     return genotype
-
-
-def _from_alpha(folder: RunFolder, problem: Problem, epoch: int | None) -> np.ndarray:
-    last = folder.metrics("search")[-1]
-    record = folder.epochs()[int(last.get("chosen_epoch", last["epoch"])) if epoch is None else epoch]
-    alpha, beta = (
-        torch.tensor([record[name][kind] for kind in problem.decisions.kinds]) if name in record else None
-        for name in ("alpha", "beta")
-    )
-    assert alpha is not None
-    if alpha.shape != problem.decisions.shape or tuple(record["ops"]) != problem.decisions.ops:
-        raise InputError(f"The search in {folder.path} had other options than its space has now. Restore them.")
-    return op_scores(alpha, beta, problem.decisions, problem.methods)
 
 
 def _perturb(

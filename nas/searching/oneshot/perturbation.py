@@ -32,10 +32,10 @@ class PerturbedSearcher(Searcher):
 
     def mixing(self) -> list[Mixing]:
         cells, count = [], self.decisions.shape[2]
-        for kind, (ops, edges) in enumerate(super().mixing()):
+        for kind, (ops, edges, running) in enumerate(super().mixing()):
             learnt = torch.where(self.decided[kind], 1, ops[:, :count]) * self.op_mask[kind]
             kept = self.edge_mask[kind] * (1 if edges is None else edges)
-            cells.append(Mixing(torch.cat([learnt, ops[:, count:]], dim=1), kept))
+            cells.append(Mixing(torch.cat([learnt, ops[:, count:]], dim=1), kept, running))
         return cells
 
     @torch.no_grad()

@@ -46,8 +46,9 @@ class SearchCell(Cell):
         for _ in range(self.space.nodes):
             incoming = []
             for state in states:
-                output = self.edges[edge](state, mixing.ops[edge])
-                incoming.append(output if mixing.edges is None else mixing.edges[edge] * output)
+                if columns := mixing.columns(edge):
+                    output = self.edges[edge](state, mixing.ops[edge], columns)
+                    incoming.append(output if mixing.edges is None else mixing.edges[edge] * output)
                 edge += 1
             states.append(added(incoming))
         return torch.cat(states[2:], dim=1)

@@ -71,10 +71,13 @@ class Block(Fusible):
         self.mixing_shape = None if row is None else (1, len(names))
 
     def forward(self, x: Tensor, mixing: Mixing | None = None) -> Tensor:
-        outputs = [path(x) + x if len(path) and self.place.keeps_shape else path(x) for path in self._paths()]
+        columns = [0] if mixing is None else mixing.columns(0)
+        paths = [self._paths()[column] for column in columns]
+        outputs = [path(x) + x if len(path) and self.place.keeps_shape else path(x) for path in paths]
         if mixing is None:
             return outputs[0]
-        total = added([weight * output for weight, output in zip(mixing.ops[0], outputs, strict=True)])
+        weights = mixing.ops[0].unbind()
+        total = added([weights[column] * output for column, output in zip(columns, outputs, strict=True)])
         return total if mixing.edges is None else mixing.edges[0] * total
 
     def plan(self) -> Plan:

@@ -60,5 +60,6 @@ class MobileSupernet(_Skeleton):
     searching = True
 
     def forward(self, images: Tensor, mixing: Sequence[Mixing], engine: Engine = plain_engine) -> Tensor:
-        rows = mixing[0].ops.split(1)
-        return self.logits(images, engine, lambda block: None if block.row is None else Mixing(rows[block.row]))
+        running = mixing[0].running
+        rows = [Mixing(ops, None, running and (running[row],)) for row, ops in enumerate(mixing[0].ops.split(1))]
+        return self.logits(images, engine, lambda block: None if block.row is None else rows[block.row])

@@ -16,8 +16,10 @@ class ChoiceSupernet(nn.Module):
         self.network, self.options, self.choices = network, options, choices_in(network)
 
     def forward(self, images: Tensor, mixing: Sequence[Mixing], engine: Engine = plain_engine) -> Tensor:
-        rows = zip(self.options.items(), mixing[0].ops, strict=True)
-        weights = {name: dict(zip(options, row, strict=False)) for (name, options), row in rows}
+        weights = {}
+        for row, ((name, options), ops) in enumerate(zip(self.options.items(), mixing[0].ops, strict=True)):
+            pairs = enumerate(zip(options, ops, strict=False))
+            weights[name] = dict(pair for column, pair in pairs if column in mixing[0].columns(row))
         for choice in self.choices:  # they stay set, for a network that recomputes in its backward pass
             choice.weights = weights[choice.name]
         return self.network(images) + 0 * mixing[0].ops.sum()  # α has a gradient even if no choice is called

@@ -58,7 +58,7 @@ class MixedCell(_Cell):
 
     def along(self, edge: int, x: Tensor, mixing: Mixing | None) -> Tensor:
         assert mixing is not None
-        output = self.edges[edge](x, mixing.ops[edge])
+        output = self.edges[edge](x, mixing.ops[edge], mixing.columns(edge))
         return output if mixing.edges is None else mixing.edges[edge] * output
 
     def branches_from(self, targets: dict[int, int]) -> list[Branch]:

@@ -1,0 +1,157 @@
+"""Single-path one-shot (Guo et al., 2020): a supernet that is trained, and then asked, one genotype at a time."""
+
+import logging
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nas.common.seeds import derive_seed, permutation, uniform_draws
+from nas.common.tensor_files import read_tensors
+from nas.config import Stage
+from nas.data.augmentation import Normalisation
+from nas.data.batches import Batch, Sharing, evaluation_batches
+from nas.engine import build_engine
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.ops.plan import Mixing
+from nas.runtime.compute import Compute
+from nas.runtime.gradients import Gradient
+from nas.runtime.hardware import seed_generators
+from nas.runtime.logbook import Logbook
+from nas.runtime.precision import full_float32
+from nas.runtime.schedule import learning_rate
+from nas.runtime.session import Session
+from nas.runtime.weights import FlatWeights
+from nas.searching.oneshot.recalibration import Recalibration
+from nas.searching.oneshot.stage import search_streams
+from nas.searching.problem import Problem
+from nas.spaces.decisions import Pick
+from nas.spaces.derivation import best_picks
+from nas.store.checkpoints import WEIGHTS, restore
+from nas.training.scoring import SCORING_BATCH
+
+log = logging.getLogger("nas")
+
+CALIBRATION_BATCHES, SCORED_IMAGES = 4, 1024
+_MOST_DRAWS = 1000
+
+
+class PathSupernet:
+    """A supernet without α, of which one path runs. Partial channels would save it nothing, so it has none."""
+
+    def __init__(self, problem: Problem, seed: int, compute: Compute, dtype: torch.dtype = torch.float32) -> None:
+        self.space, self.decisions = problem.space, problem.decisions
+        seed_generators(derive_seed(seed, "search", "weights"), compute.device)
+        self.network = self.space.searching_with(channel_divisor=1).supernet(self.decisions).to(compute.device, dtype)
+        self.image_layout = compute.image_layout(self.network, self.space.channels_last)
+        self.engine = build_engine(compute.backend, problem.settings.recompute)
+        self.ones = torch.ones(self.decisions.shape[1:], dtype=dtype, device=compute.device)
+        self.mixing: list[Mixing] = []
+
+    def follow(self, path: list[Pick]) -> None:
+        kinds, rows, _ = self.decisions.shape
+        columns = {(pick.kind, pick.row): (pick.column,) for pick in path}
+        self.mixing = [
+            Mixing(self.ones, running=tuple(columns.get((kind, row), ()) for row in range(rows)))
+            for kind in range(kinds)
+        ]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.network(images.to(memory_format=self.image_layout), self.mixing, self.engine)
+
+
+class PathTrainer:
+    def __init__(self, problem: Problem, seed: int, compute: Compute, dtype: torch.dtype = torch.float32) -> None:
+        self.problem, self.seed, self.compute = problem, seed, compute
+        self.supernet = PathSupernet(problem, seed, compute, dtype)
+        self.weights = weights = FlatWeights(self.supernet.network, compute.loss_scale)
+        self.gradient = Gradient(self._loss, weights.parameters, replace(compute, replayer=None), gaps=weights.gaps)
+
+    def path(self, step: int) -> list[Pick]:
+        """Drawn evenly from the connected genotypes, whatever the limits."""
+        space, decisions = self.problem.space, self.problem.decisions
+        kinds, rows, columns = decisions.shape
+        for attempt in range(_MOST_DRAWS):
+            draws = uniform_draws(derive_seed(self.seed, "path", step, attempt), np.arange(kinds * rows), columns)
+            picks = best_picks(draws.reshape(decisions.shape), decisions)
+            if space.is_connected(space.genotype_of(picks, decisions)):
+                return picks
+        raise InputError(f"No path leads through any {space.noun} of this space. Add ops to search.space.")
+
+    def step(self, batch: Batch, step: int, rate: float) -> Tensor:
+        self.supernet.follow(self.path(step))
+        gradient, scores = self.gradient(batch)
+        self.weights.step_where_used(gradient, rate, self.problem.settings)
+        return scores[None]
+
+    def state(self) -> dict[str, Tensor]:
+        return self.weights.state() | self.compute.state()
+
+    def _loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.supernet(images)
+        return F.cross_entropy(logits, labels), logits
+
+
+class SinglePathStage:
+    name: Stage = "search"
+    scored: tuple[str, ...] = ("",)
+
+    def __init__(self, session: Session, compute: Compute) -> None:
+        self.settings, seed = session.config.search, session.config.seed
+        self.training, _ = search_streams(self.settings, seed, session.data, session.sharing(self.settings))
+        self.steps_per_epoch = self.training.steps_per_pass
+        self.trainer = PathTrainer(Problem(session.space), seed, compute)
+        for warning in session.space.warnings_before_search(self.trainer.problem.decisions):
+            log.warning(warning)
+
+    def state(self) -> dict[str, Tensor]:
+        return self.trainer.state()
+
+    def steps(self, first_step: int) -> Generator[Tensor]:
+        with closing(self.training.batches(first_step, self.settings.epochs * self.steps_per_epoch)) as batches:
+            for step, batch in enumerate(batches, first_step):
+                yield self.trainer.step(batch, step, learning_rate(self.settings, step // self.steps_per_epoch))
+
+    def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
+        return {}
+
+
+class PathScorer:
+    """A genotype's held-out top-1, in percent, with the weights of a finished `SinglePathStage`.
+
+    Every call takes the same images, in float32, and no other rank has a part in it.
+    """
+
+    def __init__(self, session: Session, compute: Compute) -> None:
+        self.device, self.seed, data = compute.device, session.config.seed, session.data
+        self.supernet = PathSupernet(Problem(session.space), self.seed, compute)
+        checkpoint = session.folder.checkpoint("search")
+        restore(self.supernet.network.state_dict(), read_tensors(checkpoint, WEIGHTS)[0], checkpoint)
+        self.recalibration = Recalibration(self.supernet.network, self.device)
+
+        training, held_out = search_streams(session.config.search, self.seed, data, Sharing())
+        count = min(max(len(training.split) // SCORING_BATCH, 1), CALIBRATION_BATCHES)
+        batches = replace(training, batch_size=SCORING_BATCH).batches(0, count)
+        self.calibration = [piece.images for batch in batches for piece in batch.pieces]
+        some = np.sort(permutation(held_out.seed, len(held_out.split))[:SCORED_IMAGES])
+        scored = evaluation_batches(data, replace(held_out.split, indices=held_out.split.indices[some]), SCORING_BATCH)
+        self.held_out = [(images.clone(), labels.clone()) for images, labels in scored if len(images)]
+        if not self.held_out:
+            raise InputError("None of the images to score could be read. Check data.root.")
+        self.normalise = Normalisation(data.config, self.device)
+
+    @torch.no_grad()
+    def __call__(self, genotype: AnyGenotype) -> float:
+        supernet = self.supernet
+        supernet.follow(supernet.space.picks_of(genotype, supernet.decisions))
+        seed_generators(derive_seed(self.seed, "path scores"), self.device)
+        with full_float32(self.device):
+            self.recalibration(supernet, self.calibration)
+            hits = [supernet(self.normalise(images)).argmax(dim=1) == labels for images, labels in self.held_out]
+        return 100 * float(torch.cat(hits).sum()) / sum(map(len, hits))
