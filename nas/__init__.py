@@ -20,6 +20,7 @@ _EXPORTS = {
     ),
     "searching.oneshot.method": ("Method", "SearchEpoch", "register_method"),
     "searching.proxies": ("register_proxy",),
+    "searching.trials": ("Strategy", "register_strategy"),
     "ops": ("OpContext", "register_op"),
     "training.stored": ("load_model",),
     "workflows.benchmarking": ("bench",),
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from nas.ops import OpContext, register_op
     from nas.searching.oneshot.method import Method, SearchEpoch, register_method
     from nas.searching.proxies import register_proxy
+    from nas.searching.trials import Strategy, register_strategy
     from nas.spaces.genotypes import load_genotype
     from nas.spaces.module.choice import Choice
     from nas.spaces.module.kernel_choices import with_kernel_choices

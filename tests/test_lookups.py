@@ -55,7 +55,7 @@ def test_a_search_looks_its_trials_up_and_opens_no_data(strategy, table, tmp_pat
     assert "Pareto front" in (tmp_path / "report.html").read_text()
     assert json.loads(cli(*command).out) == result
     assert "search.trials was 40" in cli(*command, "search.trials=41", status=2).err
-    assert "no epoch" in cli("derive", tmp_path, status=2).err
+    assert "no α" in cli("derive", tmp_path, status=2).err
 
 
 def test_a_study_ranks_the_strategies_by_a_column_that_no_search_saw(table, tmp_path, cli):
@@ -136,7 +136,10 @@ def test_a_users_strategy_is_held_to_the_rules(tmp_path):
         def propose(self):
             return self.rng.choice(["00000000", "22222222", "01201201", "11111111"])
 
-    assert macro_search(CLEAN, tmp_path, "search.strategy=climbing", "search.max_macs=90e6").keys() == {"00000000", "01201201"}
+    assert macro_search(CLEAN, tmp_path, "search.strategy=climbing", "search.max_macs=90e6").keys() == {
+        "00000000",
+        "01201201",
+    }
     with pytest.raises(nas.InputError, match="built-in"):
         nas.register_strategy("guided")(Climbing)
 

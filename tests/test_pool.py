@@ -54,7 +54,9 @@ def test_a_budget_that_even_draws_never_meet_still_gives_many_cells():
     pool = pool_of("darts_cifar10", f"search.max_macs={budget}", "search.max_skips=1")
     cells = list(islice(pool.draws(Random(0)), 30))
     assert len(set(cells)) == 30
-    assert all(pool.cost(cell).macs <= budget and [op for op, _ in cell.normal].count("skip_connect") <= 1 for cell in cells)
+    assert all(
+        pool.cost(cell).macs <= budget and [op for op, _ in cell.normal].count("skip_connect") <= 1 for cell in cells
+    )
 
 
 def test_draws_are_even():
@@ -77,7 +79,12 @@ def test_macro_has_as_many_distinct_networks_as_its_authors_count():
 
 def test_nb201_cells_of_one_identity_compute_one_function():
     space, x = space_of(resolved("nb201_cifar10")), np.random.RandomState(0).randn(3)
-    functions = {"none": lambda x: 0 * x, "skip_connect": lambda x: x, "nor_conv_1x1": np.sin, "nor_conv_3x3": np.arctan}
+    functions = {
+        "none": lambda x: 0 * x,
+        "skip_connect": lambda x: x,
+        "nor_conv_1x1": np.sin,
+        "nor_conv_3x3": np.arctan,
+    }
     outputs = defaultdict(set)
     for ops in product(functions, repeat=6):
         nodes = [x, 0 * x, 0 * x, 0 * x]
@@ -108,6 +115,8 @@ def test_what_the_space_cannot_give_is_not_in_its_pool():
 
 @pytest.mark.parametrize("pool_norm", [True, False])
 def test_a_supernets_pools_can_go_without_bn(pool_norm):
-    space = space_of(resolved("quickstart", f"search.pool_norm={pool_norm}", "search.space=[max_pool_3x3, avg_pool_3x3]"))
+    space = space_of(
+        resolved("quickstart", f"search.pool_norm={pool_norm}", "search.space=[max_pool_3x3, avg_pool_3x3]")
+    )
     edge = space.supernet(space.decisions()).cells[0].edges[-1]
     assert any(isinstance(module, torch.nn.BatchNorm2d) for module in edge.modules()) == pool_norm

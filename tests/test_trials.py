@@ -17,7 +17,14 @@ from nas.config.loading import load_in_edition
 from nas.searching.trials import workshop
 from nas.searching.trials.halving import rung_epochs, survivors
 
-TRIALS = (*TINY, "search.epochs=1", "search.trials=4", "search.trial_epochs=3", "search.shortlist=6", "search.halving=3")
+TRIALS = (
+    *TINY,
+    "search.epochs=1",
+    "search.trials=4",
+    "search.trial_epochs=3",
+    "search.shortlist=6",
+    "search.halving=3",
+)
 FAMILIES = {
     "cells": ["quickstart"],
     "nb201": ["nb201_cifar10", "data.name=fashion_mnist", "data.mean=0.3", "data.std=0.3"],
@@ -44,7 +51,9 @@ def test_the_rungs(trials, longest, rate, plan):
 
 
 @pytest.mark.parametrize("strategy", ["gradient", "single_path", "random", "evolution", "guided"])
-@pytest.mark.parametrize("family", ["cells", *(pytest.param(own, marks=pytest.mark.slow) for own in list(FAMILIES)[1:])])
+@pytest.mark.parametrize(
+    "family", ["cells", *(pytest.param(own, marks=pytest.mark.slow) for own in list(FAMILIES)[1:])]
+)
 def test_the_best_go_on_the_best_of_those_wins_and_a_pause_changes_nothing(family, strategy, tmp_path):
     recipe, *settings = *FAMILIES[family], *TRIALS, f"search.strategy={strategy}"
     result, lines = nas.search(recipe, settings, out=tmp_path / "whole"), candidates(tmp_path / "whole")
@@ -112,7 +121,9 @@ class Failing(nn.Module):
 def failing(*options):
     @nas.register_network("failing_" + "_".join(options))
     def network(classes, channels):
-        return nn.Sequential(nn.Flatten(), nas.Choice("how", {own: Failing(own) for own in options}), nn.Linear(784, 10))
+        return nn.Sequential(
+            nn.Flatten(), nas.Choice("how", {own: Failing(own) for own in options}), nn.Linear(784, 10)
+        )
 
     return [*TRIALS, "search.strategy=random", f"model.family=failing_{'_'.join(options)}"]
 
@@ -170,7 +181,9 @@ def test_a_study_compares_strategies_with_random_search_of_the_same_time(tmp_pat
     rival = nas.load_config(tmp_path / "trials/random-search-0").search
     assert (rival.strategy, 60 * rival.trial_minutes) == ("random", pytest.approx(study["groups"][0]["search_seconds"]))
     for search, retraining in (("search2", "found2"), ("random-search", "found3")):
-        assert nas.load_genotype(tmp_path / f"trials/{search}-0") == nas.load_genotype(tmp_path / f"trials/{retraining}-0")
+        assert nas.load_genotype(tmp_path / f"trials/{search}-0") == nas.load_genotype(
+            tmp_path / f"trials/{retraining}-0"
+        )
     assert "against seconds" in (tmp_path / "report.html").read_text()
 
 

@@ -1,4 +1,4 @@
-"""The geometry of line and scatter charts, for inline SVG. A page has some thirty, which matplotlib would take seconds to draw."""
+"""The geometry of charts, for inline SVG. A page has some thirty, which matplotlib would take seconds to draw."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

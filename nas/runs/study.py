@@ -126,7 +126,10 @@ class Study:
         """Each has the time that the search of its seed took, its supernet and proxies included."""
         runs = []
         for search in searches:
-            time = {"search.trials": limits.TRIALS, "search.trial_minutes": search.result["search_seconds"] / 60 or 1e-4}
+            time = {
+                "search.trials": limits.TRIALS,
+                "search.trial_minutes": search.result["search_seconds"] / 60 or 1e-4,
+            }
             own = config.updated(_RANDOM_SEARCH | time)
             runs.append(self._trial_run("random-search", own, search.config.seed, searching=True))
         return self._searched(runs)

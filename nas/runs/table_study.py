@@ -48,4 +48,7 @@ def searched_in_memory(name: str, config: Config, seeds: range, judge: TableJudg
             curves.append(search.ledger.best_so_far())
             seconds += search.seconds
             advance(1)
-    return judge.group(name, found, pool) | {"search_seconds": round(seconds / len(seeds), 2), "curve": mean_curve(curves)}
+    return judge.group(name, found, pool) | {
+        "search_seconds": round(seconds / len(seeds), 2),
+        "curve": mean_curve(curves),
+    }

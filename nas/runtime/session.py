@@ -80,7 +80,11 @@ def continued(config: Config, folder: RunFolder) -> Config:
     config = with_stored_choices(config, stored)
     for key in ("mean", "std"):  # one value given for all channels is stored once for each
         given, kept = getattr(config.data, key), getattr(stored.data, key)
-        config = config.updated({f"data.{key}": kept}) if given and len(given) == 1 and {*given} == {*(kept or ())} else config
+        config = (
+            config.updated({f"data.{key}": kept})
+            if given and len(given) == 1 and {*given} == {*(kept or ())}
+            else config
+        )
     if changes := refused_changes(stored, config, begun):
         raise InputError(
             f"{folder.path} holds a run with other settings: {'; '.join(map(str, changes))}. "

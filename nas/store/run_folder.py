@@ -107,7 +107,7 @@ class RunFolder:
 
     def supernet_record(self) -> dict[str, Any]:
         """α and β of the epoch that a gradient search chose."""
-        last = next(reversed(self.metrics("search")), {})
+        last = (self.metrics("search") or [{}])[-1]
         return _without_genotype(self.read_epoch(last.get("chosen_epoch", last["epoch"]))) if "entropy" in last else {}
 
     def ledger(self) -> Ledger:

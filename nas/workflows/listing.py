@@ -55,6 +55,12 @@ def _summaries(registry: Mapping[str, object]) -> dict[str, str]:
     return {name: (entry.__doc__ or "").strip().partition("\n")[0] for name, entry in registry.items()}
 
 
+def _strategies() -> dict[str, str]:
+    from nas.searching.trials import registered_strategies
+
+    return {name: (own.__doc__ or "").strip().partition("\n")[0] for name, own in registered_strategies().items()}
+
+
 LISTS = {
     "recipes": _recipes,
     "genotypes": _genotypes,
@@ -62,5 +68,6 @@ LISTS = {
     "spaces": _spaces,
     "ops": _ops,
     "methods": _methods,
+    "strategies": _strategies,
     "proxies": _proxies,
 }

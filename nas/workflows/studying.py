@@ -10,14 +10,14 @@ from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.runs import preparing
-from nas.runs.study import Study, strategy_configs
 from nas.runs.searching import checked_pool
+from nas.runs.study import Study, strategy_configs
 from nas.runs.table_study import TableJudge
-from nas.searching.trials.lookups import Lookups
-from nas.searching.trials.strategy import strategy_named
 from nas.runtime.ranks import launched_ranks
 from nas.runtime.session import open_session
 from nas.searching.problem import Problem
+from nas.searching.trials.lookups import Lookups
+from nas.searching.trials.strategy import strategy_named
 from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource, load_genotype

@@ -40,7 +40,9 @@ class Guided(Strategy):
         promise = self.proxy_ranks(listed)
         promise -= 10 * (promise < 1 - _ELIGIBLE)
         if is_steered:
-            tried, new = (np.stack(list(map(self._encoded, own))) for own in ([t.genotype for t in self.trials], listed))
+            tried, new = (
+                np.stack(list(map(self._encoded, own))) for own in ([t.genotype for t in self.trials], listed)
+            )
             width = 2 * len(self._search.pool.picks(listed[0]) or ())
             mean, deviation = expected_scores(tried, rankdata([trial.score for trial in self.trials]), new, width)
             promise += _STEERING * (mean + _OPTIMISM * deviation)

@@ -32,7 +32,8 @@ class Lookups:
 
     def listed(self) -> list[AnyGenotype] | None:
         """The table's networks that have all that will be looked up."""
-        return self.table and self.table.genotypes_in([*self.columns.values(), *filter(None, [self.scores])])
+        columns = [*self.columns.values(), *([self.scores] if self.scores else [])]
+        return self.table.genotypes_in(columns) if self.table else None
 
     def warnings(self) -> list[str]:
         settings, found = self.settings, []

@@ -1,6 +1,5 @@
 """The networks that a search may propose: connected, within every limit, and in its table if it has one."""
 
-
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property

@@ -129,7 +129,9 @@ class Search:
 
     def _later_rung(self, rung: int) -> None:
         candidates = self.ledger.candidates
-        sound = [n for n, own in enumerate(candidates) if len(own.outcomes) >= rung and not own.outcomes[rung - 1].failure]
+        sound = [
+            n for n, own in enumerate(candidates) if len(own.outcomes) >= rung and not own.outcomes[rung - 1].failure
+        ]
         best = sorted(sound, key=lambda number: -candidates[number].outcomes[rung - 1].score)
         best = best[: survivors(self.settings, len(candidates), rung)]
         if len(best) > 1:

@@ -9,9 +9,8 @@ import numpy as np
 from nas.common.seeds import derive_seed
 from nas.errors import InputError, suggest
 from nas.genotype import AnyGenotype
-from nas.runtime.compute import Compute
-from nas.runtime.loop import StageWork
-from nas.runtime.session import Session
+from nas.searching.oneshot.single_path import SinglePathStage
+from nas.searching.oneshot.stage import SearchStage
 
 if TYPE_CHECKING:
     from nas.searching.trials.search import Search
@@ -29,7 +28,7 @@ class Strategy:
     """
 
     default_proxies: ClassVar[tuple[str, ...] | None] = ()  # for `search.proxies: null`. None takes no proxies at all
-    supernet_stage: ClassVar[Callable[[Session, Compute], StageWork] | None] = None  # runs before any proposal
+    supernet_stage: ClassVar[type[SearchStage | SinglePathStage] | None] = None  # runs before any proposal
 
     def __init__(self, search: "Search") -> None:
         self._search, self.settings = search, search.settings
