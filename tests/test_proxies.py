@@ -24,6 +24,7 @@ from nas.searching.proxies import BUILT_IN, ProxyScorer, activations, combined, 
 from nas.searching.proxies.activations import nwot, swap
 from nas.searching.proxies.az_nas import az_nas
 from nas.searching.proxies.gradients import jacov, synflow, zico
+from nas.searching.proxies.live_branches import run_live_branches
 from nas.searching.proxies.specimen import Specimen
 from nas.spaces.families import space_of
 from nas.spaces.module import space as module_space
@@ -118,6 +119,23 @@ def test_nwot_by_hand(with_bytes, monkeypatch):
     images = torch.tensor([[1.0, 2, -1, 0], [3, -1, -2, -1]])  # they agree on 3 of 4 units
     assert nwot(specimen(nn.ReLU(), images)) == pytest.approx(math.log(4 * 4 - 3 * 3))
     assert nwot(specimen(nn.ReLU(), images[:, 1:2])) == 0
+
+
+@pytest.mark.parametrize(
+    ("cell", "live_relus"),
+    [
+        ("|nor_conv_3x3~0|+|none~0|nor_conv_1x1~1|+|skip_connect~0|none~1|none~2|", 0),  # they lead nowhere
+        ("|none~0|+|none~0|nor_conv_1x1~1|+|nor_conv_3x3~0|none~1|nor_conv_1x1~2|", 1),  # two start from zeros
+        (CELL, 2),
+    ],
+)
+def test_only_relus_on_a_path_through_the_cell_count(cell, live_relus):
+    network, images = space_of(opened()[0]).network(nas.load_genotype(cell)), draw("image", (1, 1, 8, 8)).float()
+    units = [4 * 8 * 8, 8 * 4 * 4, 16 * 2 * 2]  # of each stage's maps
+    outside_cells = units[0] + 2 * units[1] + 2 * units[2]
+    # One image agrees with itself on every unit.
+    assert nwot(specimen(network, images)) == pytest.approx(math.log(outside_cells + live_relus * sum(units)))
+    assert torch.allclose(run_live_branches(network, images), network(images), atol=1e-5)
 
 
 def test_swap_counts_the_distinct_patterns_of_standard_normal_weights():

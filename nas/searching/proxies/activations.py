@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nas.errors import InputError
+from nas.searching.proxies.live_branches import run_live_branches
 from nas.searching.proxies.specimen import Specimen, reinitialise
 
 _RELUS = {F.relu, F.relu6, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
@@ -66,7 +67,7 @@ def _coincidences(fired: Tensor) -> Tensor:
 def _watch_relus(proxy: str, specimen: Specimen, see: Callable[[Tensor], object]) -> None:
     """Runs the network. For each ReLU, `see` gets (images, units): 1 where its input was positive, and else 0."""
     with _Watcher(len(specimen.images), see) as watcher:
-        specimen.network(specimen.images)
+        run_live_branches(specimen.network, specimen.images)  # a ReLU that leads nowhere would flatter its cell
     if not watcher.has_seen_one:
         name = specimen.genotype.text if specimen.genotype else specimen.space.family
         raise NoRelu(
