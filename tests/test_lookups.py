@@ -80,6 +80,14 @@ def test_without_trials_guided_takes_the_proxies_first_choice(table, tmp_path, c
     assert "taken untried" in caplog.text
 
 
+def test_score_looks_a_proxy_up(table):
+    header, *rows = (line.split(",") for line in table.read_text().splitlines())
+    wanted = [rows[-1], rows[1500]]
+    scores = nas.score("nb201_cifar10", [*NO_DATA, f"search.table={table}"], genotypes=[row[0] for row in wanted])
+    assert scores == [{"text": row[0], header[2]: float(row[2]) if row[2] else None} for row in wanted]
+    assert scores[1]["nwot"] is None
+
+
 CLEAN = "arch,acc\n00000000,45.5\n01201201,90.25\n22222222,80\n"
 FORMS = {
     "semicolons and decimal commas": "arch;acc\r\n00000000;45,5\r\n01201201;90,25\r\n22222222;80\r\n",

@@ -1,7 +1,7 @@
 """Running a search, a training or both, in this process or on its ranks."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -24,7 +24,7 @@ from nas.runtime.logbook import Logbook
 from nas.runtime.loop import run_stage
 from nas.runtime.precision import choose_precision, precision_name
 from nas.runtime.ranks import launched_ranks
-from nas.runtime.session import Session, open_session
+from nas.runtime.session import Session, continued, open_session
 from nas.searching.problem import Problem
 from nas.searching.trials.lookups import Lookups
 from nas.searching.trials.search import Search
@@ -84,7 +84,7 @@ def execute(
             space.cost(genotype)  # building it refuses an impossible depth or width
 
     if stages == ("search",) and not lookups.need_images and datasets is None and launched_ranks() == 1:
-        return _search_without_images(config, folder, check, lookups)
+        return _search_without_images(config, folder, lookups)
     if (ranks := local_ranks(config.runtime, config.device)) > 1:
         if datasets is not None or not space_of(config).is_portable:
             what = "Datasets" if datasets is not None else "a network that is in no plugin"
@@ -105,13 +105,14 @@ def execute(
         return session.ranks.from_leader(lambda: _conclude(session.folder, session.space, genotype))
 
 
-def _search_without_images(
-    config: Config, folder: RunFolder, check: Callable[[Config, RunFolder], None], lookups: Lookups
-) -> dict[str, Any]:
-    with preparing.without_images(config, folder, check) as config:
-        space = space_of(config)
+def _search_without_images(config: Config, folder: RunFolder, lookups: Lookups) -> dict[str, Any]:
+    config = preparing.with_data_facts(continued(config, folder))
+    space = space_of(config)
+    space.wants_search(only_searching=True)
+    pool = checked_pool(space, lookups)
+    with preparing.without_images(config, folder, lambda _, folder: preparing.check_folder(folder, True, None)):
         if not folder.ledger().finished:
-            search = Search(checked_pool(space, lookups), lookups, config.seed, folder.ledger())
+            search = Search(pool, lookups, config.seed, folder.ledger())
             finish(search, search.run(), folder)
         genotype = load_genotype(folder.genotype_file)
         try_to_render_cells(genotype, folder.path / "cells")

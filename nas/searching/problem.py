@@ -11,6 +11,7 @@ from nas.genotype import AnyGenotype
 from nas.ops import SKIP
 from nas.searching.oneshot.method import build_methods
 from nas.spaces.base import Space
+from nas.spaces.decisions import CostTable
 from nas.spaces.derivation import Limit, best_picks
 
 
@@ -26,12 +27,16 @@ class Problem:
             raise InputError(f"{what} needs to know what a skip is, which '{space.family}' does not say. Remove it.")
 
     @cached_property
+    def costs(self) -> CostTable:
+        return self.space.cost_table(self.decisions)
+
+    @cached_property
     def budgets(self) -> list[Limit]:
         """On the retrained network."""
         macs, parameters = self.settings.max_macs, self.settings.max_parameters
         if not (macs or parameters):
             return []
-        table = self.space.cost_table(self.decisions)
+        table = self.costs
         budgets = [
             Limit("search.max_macs", "MACs", macs or 0, table.base.macs, table.macs),
             Limit("search.max_parameters", "parameters", parameters or 0, table.base.parameters, table.parameters),

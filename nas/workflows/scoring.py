@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nas.common.progress import progress_bar
-from nas.config import ConfigSource, Overrides
+from nas.config import Config, ConfigSource, Overrides
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
@@ -17,6 +17,7 @@ from nas.genotype import AnyGenotype
 from nas.runs.preparing import choose_genotype, for_datasets, prepare_config
 from nas.runtime.hardware import choose_device, tuned_for
 from nas.searching.proxies import BUILT_IN, ProxyScorer, check_proxies, combined
+from nas.searching.trials.table import read_table
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
 
@@ -33,30 +34,42 @@ def score(
     """For each genotype, or else the config's own: its `text`, and each of `search.proxies`, by default all of ours.
 
     Higher is better, and None is a failure. Several genotypes and proxies also give their rank `ensemble`.
-    `datasets` is as in `run`.
+    A proxy that `search.table` has is looked up. `datasets` is as in `run`.
     """
     settings = prepare_config(config, overrides)
     settings = settings if datasets is None else for_datasets(settings, datasets)
     names = BUILT_IN if settings.search.proxies is None else tuple(dict.fromkeys(settings.search.proxies))
     if not names:
         raise InputError("search.proxies is empty. Name some from `nas list proxies`, or set it to null for all.")
-    check_proxies(names)
+    table = read_table(settings.search.table) if settings.search.table else None
+    listed = {name: table.column(name, "") for name in names if table and table.has(name)}
+    names = tuple(listed) if listed and settings.search.proxies is None else names
+    check_proxies(computed := [name for name in names if name not in listed])
     sources = [genotypes] if isinstance(genotypes, str | os.PathLike | AnyGenotype | Mapping) else list(genotypes)
-    space, device = space_of(settings), choose_device(settings.device)
+    space = space_of(settings)
     chosen = [choose_genotype(space, source) for source in sources] or [choose_genotype(space, None)]
-    with tuned_for(settings.runtime, device):
-        settings, data = open_data(settings, device, datasets=datasets)
-        space = space_of(settings)
-        for genotype in chosen:
-            check_genotype(space, genotype)
-        columns = _measured(ProxyScorer(space, data, data.splits["train"], settings.seed), names, chosen)
+    texts = [genotype.text if genotype else space.family for genotype in chosen]
+    columns = {name: np.array([values.get(text, -math.inf) for text in texts]) for name, values in listed.items()}
+    columns |= _computed(settings, datasets, computed, chosen) if computed else {}
+    columns = {name: columns[name] for name in names}
     if len(names) > 1 and len(chosen) > 1:
         columns["ensemble"] = combined(np.column_stack(list(columns.values())))
     return [
-        {"text": genotype.text if genotype else space.family}
+        {"text": text}
         | {name: float(scores[row]) if math.isfinite(scores[row]) else None for name, scores in columns.items()}
-        for row, genotype in enumerate(chosen)
+        for row, text in enumerate(texts)
     ]
+
+
+def _computed(
+    config: Config, datasets: Datasets | None, names: Sequence[str], genotypes: list[AnyGenotype | None]
+) -> dict[str, np.ndarray]:
+    with tuned_for(config.runtime, device := choose_device(config.device)):
+        config, data = open_data(config, device, datasets=datasets)
+        space = space_of(config)
+        for genotype in genotypes:
+            check_genotype(space, genotype)
+        return _measured(ProxyScorer(space, data, data.splits["train"], config.seed), names, genotypes)
 
 
 def _measured(scorer: ProxyScorer, names: Sequence[str], genotypes: list[AnyGenotype | None]) -> dict[str, np.ndarray]:

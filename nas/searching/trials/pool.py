@@ -89,7 +89,7 @@ class Pool:
     @cached_property
     def _costs(self) -> CostTable | None:
         with suppress(InputError):  # the costs of a user's choices need not add up
-            return self.space.cost_table(self.decisions)
+            return self.problem.costs
         return None
 
     def _built(self, picks: Sequence[Pick]) -> AnyGenotype:

@@ -105,7 +105,7 @@ class Search:
     def _proxy(self, name: str, genotypes: Sequence[AnyGenotype]) -> np.ndarray:
         if column := self.lookups.columns.get(name):
             return np.array([column[genotype.text] for genotype in genotypes])
-        return combined(self.measured(name, genotypes, partial(self.workshop.proxies.measure, name)))
+        return combined(self.measured(name, genotypes, partial(self.workshop.measure, name)))
 
     # The rungs
 

@@ -1,6 +1,7 @@
 """What a search does with real images: it trains candidates briefly, and computes their proxies."""
 
 import gc
+import logging
 import math
 import shutil
 import time
@@ -24,11 +25,13 @@ from nas.runtime.loop import run_stage
 from nas.runtime.ranks import Ranks
 from nas.runtime.session import Session, is_out_of_memory
 from nas.searching.oneshot.stage import search_streams
-from nas.searching.proxies import ProxyScorer
+from nas.searching.proxies import NoRelu, ProxyScorer, registered_proxies
 from nas.store.ledger import Outcome
 from nas.store.run_folder import RunFolder
 from nas.training.scoring import classifier, score
 from nas.training.trainer import Trainer
+
+log = logging.getLogger("nas")
 
 
 class Workshop:
@@ -42,6 +45,7 @@ class Workshop:
     ) -> None:
         self.session, self.config = session, session.config
         self._choose_for_supernet, self._choose_for_trials = choose_for_supernet, choose_for_trials
+        self._failed: set[str] = set()  # proxies
 
     @property
     def longest_trial(self) -> int:
@@ -52,9 +56,17 @@ class Workshop:
         """All ranks must ask together."""
         return self._choose_for_supernet()
 
-    @cached_property
-    def proxies(self) -> ProxyScorer:
-        return ProxyScorer(self.session.space, self._data, self._data.splits["train"], self.config.seed)
+    def measure(self, proxy: str, genotype: AnyGenotype) -> list[float]:
+        """A candidate that the proxy cannot score stands last, and does not end the search."""
+        try:
+            return self._proxies.measure(proxy, genotype)
+        except (NoRelu, MemoryError, RuntimeError) as error:
+            if not (isinstance(error, NoRelu) or is_out_of_memory(error)):
+                raise
+            if proxy not in self._failed:
+                self._failed.add(proxy)
+                log.warning(f"{proxy} ranks last each candidate that it cannot score: {str(error)[:200]}")
+        return [-math.inf] * registered_proxies()[proxy].parts
 
     def train(self, candidates: Sequence[tuple[int, AnyGenotype]], epochs: int) -> list[Outcome]:
         """At most one numbered candidate for each rank."""
@@ -69,6 +81,10 @@ class Workshop:
     def tidy(self) -> None:
         """Removes the trials' checkpoints, once their outcomes are stored."""
         shutil.rmtree(self.session.folder.unfinished_trials, ignore_errors=True)
+
+    @cached_property
+    def _proxies(self) -> ProxyScorer:
+        return ProxyScorer(self.session.space, self._data, self._data.splits["train"], self.config.seed)
 
     @cached_property
     def _compute_for(self) -> Callable[[AnyGenotype], Compute]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from nas.errors import InputError
@@ -22,7 +23,7 @@ class Nb201Genotype(AnyGenotype):
 
     family = "nb201"
 
-    @property
+    @cached_property  # a search on a table asks for it thousands of times
     def text(self) -> str:
         edges = list(zip(self.edges, EDGES, strict=True))
         nodes = ([f"{op}~{source}" for op, (source, target) in edges if target == node] for node in range(1, NODES))
