@@ -11,6 +11,7 @@ search:
   edge_normalization: true
   target_channels: 16
   epochs: 4
+  trials: 6
   batch_size: 64
   lr: 0.1
   arch_lr: 6e-3

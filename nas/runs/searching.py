@@ -73,7 +73,7 @@ def finish(search: Search, genotype: AnyGenotype, folder: RunFolder) -> None:
         number = [candidate.genotype for candidate in ledger.candidates].index(genotype)
         score = ledger.candidates[number].outcomes[-1].score
         log.info(f"Candidate {number + 1} of {len(ledger.candidates)} wins, with a score of {score:.2f}.")
-    genotype.save(folder.genotype_file, strategy=search.settings.strategy, **folder.supernet_record())
+    genotype.save(folder.genotype_file, **folder.supernet_record())
     ledger.finished, ledger.seconds = True, search.seconds
     folder.write_ledger(ledger)
 

@@ -66,7 +66,7 @@ class Search:
         winner = max(self.ledger.candidates, key=Candidate.standing)
         if winner.outcomes[-1].failure:
             reasons = " or ".join(sorted({str(own.outcomes[-1].failure) for own in self.ledger.candidates}))
-            self.ledger.candidates.clear()  # so that the settings may change, and the same command tries again
+            self.ledger = Ledger()  # so that the settings may change, and the same command tries again
             self.save()
             raise Diverged(f"Every trial {reasons}. Lower train.lr, or for memory, raise train.accumulation.")
         return winner.genotype
