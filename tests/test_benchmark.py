@@ -14,6 +14,7 @@ from nas.benchmark.comparing import launches_on_card
 from nas.benchmark.compiled import CompiledSearch
 from nas.reporting.machine import bench_text
 from nas.selfcheck import Job
+from nas.spaces.families import space_of
 
 SMALL = ["search.cells=3", "search.nodes=1", "search.batch_size=2", "data.image_size=8", "device=cpu"]
 
@@ -65,7 +66,7 @@ def test_the_compiled_rival_takes_the_textbooks_step_in_whole_channels_last_bloc
     batch = images.to(memory_format=torch.channels_last), labels
     for kind in (TextbookSearch, CompiledSearch):
         torch.manual_seed(0)
-        searches.append(search := kind(config, CPU.device))
+        searches.append(search := kind(space_of(config), CPU.device))
         search.update_architecture(batch, batch)
         search.update_weights(batch)
     assert len(layouts) > 10

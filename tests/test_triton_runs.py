@@ -66,7 +66,8 @@ def test_every_kernel_that_any_recipe_can_need_compiles(card):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("card", "recipe"), [("sm_90", "pc_darts_circle_cifar10"), ("sm_80", "pc_darts_circle_imagenet")]
+    ("card", "recipe"),
+    [("sm_90", "pc_darts_circle_cifar10"), ("sm_80", "pc_darts_circle_imagenet"), ("sm_90", "macro_cifar10")],
 )
 def test_whole_recipes_compile(card, recipe):
     assert compiled_kernels(card, recipe)["precision"] == "bfloat16"
