@@ -16,7 +16,10 @@ COSTS = {
     "darts_first_order_cifar10": (3_169_414, 500_987_520),
     "densenet_cifar10": (769_162, 287_929_692),
     "densenet_cifar100": (800_032, 287_960_472),
+    "drnas_cifar10": (3_349_342, 528_359_040),
+    "drnas_nb201_cifar10": (802_426, 113_951_360),
     "folder": (529_474, 92_495_616),
+    "gdas_nb201_cifar10": (802_426, 113_951_360),
     "kernels_small": (13_190, 1_646_560),
     "macro_cifar10": (2_932_586, 105_660_928),
     "mobile_imagenet": (4_684_776, 472_620_800),
@@ -27,6 +30,7 @@ COSTS = {
     "o_resnet_imagenet40": (450_603, 63_350_500),
     "o_resnet_internal_norm_cifar10": (208_967, 40_388_080),
     "o_resnet_spatial_cifar10": (208_513, 41_826_992),
+    "p_darts_cifar10": (3_349_342, 528_359_040),
     "pc_darts_cifar10": (3_634_678, 556_670_592),
     "pc_darts_circle_cifar10": (3_545_470, 559_877_760),
     "pc_darts_circle_imagenet": (5_491_744, 589_746_432),
@@ -46,6 +50,7 @@ STAND_INS = {
     "mobile_imagenet": ",".join(["mb6_3x3"] * 21),
     "nb201_cifar10": "|nor_conv_3x3~0|+|nor_conv_3x3~0|avg_pool_3x3~1|+|skip_connect~0|nor_conv_3x3~1|skip_connect~2|",
 }
+STAND_INS |= dict.fromkeys(["drnas_nb201_cifar10", "gdas_nb201_cifar10"], STAND_INS["nb201_cifar10"])
 
 
 def load(name, *changes):

@@ -21,8 +21,10 @@ def _pool_structure(kind: Kind, op: Any, channels: int) -> Chain:
     return (pool(kind, channels, window.kernel_size, window.stride, norm),)
 
 
-def _skip_structure(op: nn.Module, channels: int) -> Chain:
-    return (identity(channels) if isinstance(op, nn.Identity) else factorized_reduce(op),)
+def _skip_structure(op: nn.Module, channels: int) -> Chain | None:
+    if isinstance(op, ReluConvNorm):
+        return (factorized_reduce(op),)
+    return (identity(channels),) if isinstance(op, nn.Identity) else None  # a search may have put dropout there
 
 
 @register_built_in(NONE, lambda op, channels: ())

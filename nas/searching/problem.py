@@ -1,6 +1,7 @@
 """A space as one search sees it: narrowed by its methods, and held to its cap and budgets."""
 
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,21 +10,32 @@ from nas.common.seeds import derive_seed, uniform_draws
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.ops import SKIP
-from nas.searching.oneshot.method import build_methods
+from nas.searching.oneshot.method import Method, build_methods
+from nas.searching.oneshot.progressive import Progressive
 from nas.spaces.base import Space
+from nas.spaces.decisions import Pick
 from nas.spaces.derivation import Limit, best_picks
+
+M = TypeVar("M", bound=Method)
 
 
 class Problem:
     def __init__(self, space: Space) -> None:
         self.space, self.settings = space, space.search
-        self.methods, self.decisions = build_methods(self.settings), space.decisions()
+        self.methods, self.decisions = build_methods(space), space.decisions()
         for method in self.methods:
             self.decisions = self.decisions.narrowed(method.candidates)
         self.has_extra_skip = any(method.skip_weight(torch.zeros(())) is not None for method in self.methods)
         if not space.knows_skips and (self.has_extra_skip or self.settings.max_skips is not None):
             what = "A method that adds a skip, such as darts_minus," if self.has_extra_skip else "search.max_skips"
             raise InputError(f"{what} needs to know what a skip is, which '{space.family}' does not say. Remove it.")
+
+    def method(self, kind: type[M]) -> M | None:
+        return next((method for method in self.methods if isinstance(method, kind)), None)
+
+    @property
+    def progressive(self) -> Progressive | None:
+        return self.method(Progressive)
 
     @cached_property
     def budgets(self) -> list[Limit]:
@@ -46,9 +58,13 @@ class Problem:
         skips[0] = self.decisions.where(SKIP.__eq__)
         return [*self.budgets, Limit("search.max_skips", "skip connections", self.settings.max_skips, 0, skips)]
 
+    def picks(self, scores: np.ndarray) -> list[Pick]:
+        if self.progressive:  # a pruned option scores 0, and is taken only if the limits leave no other way
+            scores = np.where(scores == 0, scores.min() - scores[..., 0].size * np.ptp(scores), scores)
+        return best_picks(scores, self.decisions, self.limits, self.space.noun)
+
     def derive(self, scores: np.ndarray) -> AnyGenotype:
-        picks = best_picks(scores, self.decisions, self.limits, self.space.noun)
-        return self.space.genotype_of(picks, self.decisions)
+        return self.space.genotype_of(self.picks(scores), self.decisions)
 
     def check_limits(self) -> None:
         """Refuses limits that no genotype can meet."""

@@ -44,13 +44,21 @@ def images_to_compare(batch_size: int) -> int:
 
 
 def disagreement(
-    network: FusibleNetwork, images: Tensor, compute: Compute, dropping: bool, progress: Callable[[], None]
+    network: FusibleNetwork,
+    images: Tensor,
+    compute: Compute,
+    dropping: bool,
+    progress: Callable[[], None],
+    pruning: bool = False,
 ) -> str | None:
-    """The first difference found. A network in eval mode is only scored. Its BNs are left with random values."""
+    """The first difference found. A network in eval mode is only scored. Its BNs are left with random values.
+
+    `pruning` runs only every other candidate of a supernet.
+    """
     engine, exact = FusedEngine(compute.backend), replace(compute, precision=torch.float32)
     passes = [_scoring] if not network.training else [_learning, _scoring]
     with full_float32(compute.device):
-        for sample in _samples(network, images, dropping):
+        for sample in _samples(network, images, dropping, pruning):
             searching = isinstance(sample.argument, Mixing)
             for run in [_learning, _mixing_alone] if searching else passes:
                 right = _results(run, sample, plain_engine, exact)
@@ -64,7 +72,7 @@ def disagreement(
 
 
 @torch.no_grad()
-def _samples(network: FusibleNetwork, images: Tensor, dropping: bool) -> list[_Sample]:
+def _samples(network: FusibleNetwork, images: Tensor, dropping: bool, pruning: bool) -> list[_Sample]:
     """One cell of each shape, with the inputs that it gets in the network."""
     cells = [module for module in network.modules() if isinstance(module, Fusible)]
     for norm in (module for cell in cells for module in cell.modules() if isinstance(module, nn.BatchNorm2d)):
@@ -76,8 +84,10 @@ def _samples(network: FusibleNetwork, images: Tensor, dropping: bool) -> list[_S
 
     def argument_of(cell: Fusible) -> Mixing | Tensor | None:
         if cell.mixing_shape:
-            weights = torch.rand(cell.mixing_shape[0], cell.mixing_shape[1] + 1, device=images.device) + 0.1
-            return Mixing(weights[:, 1:] / weights.shape[1], weights[:, 0])
+            edges, candidates = cell.mixing_shape
+            weights = torch.rand(edges, candidates + 1, device=images.device) + 0.1
+            running = tuple(tuple(range(candidates - 1 - edge % min(candidates, 2), -1, -2)) for edge in range(edges))
+            return Mixing(weights[:, 1:] / weights.shape[1], weights[:, 0], running if pruning else None)
         if dropping and cell.droppable_edges:
             return (torch.rand(cell.droppable_edges, len(images), device=images.device) > 0.3) / 0.7
         return None
@@ -117,7 +127,9 @@ def _learning(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
 def _mixing_alone(sample: _Sample, forward: Callable[..., Tensor]) -> Results:
     ops, edges = (weights.detach().requires_grad_() for weights in (sample.argument.ops, sample.argument.edges))
     with frozen([weight for weight in sample.cell.parameters() if weight.requires_grad]):
-        found = torch.autograd.grad(forward(sample.inputs, Mixing(ops, edges)), [ops, edges], sample.direction)
+        found = torch.autograd.grad(
+            forward(sample.inputs, sample.argument._replace(ops=ops, edges=edges)), [ops, edges], sample.direction
+        )
     return {"mixing gradient": dict(zip(("ops", "edges"), found, strict=True))}
 
 

@@ -16,6 +16,8 @@ from nas.engine import build_engine
 from nas.genotype import AnyGenotype
 from nas.runtime.compute import Compute
 from nas.runtime.precision import choose_precision
+from nas.searching.oneshot.gdas import GumbelSampling
+from nas.searching.oneshot.phases import last_progression
 from nas.searching.oneshot.searcher import Searcher
 from nas.searching.oneshot.single_path import PathTrainer
 from nas.searching.problem import Problem
@@ -85,7 +87,7 @@ class Job:
     @property
     def changes_path(self) -> bool:
         """Whether each pass runs other ops, which neither a CUDA graph nor Triton's tables can follow."""
-        return self.is_single_path
+        return self.is_single_path or (self.stage == "search" and bool(Problem(self.space).method(GumbelSampling)))
 
     def precision(self, device: torch.device) -> torch.dtype:
         return torch.float32 if self.stage == "score" else choose_precision(self.config.runtime.precision, device)
@@ -122,10 +124,12 @@ class Job:
         if self.stage == "train":
             trainer = Trainer(self.space, self.genotype, config.train, config.seed, compute)
             return Workload(trainer.network, [lambda: trainer.step(training, 0, settings.epochs // 2)])
+        problem = Problem(self.space)
         if self.is_single_path:
-            paths, steps = PathTrainer(Problem(self.space), config.seed, compute), count()
+            paths, steps = PathTrainer(problem, config.seed, compute), count()
             return Workload(paths.supernet.network, [lambda: paths.step(training, next(steps), settings.lr)])
-        searcher, held_out = Searcher(Problem(self.space), config.seed, compute), self.batch(compute.device)
+        searcher = Searcher(problem, config.seed, compute, progression=last_progression(problem))
+        held_out = self.batch(compute.device)
         halves: Halves = [
             lambda: searcher.architecture.step(searcher.architecture_gradient(training, held_out, settings.lr)[0]),
             lambda: searcher.step(training, None, settings.lr),

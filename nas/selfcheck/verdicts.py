@@ -21,6 +21,7 @@ from nas.common.plugins import plugin_files
 from nas.errors import InputError
 from nas.runtime.hardware import describe_device, software_versions
 from nas.runtime.processes import child_environment, python_module
+from nas.searching.oneshot.method import is_built_in
 from nas.selfcheck.jobs import Job
 
 log = logging.getLogger("nas")
@@ -78,6 +79,7 @@ class Check:
         request, findings, output = (scratch / name for name in ("request.json", "findings.jsonl", "output.txt"))
         settings: dict[str, Any] = {"backend": self.backend, "compare": self.compare, "replay": self.replay}
         settings |= {"patience": patience, "parent": os.getpid()}
+        settings["users_methods"] = [name for name in job.config.search.methods if not is_built_in(name)]
         write_json(request, {**settings, "job": job.to_dict(), "ops": job.ops, "device": str(self.device)})
         findings.touch()
         command = [*python_module("nas.selfcheck.worker"), str(request), str(findings)]

@@ -23,7 +23,8 @@ from nas.ops.plan import FusibleNetwork
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import EAGER_CALLS, Pass, Replayer
 from nas.runtime.hardware import seed_generators, synchronise, tuned_for
-from nas.searching.oneshot.method import registered_methods
+from nas.searching.oneshot.method import is_built_in, registered_methods
+from nas.searching.problem import Problem
 from nas.selfcheck.agreement import disagreement, images_to_compare
 from nas.selfcheck.jobs import Halves, Job
 
@@ -55,7 +56,7 @@ def main(request_file: str, findings_file: str) -> None:
 def _check(request: dict[str, Any], tell: Tell) -> None:
     job, device = Job.from_dict(request["job"]), torch.device(request["device"])
     load_plugins(job.config.plugins)
-    job, strangers = _with_stand_ins(job, request["ops"])
+    job, strangers = _with_stand_ins(job, request["ops"], request["users_methods"])
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.ones(1, device=device).item()
@@ -74,13 +75,14 @@ def _check(request: dict[str, Any], tell: Tell) -> None:
             tell(**_check_replay(job, compute, tell))
 
 
-def _with_stand_ins(job: Job, ops: list[str]) -> tuple[Job, list[str]]:
+def _with_stand_ins(job: Job, ops: list[str], users_methods: list[str]) -> tuple[Job, list[str]]:
     """What a script registered for itself is unknown here. Returns a job without those, and their names."""
     strangers = [name for name in ops if name not in op_names() and job.space.uses_registered_ops]
     for name in strangers:
         register_op(name)(partial(build_op, "conv_7x1_1x7"))
     methods = job.config.search.methods if job.stage == "search" else {}
-    known = {name: options for name, options in methods.items() if name in registered_methods()}
+    loaded = registered_methods().keys() - filter(is_built_in, users_methods)  # ours may have the name of theirs
+    known = {name: options for name, options in methods.items() if name in loaded}
     return replace(job, config=job.config.updated({"search.methods": known})), [*strangers, *methods.keys() - known]
 
 
@@ -91,7 +93,10 @@ def _compare(job: Job, compute: Compute, tell: Tell) -> str | None:
     seed_generators(0, compute.device)
     count = images_to_compare(job.batch_size // (job.ranks * job.settings.accumulation))
     images = torch.randn(count, *job.space.task.input_shape, device=compute.device)
-    return disagreement(network, images, compute, job.stage == "train" and job.config.train.drop_path > 0, tell)
+    problem = disagreement(network, images, compute, job.stage == "train" and job.config.train.drop_path > 0, tell)
+    if not problem and job.stage == "search" and Problem(job.space).progressive:
+        return disagreement(network, images, compute, False, tell, pruning=True)
+    return problem
 
 
 def _first_steps(job: Job, compute: Compute, tell: Tell) -> dict[str, Any]:

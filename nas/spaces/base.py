@@ -43,6 +43,8 @@ class Space:
     takes_genotypes = True
     uses_registered_ops = False
     knows_skips = True  # whether it has an op that is a skip connection
+    # Whether the results of several decisions are added up. If not, the next BN may hide the scale of one.
+    sums_decisions = False
 
     def __init__(self, model: ModelConfig, search: SearchConfig, task: Task | None) -> None:
         self.family, self.model, self.search, self._task = model.family, model, search, task
@@ -132,6 +134,11 @@ class Space:
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         """It takes images, a `Mixing` for each kind, and an engine. `extra_skip` adds a last candidate to each row."""
         raise NotImplementedError
+
+    @property
+    def repeated_cells(self) -> int:
+        """How many of the supernet's cells are handed the first kind's `Mixing`, whole."""
+        return 0
 
     def feature_blocks(self, network: nn.Module) -> list[nn.Module]:
         """The stem, and then the parts of `network` whose outputs follow one another."""

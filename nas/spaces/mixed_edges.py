@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.layers.blocks import shuffle_channels
-from nas.ops import OpContext, build_op, op_structure
+from nas.ops import SKIP, OpContext, build_op, op_structure
 from nas.ops.plan import Branch, Sink
 from nas.ops.structure import Kind, identity, pool
 
@@ -31,6 +31,24 @@ class MixedOp(nn.Module):
 
     def mix(self, x: Tensor, weights: Tensor, columns: Sequence[int] | None = None) -> Tensor:
         return added([weights[column] * self.ops[column](x) for column in columns or range(len(self.ops))])
+
+
+class _Dropout(nn.Module):
+    """Its rate is a tensor, which a replayed graph reads afresh."""
+
+    def __init__(self, rate: Tensor) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (torch.rand(x.shape, device=x.device) >= self.rate) / (1 - self.rate)
+
+
+def drop_out_skips(supernet: nn.Module, ops: Sequence[str], rate: Tensor) -> None:
+    """Puts dropout on the skip among the candidates `ops`, wherever that is an identity."""
+    for edge in list(supernet.modules()):
+        if isinstance(edge, MixedOp) and SKIP in ops and edge.stride == 1:
+            edge.ops[ops.index(SKIP)] = _Dropout(rate)
 
 
 def added(terms: Sequence[Tensor]) -> Tensor:

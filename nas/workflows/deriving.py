@@ -15,6 +15,8 @@ from nas.genotype import AnyGenotype
 from nas.runs.reopening import stored_config, stored_data
 from nas.runtime.hardware import tuned_for
 from nas.searching.oneshot.perturbation import PerturbedSearcher, perturbation_scores
+from nas.searching.oneshot.perturbation_checkpoint import PerturbationCheckpoint
+from nas.searching.oneshot.phases import stored_progression
 from nas.searching.oneshot.stage import search_streams
 from nas.searching.oneshot.stored_scores import stored_scores
 from nas.searching.problem import Problem
@@ -49,7 +51,7 @@ def derive(
     """A genotype from a search's α after `epoch` (by default the one that it chose), or by perturbation.
 
     Overrides may set a budget, and the size of the network that it is for. The run is left as it is.
-    A search on data from Python needs the same `datasets` to `perturb`.
+    A search on data from Python needs the same `datasets` to `perturb`. An interrupted perturbation continues.
     """
     folder = RunFolder.existing(run)
     config, device = stored_config(folder, overrides, free=_LIMITS)
@@ -97,8 +99,10 @@ def _perturb(
     with tuned_for(config.runtime, device):
         data = stored_data(folder, config, device, datasets)
         data.hold_in_memory(["train"])
-        searcher = PerturbedSearcher(problem, config.seed, Chooser(device).compute(Job("search", config)))
+        compute = Chooser(device).compute(Job("search", config))
+        searcher = PerturbedSearcher(problem, config.seed, compute, stored_progression(problem, checkpoint))
         restore(searcher.state(), read_tensors(checkpoint)[0], checkpoint)
-        searcher.progress.fill_(folder.metrics("search")[-1]["epoch"] / config.search.epochs)
+        searcher.enter_epoch(folder.metrics("search")[-1]["epoch"])
         streams = search_streams(config.search, config.seed, data, Sharing(accumulation=config.search.accumulation))
-        return perturbation_scores(searcher, *streams, tuning_epochs)
+        progress = PerturbationCheckpoint(checkpoint, config, streams, tuning_epochs)
+        return perturbation_scores(searcher, *streams, tuning_epochs, progress)

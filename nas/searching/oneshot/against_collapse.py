@@ -1,4 +1,4 @@
-"""The built-in methods. They register as a user's would."""
+"""The built-in methods that need only the hooks that a user's has."""
 
 from statistics import fmean
 from typing import Annotated

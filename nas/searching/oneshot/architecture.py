@@ -9,10 +9,8 @@ from torch.optim.adam import adam
 
 from nas.config import SearchConfig
 from nas.runtime.precision import LossScale
-from nas.searching.oneshot.method import Method
+from nas.searching.oneshot.method import ABSENT, Method
 from nas.spaces.decisions import Decisions
-
-_ABSENT = -100.0  # the α of a column past the end of a short row. Minus infinity would give methods NaN.
 
 
 def grouped_softmax(values: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -28,14 +26,19 @@ def op_scores(alpha: Tensor, beta: Tensor | None, decisions: Decisions, methods:
         scores = scores * grouped_softmax(beta.detach().cpu().double(), decisions.edge_groups)[..., None]
     for method in methods:
         scores = method.scores(scores, alpha)
-    return scores.numpy()
+    return scores.masked_fill(alpha == ABSENT, 0).numpy()
 
 
 class Architecture:
     """`alpha` has the shape of the decisions, and `beta` one number for each of its rows."""
 
     def __init__(
-        self, settings: SearchConfig, decisions: Decisions, like: Tensor, loss_scale: LossScale | None = None
+        self,
+        settings: SearchConfig,
+        decisions: Decisions,
+        like: Tensor,
+        loss_scale: LossScale | None = None,
+        pruned: np.ndarray | None = None,
     ) -> None:
         self.settings, self.decisions, self.loss_scale = settings, decisions, loss_scale
         kinds, rows, columns = decisions.shape
@@ -44,7 +47,7 @@ class Architecture:
         alpha, beta = self.values.split(sizes)
         self.alpha = alpha.view(decisions.shape).detach().requires_grad_()
         self.beta = beta.view(kinds, rows).detach().requires_grad_() if decisions.edge_groups else None
-        absent = ~decisions.where(lambda option: True)
+        absent = ~decisions.where(lambda option: True) | (False if pruned is None else pruned)
         self.absent = torch.from_numpy(absent).to(like.device) if absent.any() else None
         self.parameters = [self.alpha] if self.beta is None else [self.alpha, self.beta]
         self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
@@ -53,7 +56,7 @@ class Architecture:
 
     def logits(self) -> Tensor:
         """α as everything but its optimiser sees it."""
-        return self.alpha if self.absent is None else self.alpha.masked_fill(self.absent, _ABSENT)
+        return self.alpha if self.absent is None else self.alpha.masked_fill(self.absent, ABSENT)
 
     def edge_weights(self) -> Tensor | None:
         return None if self.beta is None else grouped_softmax(self.beta, self.decisions.edge_groups)

@@ -1,7 +1,8 @@
 """What a search method is, and the registry of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -10,6 +11,12 @@ from torch import Tensor
 from nas.config import SearchConfig
 from nas.config.fields import Section
 from nas.errors import InputError, suggest
+from nas.spaces.base import Space
+
+ABSENT = -100.0  # the α of a pruned option, or past the end of a short row. Minus infinity would give methods NaN.
+
+# The first release's names. A plugin may have taken any other before we did, and then replaces ours.
+_RESERVED = ("beta_darts", "darts_minus", "dirichlet", "hessian")
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,19 @@ class Method(Section):
         return {}
 
 
+class StepMethod(Method):
+    """A built-in method that changes the step in ways that no hook offers. It is told by its class, never its name."""
+
+    def check_among(self, methods: Mapping[str, Method], space: Space) -> None:
+        """Raise ValueError if it cannot go with the search's other methods, or in that space."""
+
+
+def refuse_beside(methods: Mapping[str, Method], kind: type | UnionType, because_it: str) -> None:
+    for name, method in methods.items():
+        if isinstance(method, kind):
+            raise ValueError(f"{name} {because_it}. Use one of the two.")
+
+
 M = TypeVar("M", bound=type[Method])
 
 _METHODS: dict[str, type[Method]] = {}
@@ -69,7 +89,7 @@ def register_method(name: str) -> Callable[[M], M]:
     def register(method: M) -> M:
         if not (isinstance(method, type) and issubclass(method, Method)):
             raise InputError(f"Method '{name}' must be a subclass of nas.Method.")
-        if name in _METHODS and _METHODS[name].__module__.startswith("nas.searching."):
+        if name in _METHODS and name in _RESERVED:
             raise InputError(f"'{name}' is a built-in method. Register yours under another name.")
         _METHODS[name] = method
         return method
@@ -81,8 +101,19 @@ def registered_methods() -> dict[str, type[Method]]:
     return dict(_METHODS)
 
 
-def build_methods(settings: SearchConfig) -> list[Method]:
-    return [_build(name, options, settings) for name, options in settings.methods.items()]
+def is_built_in(name: str) -> bool:
+    return name in _METHODS and _METHODS[name].__module__.startswith("nas.searching.")
+
+
+def build_methods(space: Space) -> list[Method]:
+    methods = {name: _build(name, options, space.search) for name, options in space.search.methods.items()}
+    for name, method in methods.items():
+        try:
+            if isinstance(method, StepMethod):
+                method.check_among(methods, space)
+        except ValueError as error:
+            raise InputError(f"search.methods.{name}: {error}") from None
+    return list(methods.values())
 
 
 def _build(name: str, options: dict[str, Any], settings: SearchConfig) -> Method:

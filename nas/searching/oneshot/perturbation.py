@@ -1,6 +1,7 @@
 """DARTS-PT (Wang et al., 2021): keep what the trained supernet misses most when it is taken away."""
 
 from collections.abc import Callable
+from contextlib import closing
 from itertools import islice
 
 import numpy as np
@@ -14,7 +15,9 @@ from nas.data.batches import Batch, Stream
 from nas.ops.plan import Mixing
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators
-from nas.searching.oneshot.searcher import Searcher
+from nas.searching.oneshot.method import ABSENT
+from nas.searching.oneshot.perturbation_checkpoint import PerturbationCheckpoint
+from nas.searching.oneshot.searcher import Progression, Searcher
 from nas.searching.problem import Problem
 
 TUNING_RATE = 0.0025
@@ -23,8 +26,9 @@ TUNING_RATE = 0.0025
 class PerturbedSearcher(Searcher):
     """A supernet whose ops and edges can be switched off, and whose decided edges keep one op."""
 
-    def __init__(self, problem: Problem, seed: int, compute: Compute) -> None:
-        super().__init__(problem, seed, compute)
+    def __init__(self, problem: Problem, seed: int, compute: Compute, progression: Progression | None = None) -> None:
+        super().__init__(problem, seed, compute, progression=progression)
+        self.takes_paths = False  # a decided edge's op need not be the one that was drawn
         self.seed = derive_seed(seed, "perturbation")
         self.op_mask = torch.ones_like(self.architecture.alpha)
         self.edge_mask = torch.ones_like(self.op_mask[..., 0])
@@ -52,19 +56,22 @@ class PerturbedSearcher(Searcher):
 
 
 def perturbation_scores(
-    searcher: PerturbedSearcher, training: Stream, held_out: Stream, tuning_epochs: int
+    searcher: PerturbedSearcher,
+    training: Stream,
+    held_out: Stream,
+    tuning_epochs: int,
+    checkpoint: PerturbationCheckpoint,
 ) -> np.ndarray:
     """Scores under which the usual rule gives the cell that perturbation chose, and a cap its next choices."""
     decisions = searcher.decisions
     kinds, edges, _ = decisions.shape
     contests = [rows.tolist() for rows in decisions.contests if len(rows) > decisions.winners]
     batches = list(held_out.batches(0, held_out.steps_per_pass))
-    rounds, steps = edges + len(contests), tuning_epochs * training.steps_per_pass
-    tuning = zip(training.batches(0, rounds * steps), held_out.batches(0, rounds * steps), strict=True)
+    present = (searcher.architecture.logits() > ABSENT).cpu().numpy()
     scores = np.zeros(searcher.op_mask.shape)
 
     def decide_op(kind: int, edge: int) -> None:
-        candidates = np.flatnonzero(decisions.keepable[edge]).tolist()
+        candidates = np.flatnonzero(decisions.keepable[edge] & present[kind, edge]).tolist()
         ranked = sorted(candidates, key=lambda op: searcher.damage_without(searcher.op_mask, (kind, edge, op), batches))
         scores[kind, edge, ranked] = np.arange(1, len(ranked) + 1) / len(ranked)
         searcher.op_mask[kind, edge] = 0
@@ -80,14 +87,34 @@ def perturbation_scores(
             searcher.edge_mask[kind, least_missed] = 0
             inputs.remove(least_missed)
 
-    phases: list[tuple[Callable[[int, int], None], int]] = [(decide_op, edges), (decide_inputs, len(contests))]
-    with progress_bar("perturbation", rounds) as advance:
-        for decide, count in phases:
-            orders = [permutation(derive_seed(searcher.seed, kind, count), count) for kind in range(kinds)]
-            for places in zip(*orders, strict=True):
+    passes: list[tuple[Callable[[int, int], None], int]] = [(decide_op, edges), (decide_inputs, len(contests))]
+    rounds: list[tuple[Callable[[int, int], None], tuple]] = []
+    for decide, count in passes:
+        orders = [permutation(derive_seed(searcher.seed, kind, count), count) for kind in range(kinds)]
+        rounds += [(decide, places) for places in zip(*orders, strict=True)]
+
+    # A round is its decisions and then its epochs, and each of these parts ends in a checkpoint.
+    parts = [part for own in rounds for part in (own, *[None] * tuning_epochs)]
+    masks = {"op_mask": searcher.op_mask, "edge_mask": searcher.edge_mask, "decided": searcher.decided}
+    state = searcher.state() | masks | {"scores": torch.from_numpy(scores)}
+    done = checkpoint.resume(state)
+    first_step, last_step = (own.count(None) * training.steps_per_pass for own in (parts[:done], parts))
+    with (
+        closing(training.batches(first_step, last_step)) as training_batches,
+        closing(held_out.batches(first_step, last_step)) as held_out_batches,
+        progress_bar("perturbation", len(parts), done) as advance,
+    ):
+        tuning = enumerate(zip(training_batches, held_out_batches, strict=True), first_step)
+        for number, part in enumerate(parts[done:], done + 1):
+            if part:
+                decide, places = part
                 for kind, place in enumerate(places):
                     decide(kind, int(place))
-                for batch, held_out_batch in islice(tuning, steps):
+            else:
+                for step, (batch, held_out_batch) in islice(tuning, training.steps_per_pass):
+                    searcher.step_number = step
                     searcher.step(batch, held_out_batch, TUNING_RATE)
-                advance(1)
-    return scores + searcher.edge_mask.cpu().numpy()[..., None]
+            checkpoint.save(state, number)
+            advance(1)
+    checkpoint.remove()
+    return (scores + searcher.edge_mask.cpu().numpy()[..., None]) * present

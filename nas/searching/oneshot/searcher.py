@@ -1,9 +1,11 @@
 """A search step: the architecture's update on held-out images, then the weights' on the others."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,40 +14,101 @@ from nas.common.seeds import derive_seed
 from nas.data.batches import Batch
 from nas.engine import PLAIN, build_engine
 from nas.genotype import AnyGenotype
-from nas.ops.plan import Engine, Mixing, plain_engine
+from nas.ops.plan import Engine, Fusible, Mixing, Running, plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import Gradient
 from nas.runtime.hardware import seed_generators
 from nas.runtime.weights import FlatWeights
+from nas.searching.oneshot.alignment import LayerAlignment
 from nas.searching.oneshot.architecture import Architecture, op_scores
 from nas.searching.oneshot.expected_cost import ExpectedCost
+from nas.searching.oneshot.gdas import GumbelSampling
+from nas.searching.oneshot.method import ABSENT
+from nas.searching.oneshot.smoothing import Smoothing
 from nas.searching.problem import Problem
+from nas.spaces.mixed_edges import drop_out_skips
+
+PROGRESSION = "progression/"  # how the names of its tensors start, in a checkpoint
+
+
+class Progression(NamedTuple):
+    """How far a progressive search has come."""
+
+    phase: int
+    pruned: np.ndarray  # in the shape of the decisions
+
+    @classmethod
+    def first(cls, problem: Problem) -> "Progression":
+        return cls(0, np.zeros(problem.decisions.shape, bool))
 
 
 class Searcher:
-    def __init__(self, problem: Problem, seed: int, compute: Compute, dtype: torch.dtype = torch.float32) -> None:
-        self.problem, self.compute = problem, compute
+    """One supernet with its α. A progressive search has one for each phase."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        seed: int,
+        compute: Compute,
+        dtype: torch.dtype = torch.float32,
+        progression: Progression | None = None,
+    ) -> None:
+        self.problem, self.seed, self.compute = problem, seed, compute
         self.settings = settings = problem.settings
         self.decisions, self.methods = problem.decisions, problem.methods
+        self.progression = (progression or Progression.first(problem)) if problem.progressive else None
         self.progress = torch.zeros((), dtype=dtype, device=compute.device)  # epoch / epochs
+        self.skip_dropout = torch.zeros_like(self.progress)
+        self.step_number = 0  # seeds what is drawn once for a whole batch
 
-        seed_generators(derive_seed(seed, "search", "weights"), compute.device)
-        self.network = problem.space.supernet(self.decisions, problem.has_extra_skip).to(compute.device, dtype)
+        phase, pruned = self.progression or (0, None)
+        space = problem.progressive.phases[phase].resized(problem.space) if problem.progressive else problem.space
+        seed_generators(derive_seed(seed, "search", "weights", *[phase] * (phase > 0)), compute.device)
+        self.network = space.supernet(self.decisions, problem.has_extra_skip).to(compute.device, dtype)
+        if problem.progressive and problem.progressive.phases[phase].skip_dropout:
+            drop_out_skips(self.network, self.decisions.ops, self.skip_dropout)
         self.weights = FlatWeights(self.network, compute.loss_scale)
-        self.architecture = Architecture(settings, self.decisions, self.progress, compute.loss_scale)
+        self.architecture = Architecture(settings, self.decisions, self.progress, compute.loss_scale, pruned)
         self.expected_cost = ExpectedCost(problem.budgets, self.decisions, self.progress) if problem.budgets else None
+        self.survivors = None
+        if pruned is not None and phase:
+            self.survivors = [self._running([np.flatnonzero(~row).tolist() for row in kind]) for kind in pruned]
 
-        self.image_layout = compute.image_layout(self.network, problem.space.channels_last)
-        self.engine = build_engine(compute.backend, settings.recompute)
-        loss, weights, architecture = (
-            partial(self.loss, self.engine),
-            self.weights.parameters,
-            self.architecture.parameters,
+        # What these two methods add to the ops' weights: in all cells, and in each normal cell. Zero between steps.
+        self.smoothing, self.alignment = problem.method(Smoothing), problem.method(LayerAlignment)
+        self.offsets, self.cell_offsets = (
+            self.progress.new_zeros(count, *self.decisions.shape[1:], requires_grad=True)
+            for count in (len(self.decisions.kinds), space.repeated_cells)
         )
-        self.weight_gradient = Gradient(loss, weights, compute, frozen=architecture, gaps=self.weights.gaps)
-        self.first_order_gradient = Gradient(loss, architecture, compute, frozen=weights)
-        self.joint_gradient = Gradient(loss, [*weights, *architecture], compute, gaps=self.weights.gaps)
-        self.probe_gradient = Gradient(loss, architecture, compute, frozen=weights, exact=True)
+        self.image_layout = compute.image_layout(self.network, space.channels_last)
+        self.engine = build_engine(compute.backend, settings.recompute)
+        self._prepare_gradients(problem.method(GumbelSampling))
+
+    def _prepare_gradients(self, sampling: GumbelSampling | None) -> None:
+        weights, architecture = self.weights.parameters, self.architecture.parameters
+        self.takes_paths = sampling is not None
+        comparing = sampling is not None and sampling.compares_all_ops(self.problem.space)
+
+        def gradient(wanted: list[Tensor], all_ops: bool = False, exact: bool = False) -> Gradient:
+            kept = set(map(id, wanted))
+            frozen = [own for own in (*weights, *architecture, self.offsets, self.cell_offsets) if id(own) not in kept]
+            gaps = self.weights.gaps if id(weights[0]) in kept else ()
+            return Gradient(partial(self.loss, self.engine, all_ops=all_ops), wanted, self.compute, frozen, exact, gaps)
+
+        self.weight_gradient = gradient(weights)
+        self.first_order_gradient = gradient(architecture, comparing)
+        self.joint_gradient = gradient([*weights, *architecture], comparing)
+        self.probe_gradient = gradient(architecture, comparing, exact=True)
+        if self.smoothing:
+            self.offset_gradient, self.loss_alone = gradient([self.offsets]), gradient([])
+        if self.alignment:
+            self.cell_gradient = gradient([*weights, self.cell_offsets])
+            self.exact_weight_gradient = gradient(weights, exact=True)
+
+    def enter_epoch(self, epoch: int) -> None:
+        self.progress.fill_(epoch / self.settings.epochs)
+        if self.problem.progressive and self.progression:
+            self.skip_dropout.fill_(self.problem.progressive.skip_dropout(self.progression.phase, epoch, self.settings))
 
     def step(self, training: Batch, held_out: Batch | None, rate: float) -> Tensor:
         """Without `held_out`, as in warm-up, only the weights move. Returns the scores of both batches."""
@@ -53,24 +116,77 @@ class Searcher:
         if held_out is not None:
             gradient, held_out_scores = self.architecture_gradient(training, held_out, rate)
             self.architecture.step(gradient)
-        gradient, scores = self.weight_gradient(training)
-        self.weights.step(gradient, rate, self.settings)
+        gradient, scores = self.training_gradient(training)
+        (self.weights.step_where_used if self.takes_paths else self.weights.step)(gradient, rate, self.settings)
         return torch.stack([scores, torch.zeros_like(scores) if held_out_scores is None else held_out_scores])
 
     def mixing(self) -> list[Mixing]:
         """For each kind of cell."""
+        ops = self._op_weights() + self.offsets if self.smoothing else self._op_weights()
+        if (skip := self._skip_weight()) is not None:
+            ops = torch.cat([ops, skip.expand(*ops.shape[:2], 1)], dim=-1)
+        edges, nothing = self.architecture.edge_weights(), [None] * len(ops)
+        return list(map(Mixing, ops, nothing if edges is None else edges, self.survivors or nothing))
+
+    def loss(self, engine: Engine, images: Tensor, labels: Tensor, all_ops: bool = False) -> tuple[Tensor, Tensor]:
+        """`all_ops` also runs those that were not drawn, for their gates' gradients."""
+        mixing, is_path = self.mixing(), self.takes_paths and not all_ops
+        mixing = list(map(self._drawn_path, mixing)) if is_path else mixing
+        engine = self._offsetting_cells(engine, mixing[0]) if self.alignment else engine
+        logits = self.network(images.to(memory_format=self.image_layout), mixing, engine)
+        loss = F.cross_entropy(logits, labels)
+        return loss + 0 * mixing[0].ops.sum() if is_path else loss, logits  # α has a gradient even if no path is whole
+
+    def _op_weights(self) -> Tensor:
         alpha = self.architecture.logits()
         ops = alpha.softmax(dim=-1)
         for method in self.methods:
             ops = method.mix(ops, alpha, self.progress)
-        if (skip := self._skip_weight()) is not None:
-            ops = torch.cat([ops, skip.expand(*ops.shape[:2], 1)], dim=-1)
-        edges = self.architecture.edge_weights()
-        return list(map(Mixing, ops, [None] * len(ops) if edges is None else edges))
+        return ops
 
-    def loss(self, engine: Engine, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.network(images.to(memory_format=self.image_layout), self.mixing(), engine)
-        return F.cross_entropy(logits, labels), logits
+    def _running(self, columns: list[list[int]]) -> Running:
+        extra_skip = [self.decisions.shape[2]] * self.problem.has_extra_skip
+        return tuple((*own, *extra_skip) for own in columns)
+
+    def _drawn_path(self, mixing: Mixing) -> Mixing:
+        if mixing.ops.is_meta:  # a rehearsal has no values to read
+            return mixing
+        return mixing._replace(running=self._running(mixing.ops[:, : self.decisions.shape[2]].argmax(1, True).tolist()))
+
+    def _offsetting_cells(self, engine: Engine, shared: Mixing) -> Engine:
+        """For one pass. Each cell that is handed `shared` gets a copy of its own."""
+        copies = iter(shared.ops + F.pad(self.cell_offsets, (0, int(self.problem.has_extra_skip))))
+
+        def offsetting(cell: Fusible, *given: Any) -> Tensor:
+            *inputs, mixing = given
+            return engine(cell, *inputs, shared._replace(ops=next(copies)) if mixing is shared else mixing)
+
+        return offsetting
+
+    def training_gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """What the weights' step follows."""
+        if not self.smoothing:
+            return self._aligned_gradient(batch)
+        seed_generators(derive_seed(self.seed, "smoothing", self.step_number), self.compute.device)
+        offsets = self.smoothing.offsets(
+            self._op_weights().detach(),
+            self.architecture.logits() > ABSENT,
+            self.progress,
+            loss=lambda values: _with(self.offsets, values, self.loss_alone, batch)[1][0],
+            slope=lambda values: _with(self.offsets, values, self.offset_gradient, batch)[0],
+        )
+        return _with(self.offsets, offsets, self._aligned_gradient, batch)
+
+    def _aligned_gradient(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        if not self.alignment:
+            return self.weight_gradient(batch)
+        joint, scores = self.cell_gradient(batch)
+        gradient, slopes = joint.split([len(self.weights.values), self.cell_offsets.numel()])
+        return gradient + self.alignment.gradient(
+            slopes.view_as(self.cell_offsets),
+            self.progress,
+            lambda values: _with(self.cell_offsets, values, self.exact_weight_gradient, batch)[0],
+        ), scores
 
     def architecture_gradient(self, training: Batch, held_out: Batch, rate: float) -> tuple[Tensor, Tensor]:
         if self.settings.order == 1:
@@ -123,9 +239,11 @@ class Searcher:
             terms.append(self.settings.budget_weight * self.expected_cost.excess(alpha, beta))
         return _sum(terms)
 
+    def scores(self) -> np.ndarray:
+        return op_scores(self.architecture.logits(), self.architecture.beta, self.decisions, self.methods)
+
     def genotype(self) -> AnyGenotype:
-        architecture = self.architecture
-        return self.problem.derive(op_scores(architecture.logits(), architecture.beta, self.decisions, self.methods))
+        return self.problem.derive(self.scores())
 
     def hessian_product(self, batch: Batch, vector: Tensor) -> Tensor:
         """The loss's Hessian in α, times `vector`. Only the plain engine has second derivatives."""
@@ -139,7 +257,21 @@ class Searcher:
         return Gradient(slope, [alpha], eager, frozen=self.weights.parameters, exact=True)(batch)[0]
 
     def state(self) -> dict[str, Tensor]:
-        return self.weights.state() | self.architecture.state() | self.compute.state()
+        state = self.weights.state() | self.architecture.state() | self.compute.state()
+        if self.progression:  # copies: a searcher is built for them, and not restored to them
+            state |= {PROGRESSION + name: torch.tensor(value) for name, value in self.progression._asdict().items()}
+        return state
+
+
+def _with(
+    offsets: Tensor, values: Tensor, gradient: Callable[[Batch], tuple[Tensor, Tensor]], batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """The gradient while `offsets` hold `values`. They change in place, as a replayed graph needs."""
+    offsets.detach().copy_(values)
+    try:
+        return gradient(batch)
+    finally:
+        offsets.detach().zero_()
 
 
 def _sum(terms: list[Tensor | None]) -> Tensor | None:

@@ -1,5 +1,6 @@
 """The search as a stage of a run: its data, its schedules, and what it leaves after each epoch."""
 
+import gc
 import logging
 from collections.abc import Generator
 from contextlib import closing
@@ -23,6 +24,7 @@ from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
 from nas.searching.oneshot.eigenvalue import largest_eigenvalue
 from nas.searching.oneshot.method import SearchEpoch
+from nas.searching.oneshot.phases import next_searcher, stored_progression
 from nas.searching.oneshot.searcher import Searcher
 from nas.searching.problem import Problem
 
@@ -49,7 +51,11 @@ class SearchStage:
         seed, sharing = session.config.seed, session.sharing(self.settings)
         self.training, self.held_out = search_streams(self.settings, seed, session.data, sharing)
         self.steps_per_epoch = max(self.training.steps_per_pass, self.held_out.steps_per_pass)
-        self.searcher = Searcher(Problem(session.space), seed, compute)
+        problem, checkpoint = Problem(session.space), session.folder.checkpoint(self.name)
+        self.progressive = problem.progressive
+        self.spans = self.progressive.spans(self.settings) if self.progressive else [range(self.settings.epochs)]
+        at = session.ranks.from_leader(lambda: stored_progression(problem, checkpoint)) if self.progressive else None
+        self.searcher = Searcher(problem, seed, compute, progression=at)
         self.collapse_reported = False
         for warning in session.space.warnings_before_search(self.searcher.decisions):
             log.warning(warning)
@@ -57,28 +63,57 @@ class SearchStage:
     def state(self) -> dict[str, Tensor]:
         return self.searcher.state()
 
+    @property
+    def phase(self) -> int:
+        return self.searcher.progression.phase if self.searcher.progression else 0
+
     def steps(self, first_step: int) -> Generator[Tensor]:
-        settings = self.settings
-        warmup, total = settings.warmup_epochs * self.steps_per_epoch, settings.epochs * self.steps_per_epoch
+        total = self.settings.epochs * self.steps_per_epoch
         with (
             closing(self.training.batches(first_step, total)) as training,
-            closing(self.held_out.batches(max(first_step - warmup, 0), total - warmup)) as held_out,
+            closing(self.held_out.batches(self._searched_steps(first_step), self._searched_steps(total))) as held_out,
         ):
             for step, batch in enumerate(training, first_step):
                 epoch = step // self.steps_per_epoch
-                self.searcher.progress.fill_(epoch / settings.epochs)
-                yield self.searcher.step(
-                    batch, next(held_out) if step >= warmup else None, learning_rate(settings, epoch)
-                )
+                if epoch not in self.spans[self.phase]:
+                    self._begin_next_phase()
+                self.searcher.enter_epoch(epoch)
+                self.searcher.step_number = step
+                is_warm = self._searched_epochs(epoch) > 0
+                yield self.searcher.step(batch, next(held_out) if is_warm else None, self._rate(epoch))
+
+    def _searched_epochs(self, epoch: int) -> int:
+        """Since its phase's warm-up ended, and with this one."""
+        return epoch + 1 - self.spans[self.phase].start - self.settings.warmup_epochs
+
+    def _searched_steps(self, steps: int) -> int:
+        """How many of the first `steps` are in no warm-up."""
+        warmup, length = self.settings.warmup_epochs, self.steps_per_epoch
+        return sum(len(range((span.start + warmup) * length, min(span.stop * length, steps))) for span in self.spans)
+
+    def _rate(self, epoch: int) -> float:
+        if not (self.progressive and self.progressive.restart):
+            return learning_rate(self.settings, epoch)
+        span = self.spans[self.phase]
+        return learning_rate(self.settings.model_copy(update={"epochs": len(span)}), epoch - span.start)
+
+    def _begin_next_phase(self) -> None:
+        self.searcher = next_searcher(self.searcher)
+        if replayer := self.searcher.compute.replayer:
+            replayer.release()
+        gc.collect()  # the old supernet lies in reference cycles
+        log.info(f"Phase {self.phase + 1} of {len(self.spans)} begins, without each decision's weakest options.")
 
     def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
-        self.searcher.progress.fill_(epoch / self.settings.epochs)  # a run may resume just here
+        self.searcher.enter_epoch(epoch)  # a run may resume just here
         alpha, genotype = self.searcher.architecture.logits().detach(), self.searcher.genotype()
-        weights, searched_epochs = alpha.softmax(dim=-1), epoch + 1 - self.settings.warmup_epochs
+        weights, searched_epochs = alpha.softmax(dim=-1), self._searched_epochs(epoch)
         metrics: dict[str, Any] = {
             "skips": next(iter(genotype.ops_by_kind().values())).count(SKIP),
             "entropy": float(torch.special.entr(weights).sum(dim=-1).mean()),
         }
+        if self.progressive:
+            metrics |= {"phase": self.phase, "lr": self._rate(epoch)}
         view = SearchEpoch(epoch, searched_epochs, history, alpha.clone(), partial(self._eigenvalue, epoch))
         for method in self.searcher.methods:
             metrics |= {

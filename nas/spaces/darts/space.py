@@ -32,7 +32,7 @@ class DartsSpace(Space):
     """DARTS's normal and reduction cells."""
 
     noun = "cell"
-    uses_registered_ops = True
+    uses_registered_ops = sums_decisions = True
     op_lists = OP_LISTS
     model_keys = ("genotype", "channels", "cells")
     search_keys = ("space", "channels", "cells", "nodes", "channel_divisor", "edge_normalization", "target_channels")
@@ -82,6 +82,10 @@ class DartsSpace(Space):
         search = self.search
         sizes = search.nodes, search.channel_divisor, search.target_channels
         return Supernet(self.dimensions(search), CellSpace(decisions.ops, *sizes, extra_skip, search.pool_norm))
+
+    @property
+    def repeated_cells(self) -> int:
+        return self.search.cells - 2  # two reduce
 
     def feature_blocks(self, network: nn.Module) -> list[nn.Module]:
         assert isinstance(network, DerivedNetwork)

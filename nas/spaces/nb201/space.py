@@ -30,7 +30,7 @@ class Nb201Space(Space):
     """NAS-Bench-201's cell of six edges."""
 
     noun = "cell"
-    uses_registered_ops = True
+    uses_registered_ops = sums_decisions = True
     op_lists = _OP_LISTS
     model_keys = ("genotype", "channels", "cells")
     search_keys = ("space", "channels", "cells", "channel_divisor", "edge_normalization", "target_channels")
@@ -78,6 +78,10 @@ class Nb201Space(Space):
             return MixedCell(candidates, search.channel_divisor, channels, context)
 
         return Nb201Supernet(self.task, search.channels, search.cells, search.stem, cell_at)
+
+    @property
+    def repeated_cells(self) -> int:
+        return self.search.cells
 
     def feature_blocks(self, network: nn.Module) -> list[nn.Module]:
         assert isinstance(network, Nb201Network)
