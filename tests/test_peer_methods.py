@@ -20,6 +20,7 @@ from support import (
     stored,
     without_gaps,
 )
+from test_search import planted
 from test_spaces import SEARCHED, config_of, settings
 from torch import nn
 
@@ -345,6 +346,31 @@ def test_two_ranks_equal_one_that_accumulates(name, tmp_path):
     nas.search("quickstart", run_settings(name), out=tmp_path / "one")
     nas.search("quickstart", [*run_settings(name), "search.accumulation=1", "runtime.ranks=2"], out=tmp_path / "two")
     assert_same_bits(tmp_path / "one", tmp_path / "two", ["search"])
+
+
+PLANTED = {
+    "gdas": ("gdas", "search.epochs=30", "search.warmup_epochs=10"),
+    "p_darts": (P_DARTS, "search.epochs=12"),
+    "drnas": ("dirichlet, progressive: {phases: [{channel_divisor: 2}, {ops: 2}]}", "search.epochs=12"),
+    "random_smoothing": ("smooth_darts",),
+    "adversarial_smoothing": ("smooth_darts: {adversarial: true, steps: 2}",),
+    "lambda": ("lambda_darts", "search.cells=4"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PLANTED)
+def test_each_finds_the_one_op_that_reaches_a_planted_pattern(name, tmp_path):
+    search = {"space": ["skip_connect", "dil_conv_5x5", "nor_conv_1x1", "avg_pool_3x3"], "nodes": 1, "cells": 3}
+    search |= {"channels": 8, "epochs": 8, "warmup_epochs": 2, "batch_size": 32, "lr": 0.1, "arch_lr": 0.02}
+    config = {"device": "cpu", "search": search, "data": {"flip": False, "padding": 0}}
+    (methods, *changes), data = PLANTED[name], planted("across", 512)
+    for seed in range(3):
+        folder = RunFolder(tmp_path / str(seed))
+        nas.search(config, [using(methods), *changes, f"seed={seed}"], datasets=(data, data), out=folder.path)
+        scores = stored_scores(folder, Problem(space_of(folder.config())))
+        assert search["space"][scores.mean(axis=(0, 1)).argmax()] == "dil_conv_5x5"
+        assert "dil_conv_5x5" in folder.genotype().ops
 
 
 @pytest.mark.parametrize("name", ["gdas", "p_darts", "lambda"])

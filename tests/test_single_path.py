@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import user_networks  # noqa: F401
 from support import CPU, assert_same_bits, distance, on, random_batch
+from test_search import planted
 from test_spaces import SEARCHED, config_of, filled, settings
 from torch import nn
 
@@ -16,6 +17,7 @@ import nas
 from nas.engine import PLAIN
 from nas.errors import Paused
 from nas.ops.plan import Mixing
+from nas.runs.preparing import for_datasets
 from nas.runtime.graphs import Replayer
 from nas.runtime.loop import run_stage
 from nas.runtime.session import open_session
@@ -137,6 +139,21 @@ def test_scores_are_those_of_pytorchs_cumulative_average_whatever_came_before(fa
             assert distance(scorer.supernet(images), logits) < 1e-4
         assert scores[-1] == pytest.approx(100 * float((logits.argmax(1) == labels).double().mean()))
     assert [scorer(genotype) for genotype in reversed(genotypes)] == scores[::-1]
+
+
+@pytest.mark.slow
+def test_the_path_that_reaches_a_planted_pattern_scores_highest(tmp_path):
+    ops, data = ["skip_connect", "dil_conv_5x5", "nor_conv_1x1"], planted("across", 512)
+    search = {"space": ops, "nodes": 1, "cells": 3, "channels": 8, "epochs": 40, "batch_size": 32, "lr": 0.1}
+    config = nas.load_config({"device": "cpu", "search": search, "data": {"flip": False, "padding": 0}}, [SINGLE])
+    with open_session(
+        for_datasets(config, (data, data)), RunFolder(tmp_path), lambda *_: None, (data, data)
+    ) as session:
+        session.data.hold_in_memory(["train"])
+        run_stage(SinglePathStage(session, CPU), session)
+        scorer = PathScorer(session, CPU)
+    skips, wide, narrow = (scorer(nas.Genotype(*[[(op, 0), (op, 1)], [2]] * 2)) for op in ops)
+    assert wide > 80 > 65 > max(skips, narrow)
 
 
 def test_a_changing_path_is_never_replayed_or_given_to_triton(monkeypatch):

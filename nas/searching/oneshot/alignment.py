@@ -16,7 +16,7 @@ class LayerAlignment(StepMethod):
     """Λ-DARTS (Movahedi et al., 2023): rewards the weights when the cells' gradients for softmax(α) agree."""
 
     weight: NonNegative = 0.125
-    probe: Positive = 1e-4
+    probe: Positive = 0.01  # at the authors' 1e-4, the kinks of ReLU that it crosses can drown the loss's gradient
 
     def check_among(self, methods: Mapping[str, Method], space: Space) -> None:
         refuse_beside(methods, GumbelSampling, "leaves no mixture to align")
