@@ -12,7 +12,7 @@ from nas.config import StageConfig
 from nas.runtime.precision import LossScale
 from nas.store.checkpoints import MOMENTUM, WEIGHTS
 
-ALIGNMENT = 4  # numbers. cuDNN's channels-last BN faults on a scale or shift that is not 16-byte aligned.
+_ALIGNMENT = 4  # numbers. cuDNN's channels-last BN faults on a scale or shift that is not 16-byte aligned.
 
 
 class FlatWeights:
@@ -25,8 +25,8 @@ class FlatWeights:
         self.network, self.loss_scale = network, loss_scale
         self.named = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self.parameters: list[Tensor] = list(self.named.values())
-        zeros = self.parameters[0].new_zeros(ALIGNMENT)
-        self.gaps = [zeros[: -weight.numel() % ALIGNMENT] for weight in self.parameters]
+        zeros = self.parameters[0].new_zeros(_ALIGNMENT)
+        self.gaps = [zeros[: gap_after(weight.numel())] for weight in self.parameters]
         self.values = torch.cat(with_gaps([weight.detach() for weight in self.parameters], self.gaps))
         self.momentum = torch.zeros_like(self.values)
         for name, view in self._views(self.values).items():
@@ -81,6 +81,11 @@ class FlatWeights:
             name: piece[: weight.numel()].view(weight.shape)
             for (name, weight), piece in zip(self.named.items(), pieces, strict=True)
         }
+
+
+def gap_after(size: int) -> int:
+    """The numbers to leave after a tensor in a vector, for the next to be aligned."""
+    return -size % _ALIGNMENT
 
 
 def with_gaps(tensors: Sequence[Tensor], gaps: Sequence[Tensor]) -> list[Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from nas.runtime.weights import ALIGNMENT
+from nas.runtime.weights import gap_after
 
 
 class Recalibration:
@@ -15,7 +15,7 @@ class Recalibration:
     def __init__(self, network: nn.Module, device: torch.device) -> None:
         self.network = network
         norms = [module for module in network.modules() if isinstance(module, _BatchNorm)]
-        padded = [norm.num_features + -norm.num_features % ALIGNMENT for norm in norms]
+        padded = [norm.num_features + gap_after(norm.num_features) for norm in norms]
         self.statistics = torch.zeros(2, sum(padded), device=device)
         for norm, own in zip(norms, self.statistics.split(padded, dim=1) if norms else (), strict=True):
             norm.running_mean, norm.running_var = (own[row, : norm.num_features] for row in range(2))
