@@ -7,7 +7,7 @@ import sys
 
 import onnx
 import pytest
-from support import NAS, ROOT, TINY, run_process
+from support import NAS, ROOT, TINY, candidates, run_process
 
 import nas
 from nas.config import recipe_names
@@ -62,3 +62,10 @@ def test_the_resnet_example_keeps_its_budget_and_exports(tmp_path):
     weights = onnx.load(tmp_path / "resnet18.onnx").graph.initializer
     assert 1e6 < sum(math.prod(weight.dims) for weight in weights) < 4.1e6
     assert json.loads((tmp_path / "runs/resnet18_kernels/result.json").read_text())["parameters"] <= 4e6
+
+
+def test_the_example_strategy_runs_as_its_command_says(tmp_path):
+    (tmp_path / "mine.py").write_text(blocks("strategies.md", "python")[-1])
+    command = blocks("strategies.md", "sh")[-1].split()[1:]
+    run_process(*NAS, *command[:2], *TINY, *command[2:], "--out", "run", cwd=tmp_path)
+    assert len({line["text"] for line in candidates(tmp_path / "run")}) == 3
