@@ -124,6 +124,7 @@ def test_a_table_is_read_however_it_was_saved(form, tmp_path, caplog):
         ("arch,acc\n", [], "no rows"),
         ("arch,acc,time\n22222222,1,2\n", [], "Set search.table_column .* acc, time"),
         (CLEAN, ["search.table_column=accu"], "Did you mean 'acc'"),
+        (CLEAN, ["search.table_column=accu", "search.trials=0"], "Did you mean 'acc'"),
         (CLEAN, ["model.family=nb201", "search.space=nb201"], "of the family mobile"),
         (CLEAN, ["search.space=[mb3_3x3, mb6_5x5]", "search.max_macs=60e6"], "No network of search.space in"),
         (CLEAN, ["search.table=missing.csv"], "Cannot read"),
@@ -136,6 +137,14 @@ def test_a_mistake_is_named_and_leaves_no_folder(text, settings, words, tmp_path
     with pytest.raises(nas.InputError, match=words):
         macro_search(text, tmp_path, *settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_study_says_when_its_table_makes_a_poor_judge(tmp_path, caplog):
+    (tmp_path / "table.csv").write_text(CLEAN)
+    settings = [f"search.table={tmp_path / 'table.csv'}", "search.table_column=acc", "study.strategies=[guided]"]
+    nas.study("macro_cifar10", settings, out=tmp_path / "study")
+    for words in ("taken untried", "by MACs alone", "both steers the searches and judges"):
+        assert words in caplog.text
 
 
 def test_a_users_strategy_is_held_to_the_rules(tmp_path):

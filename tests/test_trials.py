@@ -85,6 +85,34 @@ def test_the_first_candidate_is_that_of_alpha_and_all_fit_the_budget(tmp_path):
     assert "alpha" in json.loads((tmp_path / "genotype.json").read_text())
 
 
+def test_a_trial_of_ten_steps_scores_what_it_has_learnt_and_a_pause_changes_nothing(tmp_path):
+    settings = ["data.limit=600", "search.strategy=random", "search.trials=2", "search.trial_epochs=2"]
+    settings += ["search.nodes=1", "device=cpu"]
+    nas.search("quickstart", settings, out=tmp_path / "whole")
+    assert min(line["score"] for line in candidates(tmp_path / "whole")) > 25
+    with pytest.raises(nas.Paused):
+        nas.search("quickstart", [*settings, "runtime.pause_after_epochs=3"], out=tmp_path / "paused")
+    nas.search("quickstart", settings, out=tmp_path / "paused")
+    assert timeless(tmp_path / "paused") == timeless(tmp_path / "whole")
+
+
+def test_a_kill_before_the_supernets_last_metrics_is_healed(tmp_path):
+    settings = [*TRIALS, "search.trials=2", "search.trial_epochs=1", "search.engine=plain", "runtime.backend=torch"]
+    nas.search("quickstart", settings, out=tmp_path)
+    whole, environment = timeless(tmp_path), json.loads((tmp_path / "environment.json").read_text())
+    assert (environment["search_backend"], environment["trials_backend"]) == ("plain", "torch")
+    for name in ("metrics.jsonl", "candidates.jsonl", "checkpoints/trials.json"):
+        (tmp_path / name).unlink()
+    nas.search("quickstart", settings, out=tmp_path)
+    assert timeless(tmp_path) == whole
+
+
+@pytest.mark.slow
+def test_a_rank_may_have_no_path_to_score(tmp_path):
+    settings = ["search.strategy=single_path", "search.shortlist=1", "runtime.ranks=2"]
+    assert nas.search("quickstart", [*TINY, *settings], out=tmp_path)["macs"] > 0
+
+
 def test_trials_train_and_score_on_disjoint_training_images(tmp_path):
     seen = {True: set(), False: set()}
 
@@ -203,6 +231,9 @@ def test_a_run_keeps_the_recipe_that_it_began_with(recipe, tmp_path, cli):
     assert "search.trials was 0" in cli("run", recipe, *own, "--out", tmp_path / "today", status=2).err
     for change in ("search.lr=0.2", f"search.trials={nas.load_config('quickstart').search.trials}"):
         assert "other settings" in cli("run", recipe, *own, change, "--out", tmp_path / "run", status=2).err
-    for pause in (["runtime.pause_after_epochs=2"], []):
-        assert "stored settings stand" in cli("run", recipe, *own, *pause, "--out", tmp_path / "run").err
+    with pytest.raises(nas.Paused):
+        nas.run(nas.load_config(recipe, own), ["runtime.pause_after_epochs=1"], out=tmp_path / "run")
+    copy = shutil.copy(ROOT / "configs/quickstart.yaml", tmp_path)
+    for source, pause in ((copy, ["runtime.pause_after_epochs=1"]), (recipe, [])):
+        assert "stored settings stand" in cli("run", source, *own, *pause, "--out", tmp_path / "run").err
     assert_same_bits(tmp_path / "whole", tmp_path / "run")

@@ -13,7 +13,7 @@ from nas.common import limits
 from nas.common.files import read_text, shipped
 from nas.common.formats import CONFIG
 from nas.common.yaml_text import KeyPath, parse_yaml
-from nas.config.editions import EDITION, as_in_edition
+from nas.config.editions import EDITION, as_in_edition, earlier_recipes
 from nas.config.schema import FROM_DATA, Config, MobileStage
 from nas.errors import InputError, suggest
 
@@ -55,6 +55,15 @@ def load_in_edition(source: ConfigSource, overrides: Overrides, edition: int) ->
         for override in [overrides] if isinstance(overrides, str) else overrides:
             layers.add(_parse_override(override), "the command line")
     return layers.validate()
+
+
+def without_recipe_changes(config: Config, stored: Config, edition: int) -> Config:
+    """A loaded config no longer says which recipe it came from. So it loses what any recipe gained since `edition`."""
+    now, before, undone = config.flat(), stored.flat(), {}
+    for name in {path.stem for path in earlier_recipes(edition)}:
+        old, new = (load_in_edition(name, (), own).flat() for own in (edition, EDITION))
+        undone |= {key: old[key] for key in new if (before[key], now[key]) == (old[key], new[key])}
+    return config.updated(undone)
 
 
 def dump_config(config: Config) -> str:

@@ -134,7 +134,7 @@ def _divergence_marked(session: Session) -> Iterator[None]:
 
 def _search(session: Session, chooser: Chooser) -> AnyGenotype:
     if not session.ranks.from_leader(lambda: stage_is_finished(session.folder, "search")):
-        search_with_images(session, partial(_choose, session, chooser, "search"))
+        search_with_images(session, partial(_choose, session, chooser))
     genotype = session.ranks.from_leader(lambda: load_genotype(session.folder.genotype_file))
     if session.ranks.leads:
         log.info(f"Retrained as `model` describes it, this {session.space.noun} has {session.space.cost(genotype)}.")
@@ -152,10 +152,10 @@ def _train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> 
         run_stage(TrainStage(session, genotype, compute), session)
 
 
-def _choose(session: Session, chooser: Chooser, stage: Stage, job: Job) -> Compute:
+def _choose(session: Session, chooser: Chooser, purpose: str, job: Job) -> Compute:
     compute = chooser.compute(job)
     if session.ranks.leads:
-        how: dict[str, Any] = {"backend": compute.backend, f"{stage}_backend": compute.backend}
+        how: dict[str, Any] = {"backend": compute.backend, f"{purpose}_backend": compute.backend}
         how |= {"precision": precision_name(compute.precision), "cuda_graphs": compute.replayer is not None}
         session.folder.write("environment.json", session.folder.read("environment.json") | how)
     return compute

@@ -11,7 +11,7 @@ import torch
 from nas.common.plugins import load_plugins
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.config.editions import EDITION
-from nas.config.loading import load_in_edition
+from nas.config.loading import load_in_edition, without_recipe_changes
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets, given_splits
@@ -48,7 +48,10 @@ def prepare_config(
 def _as_begun(source: ConfigSource, overrides: Overrides, folder: RunFolder) -> Config:
     """With the recipes that the run began with, so that only the user's own changes count as changes."""
     overrides = overrides if isinstance(overrides, str | Mapping) else list(overrides)
-    config = load_in_edition(source, overrides, edition := folder.recipe_edition())
+    edition, begun = folder.recipe_edition(), source
+    if isinstance(source, Config) and edition < EDITION:
+        begun = without_recipe_changes(source, folder.config(), edition)
+    config = load_in_edition(begun, overrides, edition)
     with suppress(InputError):  # today's recipe need not suit these overrides
         latest = load_config(source, overrides).flat() if edition < EDITION else {}
         if changed := [key for key, value in config.flat().items() if latest.get(key, value) != value]:

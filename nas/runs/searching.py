@@ -20,12 +20,12 @@ from nas.searching.trials.search import Search
 from nas.searching.trials.workshop import Workshop
 from nas.selfcheck import Job
 from nas.spaces.base import Space
-from nas.store.checkpoints import is_finished
+from nas.store.checkpoints import is_finished, read_position
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
 
-Choose = Callable[[Job], Compute]
+Choose = Callable[[str, Job], Compute]  # takes the name that environment.json records it under
 
 
 def checked_pool(space: Space, lookups: Lookups) -> Pool:
@@ -50,12 +50,14 @@ def search_with_images(session: Session, choose: Choose) -> None:
         session.data.hold_in_memory(["train"])  # first, so that a check meets the memory that is really left
     stage = lookups.strategy.supernet_stage
     if stage and not ranks.from_leader(lambda: is_finished(folder.checkpoint("search"))):
-        run_stage(stage(session, choose(job)), session)
+        run_stage(stage(session, choose("search", job)), session)
         gc.collect()  # the supernet and its graphs lie in reference cycles
     if not config.search.has_candidates:
         return
+    if stage:  # a kill may have come between the last checkpoint and its metrics
+        ranks.from_leader(lambda: folder.write_metrics("search", read_position(folder.checkpoint("search"))[0].history))
     pool = checked_pool(session.space, lookups)
-    workshop = Workshop(session, lambda: choose(job), lambda: _compute_of_trials(session, pool, choose))
+    workshop = Workshop(session, lambda: choose("search", job), lambda: _compute_of_trials(session, pool, choose))
     search = Search(pool, lookups, config.seed, ranks.from_leader(folder.ledger), workshop)
     try:
         with session.stopper.listening():
@@ -72,6 +74,8 @@ def finish(search: Search, genotype: AnyGenotype, folder: RunFolder) -> None:
     if ledger.candidates:
         number = [candidate.genotype for candidate in ledger.candidates].index(genotype)
         score = ledger.candidates[number].outcomes[-1].score
+        if len(ledger.candidates) > 1 and len({own.outcomes[0].score for own in ledger.candidates}) == 1:
+            log.warning("All candidates scored the same, so the choice is arbitrary. Raise search.trial_epochs.")
         log.info(f"Candidate {number + 1} of {len(ledger.candidates)} wins, with a score of {score:.2f}.")
     genotype.save(folder.genotype_file, **folder.supernet_record())
     ledger.finished, ledger.seconds = True, search.seconds
@@ -82,7 +86,7 @@ def _compute_of_trials(session: Session, pool: Pool, choose: Choose) -> Callable
     """One check, of a network with every op, serves all candidates."""
     checked = session.space.with_every_op(pool.decisions)
     config = session.config.updated({"train.compile": False, "train.sync_bn": False})
-    chosen = choose(Job("train", config, checked))
+    chosen = choose("trials", Job("train", config, checked))
 
     def for_candidate(genotype: AnyGenotype) -> Compute:
         replays = chosen.replayer is not None and genotype.ops <= checked.ops

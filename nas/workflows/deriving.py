@@ -79,6 +79,8 @@ def derive(
     )
     genotype = problem.derive(scores)
     log.info(f"Retrained, this {problem.space.noun} has {problem.space.cost(genotype)}.")
+    if folder.ledger().finished and genotype != folder.genotype():
+        log.info(f"The run's trials chose another, which is in {folder.genotype_file}.")
     if path:
         with writing_output():
             genotype.save(path, rule="perturbation" if perturb else "magnitude")

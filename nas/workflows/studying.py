@@ -1,5 +1,6 @@
 """`nas study`."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource, load_genotype
 from nas.store.run_folder import RunFolder
+
+log = logging.getLogger("nas")
 
 
 def study(
@@ -58,7 +61,11 @@ def study(
     lookups = [Lookups(own.search) for own in strategies.values() or [settings] if not given]
     if settings.study.table_column and not settings.search.table:
         raise InputError("study.table_column needs a table. Set search.table to its CSV file.")
-    is_looked_up = not given and settings.search.table and TableJudge(settings)
+    judge = TableJudge(settings) if settings.search.table and not given else None
+    for warning in dict.fromkeys(warning for own in lookups for warning in own.warnings()):
+        log.warning(warning)
+    if judge and judge.name == settings.search.table_column:
+        log.warning(f"'{judge.name}' both steers the searches and judges them. Set study.table_column to another.")
 
     def compared_in(space: Space) -> list[tuple[str, AnyGenotype | None]]:
         """Empty for a study that searches. A network with nothing to decide is repeated as it is."""
@@ -87,7 +94,7 @@ def study(
             work.search_and_choose()
         return folder.read("study.json") | {"run": str(folder.path)}
 
-    if is_looked_up and datasets is None and not any(own.need_images for own in lookups):
+    if judge and datasets is None and not any(own.need_images for own in lookups):
         with preparing.without_images(settings, folder, check) as resolved:
             return carry_out(resolved)
     with open_session(settings, folder, check, datasets) as session:

@@ -90,13 +90,14 @@ class SinglePath(_Ranked):
         search, rng, most = self._search, self._fixed_rng("evolution"), self.settings.shortlist
         size, draws = max(-(-most // _GENERATIONS), _LEAST_POPULATION), search.pool.draws(rng)
         scores: dict[AnyGenotype, float] = {}
+        scorer = PathScorer(search.workshop.session, search.workshop.choose_for_supernet())  # on all ranks together
         while room := min(size, most - len(scores)):
             parents = sorted(scores, key=lambda own: -scores[own])[: max(round(_PARENT_SHARE * size), 2)]
             generation = list(islice(self._distinct(self._offspring(parents, room, rng), scores), room))
             generation += islice(self._distinct(draws, [*scores, *generation]), room - len(generation))
             if not generation:
                 break
-            measured = search.measured("the supernet", generation, lambda own: [self._scorer(own)])
+            measured = search.measured("the supernet", generation, lambda own: [scorer(own)])
             scores |= dict(zip(generation, measured[:, 0], strict=True))
         listed, merit = list(scores), np.array(list(scores.values()))
         merit = search.proxy_ranks(listed, merit) if search.proxies else merit
@@ -107,8 +108,3 @@ class SinglePath(_Ranked):
         for _ in range(_MISSES * room if parents else 0):
             yield from islice(self._search.pool.neighbours(rng.choice(parents), rng), 1)
             yield self._search.pool.crossed(rng.choice(parents), rng.choice(parents), rng)
-
-    @cached_property
-    def _scorer(self) -> PathScorer:
-        workshop = self._search.workshop
-        return PathScorer(workshop.session, workshop.supernet_compute)

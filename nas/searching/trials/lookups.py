@@ -23,6 +23,8 @@ class Lookups:
         self.proxies = self._proxies(table)
         self.columns = {name: table.column(name, "") for name in self.proxies if table and table.has(name)}
         check_proxies([name for name in self.proxies if name not in self.columns])
+        if table and settings.table_column:
+            table.column(settings.table_column, "search.table_column")
         self.scores = _scores(table, settings) if table and settings.trials else None
 
     @property
@@ -41,6 +43,11 @@ class Lookups:
             found.append(f"search.proxies: ignored by search.strategy={settings.strategy}.")
         if not settings.trials and self.strategy.supernet_stage is None:
             found.append(f"search.trials is 0, so the first proposal of '{settings.strategy}' is taken untried.")
+        if settings.proxies is None and self.strategy.default_proxies and not self.proxies:
+            found.append(
+                f"{settings.table} has none of {', '.join(self.strategy.default_proxies)}, so '{settings.strategy}' "
+                "shortlists by MACs alone. To compute proxies, name them in search.proxies."
+            )
         if self.scores and "test" in (settings.table_column or "").lower():
             found.append(f"The search chooses by '{settings.table_column}', so that column can no longer judge it.")
         return found

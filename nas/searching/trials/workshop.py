@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
 from nas.common.seeds import derive_seed
 from nas.config import Stage
@@ -20,10 +21,12 @@ from nas.data.prepared import Data
 from nas.errors import Diverged
 from nas.genotype import AnyGenotype
 from nas.runtime.compute import Compute
+from nas.runtime.hardware import seed_generators
 from nas.runtime.logbook import Logbook
 from nas.runtime.loop import run_stage
 from nas.runtime.ranks import Ranks
 from nas.runtime.session import Session, is_out_of_memory
+from nas.searching.oneshot.single_path import CALIBRATION_BATCHES
 from nas.searching.oneshot.stage import search_streams
 from nas.searching.proxies import NoRelu, ProxyScorer, registered_proxies
 from nas.store.ledger import Outcome
@@ -44,17 +47,12 @@ class Workshop:
         choose_for_trials: Callable[[], Callable[[AnyGenotype], Compute]],
     ) -> None:
         self.session, self.config = session, session.config
-        self._choose_for_supernet, self._choose_for_trials = choose_for_supernet, choose_for_trials
+        self.choose_for_supernet, self._choose_for_trials = choose_for_supernet, choose_for_trials
         self._failed: set[str] = set()  # proxies
 
     @property
     def longest_trial(self) -> int:
         return self.config.search.trial_epochs or math.ceil(self.config.train.epochs / 6)
-
-    @cached_property
-    def supernet_compute(self) -> Compute:
-        """All ranks must ask together."""
-        return self._choose_for_supernet()
 
     def measure(self, proxy: str, genotype: AnyGenotype) -> list[float]:
         """A candidate that the proxy cannot score stands last, and does not end the search."""
@@ -141,8 +139,16 @@ class TrialStage:
         if epoch + 1 < self.settings.epochs:
             return {}
         session, data = self.session, self.session.data
+        self._recalibrate()
         classify = classifier(self.trainer.network.eval(), self.trainer.engine, session.space.channels_last)
         size = -(-self.settings.batch_size // self.settings.accumulation)
         with closing(evaluation_batches(data, data.splits["validation"], size)) as batches:
             scores = score(classify, batches, self.stream.augmentation.normalise, len(data.classes), session.device)
         return {"val_top1": scores.summary()["top1"]}
+
+    def _recalibrate(self) -> None:
+        """After a few dozen steps, BN's running statistics are still so far off that any network scores at chance."""
+        seed_generators(derive_seed(self.stream.seed, "recalibration"), self.session.device)
+        with closing(self.stream.batches(0, min(CALIBRATION_BATCHES, self.steps_per_epoch))) as batches:
+            pieces = (piece for batch in batches for piece in batch.pieces)
+            update_bn((own.images.to(memory_format=self.trainer.image_layout) for own in pieces), self.trainer.network)
