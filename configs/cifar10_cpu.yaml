@@ -13,3 +13,5 @@ model:
 train:
   epochs: 10
   test_every: 5
+study:
+  trial_epochs: 4

@@ -12,6 +12,10 @@ search:
   batch_size: 64
   lr: 0.05
   arch_lr: 1e-3
+  pool_norm: false
+  proxies: [synflow, az_nas]
+  shortlist: 40
+  trials: 6
 model:
   cells: 8
   channels: 24
@@ -23,3 +27,5 @@ train:
   auxiliary_weight: 0.4
   drop_path: 0.1
   label_smoothing: 0.1
+study:
+  random_search: true

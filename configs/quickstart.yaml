@@ -11,10 +11,14 @@ search:
   edge_normalization: true
   target_channels: 16
   epochs: 4
-  trials: 6
   batch_size: 64
   lr: 0.1
   arch_lr: 6e-3
+  pool_norm: false
+  proxies: [synflow, az_nas]
+  shortlist: 40
+  trials: 6
+  trial_epochs: 6
 model:
   stem: medium
   cells: 3
@@ -28,4 +32,5 @@ train:
   label_smoothing: 0.1
 study:
   searches: 3
-  trial_epochs: 4
+  trial_epochs: 12
+  random_search: true
