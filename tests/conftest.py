@@ -65,5 +65,6 @@ def finished_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     settings = ["data.limit=300", "search.epochs=3", "search.arch_lr=0.05", "search.nodes=2", "search.channels=4"]
     settings += ["model.channels=8", "train.epochs=6", "train.batch_size=16", "train.lr=0.05", "device=cpu"]
+    settings += ["search.trials=0", "search.proxies=null"]
     nas.run("quickstart", settings, out=folder)
     return folder

@@ -43,7 +43,7 @@ needs_interpreter = pytest.mark.skipif(
 TINY = (
     *("device=cpu", "data.limit=40", "search.nodes=2", "search.cells=3", "search.channels=4"),
     *("search.epochs=2", "search.warmup_epochs=0", "search.batch_size=8", "search.trials=0", "search.proxies=null"),
-    *("model.cells=3", "model.channels=4", "train.epochs=2", "train.batch_size=8"),
+    *("model.cells=3", "model.channels=4", "train.epochs=2", "train.batch_size=8", "study.random_search=false"),
 )
 
 
@@ -87,7 +87,8 @@ def distance(actual, expected):
 
 
 def resolved(recipe, *overrides):
-    config = nas.load_config(recipe, overrides)
+    """With BN after the supernet's pools, as the papers have it, unless that is overridden."""
+    config = nas.load_config(recipe, ["search.pool_norm=true", *overrides])
     return with_facts(config, NAMED_SETS[config.data.name])
 
 

@@ -74,6 +74,7 @@ def test_engines_agree_in_float32_at_the_recipes_widths(recipe):
         ["search.channel_divisor=1", "search.edge_normalization=true", "search.nodes=1"],
         ["search.channel_divisor=3", "search.edge_normalization=false", "search.nodes=5"],
         ["search.channel_divisor=6", "search.nodes=2", "search.methods=[darts_minus]", "search.stem=large"],
+        ["search.pool_norm=false", "search.nodes=2"],
         ["search.space=optimal", "search.nodes=3", "search.recompute=true"],
         ["search.space=[skip_connect]", "search.nodes=2"],
         ["search.space=[none, down]", "search.nodes=2"],

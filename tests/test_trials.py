@@ -170,6 +170,21 @@ def test_if_every_trial_fails_the_settings_may_change(tmp_path):
     assert [line["failure"] for line in candidates(tmp_path)] == [None, None]
 
 
+def test_a_network_that_a_proxy_cannot_run_is_still_searched(tmp_path, caplog):
+    class SinglePrecision(nn.Module):
+        def forward(self, x):
+            return x @ torch.eye(784, device=x.device)
+
+    @nas.register_network("single_precision")
+    def network(classes, channels):
+        return nn.Sequential(nn.Flatten(), SinglePrecision(), nas.Choice("a", {n: nn.Linear(784, 10) for n in "xy"}))
+
+    settings = [*TRIALS, "model.family=single_precision", "search.proxies=[synflow, az_nas]", "search.trial_epochs=1"]
+    nas.search("quickstart", settings, out=tmp_path)
+    assert len(candidates(tmp_path)) == 2
+    assert "synflow ranks last" in caplog.text
+
+
 def test_a_time_limit_leaves_room_for_the_longer_trials(tmp_path, monkeypatch):
     clock, trial = [0.0], workshop.Workshop._trial
 
@@ -217,7 +232,7 @@ def test_a_study_compares_strategies_with_random_search_of_the_same_time(tmp_pat
 
 @pytest.mark.parametrize("recipe", ["quickstart", ROOT / "configs/quickstart.yaml"])
 def test_a_run_keeps_the_recipe_that_it_began_with(recipe, tmp_path, cli):
-    own = [setting for setting in TINY if not setting.startswith(("search.trials", "search.proxies"))]
+    own = [setting for setting in TINY if not setting.startswith(("search.trials", "search.proxies", "study."))]
     released = load_in_edition("quickstart", own, 1)
     assert released.search.trials == 0 < nas.load_config("quickstart").search.trials
     nas.run(released, out=tmp_path / "whole")

@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 FEW_STEPS = (
     *("device=cpu", "data.limit=8", "search.epochs=2", "search.batch_size=4", "search.nodes=1", "search.channels=4"),
     *("model.channels=4", "train.epochs=2", "train.ramp_epochs=0", "train.batch_size=8", "train.drop_path=0.4"),
+    *("search.trials=0", "search.proxies=null"),
 )
 
 

@@ -18,7 +18,7 @@ from nas.common.seeds import derive_seed
 from nas.config import Stage
 from nas.data.batches import Stream, evaluation_batches
 from nas.data.prepared import Data
-from nas.errors import Diverged
+from nas.errors import Diverged, RunError
 from nas.genotype import AnyGenotype
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators
@@ -58,8 +58,8 @@ class Workshop:
         """A candidate that the proxy cannot score stands last, and does not end the search."""
         try:
             return self._proxies.measure(proxy, genotype)
-        except (NoRelu, MemoryError, RuntimeError) as error:
-            if not (isinstance(error, NoRelu) or is_out_of_memory(error)):
+        except (NoRelu, MemoryError, RuntimeError) as error:  # such as a user's layer that cannot run in float64
+            if isinstance(error, RunError):
                 raise
             if proxy not in self._failed:
                 self._failed.add(proxy)
