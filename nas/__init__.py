@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 # Imported at first use, so that `nas --help` and reading a genotype do not load torch.
 _EXPORTS = {
+    "common.hooks": ("Hook", "register_hook"),
     "config": ("Config", "load_config"),
     "errors": ("InputError", "NasError", "Paused", "RunError"),
     "genotype": ("Genotype",),
@@ -41,6 +42,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
+    from nas.common.hooks import Hook, register_hook
     from nas.config import Config, load_config
     from nas.errors import InputError, NasError, Paused, RunError
     from nas.genotype import Genotype

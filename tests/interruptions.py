@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from support import NAS, TINY, assert_same_bits, make_images, metrics, run_process
+from support import MODERN, NAS, TINY, assert_same_bits, make_images, metrics, run_process
 
 from nas.store.checkpoints import read_position
 
 
-def interrupt_and_compare(stage, stops, scratch):
+def interrupt_and_compare(stage, stops, scratch, modern=False):
     """Returns the (epoch, step) that the checkpoint held after each stop."""
     root = make_images(scratch / "images", {f"{split}/{name}": 30 for split in ("train", "test") for name in "abc"})
     command = [*NAS, stage, "folder", *TINY, f"data.root={root}", "data.limit=90", f"{stage}.epochs={3 * stops + 2}"]
@@ -27,6 +27,7 @@ def interrupt_and_compare(stage, stops, scratch):
         "train.drop_path=0.3",
         "train.cutout=4",
         "train.color_jitter=true",
+        *MODERN * modern,
     ]
     command += ["search.batch_size=4", "train.batch_size=4", *["--genotype", "darts_v2"] * (stage == "train"), "--out"]
     run_process(*command, scratch / "whole")

@@ -44,6 +44,13 @@ TINY = (
     *("device=cpu", "data.limit=40", "search.nodes=2", "search.cells=3", "search.channels=4"),
     *("search.epochs=2", "search.warmup_epochs=0", "search.batch_size=8", "search.trials=0", "search.proxies=null"),
     *("model.cells=3", "model.channels=4", "train.epochs=2", "train.batch_size=8", "study.random_search=false"),
+    "study.baseline=false",
+)
+
+MODERN = (
+    *("train.optimizer=adamw", "train.lr=0.003", "train.decay_norms_and_biases=false", "train.per_step_schedule=true"),
+    *("train.average_decay=0.9", "train.balance_classes=true", "train.trivial_augment=true"),
+    *("train.mixup=0.2", "train.cutmix=1"),
 )
 
 

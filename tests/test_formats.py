@@ -18,6 +18,7 @@ READ_BACK = (
     "DATA",
     "ENVIRONMENT",
     "STUDY",
+    "REVIEW",
     "CHECKPOINT",
     "LISTING",
 )
@@ -51,6 +52,7 @@ def test_after_any_one_format_moves_on_older_files_open_through_its_migration(na
     met = bump(name, monkeypatch)
     assert nas.evaluate(study / "trials/winner-0") == expected
     nas.report(study, out=tmp_path / "study.html")
+    nas.report(study / "trials/winner-0", out=tmp_path / "run.html")
     run = shutil.copytree(ROOT / "tests/stored_runs/version1/in_search", tmp_path / "run")
     nas.search(run / "config.yaml", out=run)
     assert nas.derive(run, epoch=0) == nas.load_genotype(run / "epochs/000.json")

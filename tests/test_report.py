@@ -1,10 +1,13 @@
 import base64
 import csv
+import io
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
+from PIL import Image
 from support import TINY, make_images
 
 import nas
@@ -86,3 +89,36 @@ def test_several_runs_compare_in_a_page_and_a_csv(finished_run, awkward_run, cli
 def test_a_run_with_no_epoch_yet_has_a_page(tmp_path, cli):
     cli("run", "quickstart", *TINY, "runtime.pause_after_minutes=1e-9", "--out", tmp_path)
     assert "no epoch has ended yet" in nas.report(tmp_path)[0].read_text()
+
+
+def test_the_classes_and_mistakes_shown_are_those_that_predict_gives(cli, browser, tmp_path):
+    names = [MARKUP, "=cat", "dog"]
+    root = make_images(tmp_path / "images", {f"{split}/{name}": 6 for split in ("train", "test") for name in names})
+    for file in (root / "test" / "dog").glob("[01].png"):  # wrongly labelled, and so surely missed
+        file.rename(root / "test" / "=cat" / f"stray{file.name}")
+    settings = [*TINY, f"data.root={root}", "train.epochs=12", "train.batch_size=6", "train.shown_mistakes=2"]
+    run = nas.train("folder", settings, genotype="darts_v2", out=tmp_path / "run")["run"]
+    cli("predict", run, root / "test", "--top", 2, "--out", tmp_path / "guesses.csv")
+    rows = list(csv.DictReader((tmp_path / "guesses.csv").read_text().splitlines()))
+    assert list(rows[0]) == ["image", "class", "probability", "class_2", "probability_2"]
+    assert "=cat" not in {row["class"] for row in rows}
+    pairs = [(Path(row["image"]).parent.name, row["class"].removeprefix("'")) for row in rows]
+
+    page = browser.new_page()
+    page.goto((tmp_path / "run" / "report.html").as_uri())
+    order = [head.get_attribute("title") for head in page.locator(".confusion th[scope=row]").all()]
+    shown = [int(text or 0) for text in page.locator(".confusion td[style]").all_inner_texts()]
+    assert sorted(order) == sorted(names)
+    assert shown == [pairs.count((label, guess)) for label in order for guess in order]
+    right, guessed = pairs.count(("dog", "dog")), sum(guess == "dog" for _, guess in pairs)
+    scores = [f"{100 * value:.2f}" for value in (right / 4, right / guessed, 2 * right / (4 + guessed))]
+    assert page.locator("tr:has(td:text-is('dog')) td").all_inner_texts() == ["dog", "4", *scores]
+    sources = [image.get_attribute("src") for image in page.locator(".mistakes img").all()]
+    pictures = [Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))) for source in sources]
+    assert {own.tobytes() for own in pictures} == {Image.open(own).tobytes() for own in root.glob("test/*/stray*")}
+    assert page.locator("img[onerror]").count() == 0
+
+
+def test_predictions_overwrite_nothing_but_a_csv(cli, finished_run, tmp_path):
+    picture = make_images(tmp_path, {"a": 1}) / "a" / "0.png"
+    assert "End its name with .csv" in cli("predict", finished_run, picture, "--out", picture, status=2).err

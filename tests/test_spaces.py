@@ -53,6 +53,7 @@ FAMILIES = {
     "small": (),
     "fixed": (),
     "resnet_cifar": ("model.depth=8",),
+    "resnet_baseline": ("model.depth=8", "model.stem=large"),
     "resnet_imagenet": ("model.depth=18",),
     "wide_resnet": ("model.depth=10",),
     "densenet": ("model.depth=10",),

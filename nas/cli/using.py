@@ -44,10 +44,13 @@ def predict(
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
     top: Annotated[int, typer.Option(help="Classes to give for each image.")] = 3,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a CSV file, with a row for each.")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
     """Name the likeliest classes of images, with their probabilities."""
-    result = nas.predict(run, images, top=top, device=device)
+    result = nas.predict(run, images, top=top, device=device, out=out)
     print_json(result) if json else print(prediction_table(result).text())
 
 

@@ -70,6 +70,7 @@ ENVIRONMENT = Format()
 STUDY = Format()
 DIVERGED = Format()
 LEDGER = Format()
+REVIEW = Format()
 CHECKPOINT = Format()  # these two reach a migration as their header, with their `tensors` added
 LISTING = Format([_without_notes])
 

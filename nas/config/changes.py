@@ -16,6 +16,7 @@ _FREE = (
     "data.cache",
     "study.parallel",
     "study.seeds",
+    "study.baseline",
     "search.engine",
     "search.accumulation",
     "search.recompute",
@@ -23,6 +24,8 @@ _FREE = (
     "train.accumulation",
     "train.compile",
     "train.sync_bn",
+    "train.baseline",
+    "train.shown_mistakes",
 )
 
 

@@ -302,7 +302,7 @@ class ModelConfig(Section):
     depth: Annotated[Count, Field(le=2000)] = 20
     """Layers of a hand-designed network."""
     width: Annotated[Positive, Field(le=128)] = 1.0
-    """Width multiplier of `resnet_cifar` and `wide_resnet`."""
+    """Width multiplier of `resnet_cifar`, `resnet_baseline` and `wide_resnet`."""
     growth: Width = 12
     """Growth rate of `densenet`."""
     kernel: Literal["square", "circular", "integrated", "optimal"] = "square"
@@ -334,6 +334,22 @@ class ModelConfig(Section):
 
 
 class TrainConfig(StageConfig):
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """For `adamw`, `momentum` is the first beta, and `weight_decay` is decoupled."""
+    decay_norms_and_biases: bool = True
+    """False spares the parameters of one dimension from `weight_decay`."""
+    per_step_schedule: bool = False
+    """Change the learning rate with every step, not once an epoch."""
+    average_decay: Fraction = 0.0
+    """Score and export a moving average of the weights, with this decay for each step. 0 keeps none."""
+    balance_classes: bool = False
+    """Draw all classes equally often. Trials are then judged by balanced accuracy."""
+    mixup: Annotated[NonNegative, Field(le=1000)] = 0.0
+    """Blend each image with another, by a share drawn from Beta(this, this). 0 is off."""
+    cutmix: Annotated[NonNegative, Field(le=1000)] = 0.0
+    """Paste a box of another image into each, with a share of the area drawn likewise. 0 is off."""
+    trivial_augment: bool = False
+    """Make one of TrivialAugment's 14 changes to each image, at a random strength."""
     cutout: Whole = 0
     """Side of the square cut out of each training image."""
     color_jitter: bool = False
@@ -346,12 +362,24 @@ class TrainConfig(StageConfig):
     """Applied to both losses."""
     test_every: Whole | None = 1
     """Score the test split every so many epochs, for the curves. 0 does so only after the last; null, never."""
+    baseline: bool = False
+    """Then train a ResNet of the same MACs in the same way, and report which won."""
+    shown_mistakes: Annotated[Whole, Field(le=1000)] = 16
+    """The report shows this many of the test images on which the network is furthest off."""
     init_from: str | None = None
     """A trained run whose weights start this one, under a new classifier."""
     sync_bn: bool = False
     """Share BN statistics between ranks, on CUDA."""
     compile: bool = False
     """Run the network through `torch.compile`."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.nesterov and self.optimizer != "sgd":
+            raise ValueError("nesterov is a form of SGD. Set it to false, or optimizer to sgd")
+        if self.baseline and self.test_every is None:
+            raise ValueError("baseline compares test scores, and test_every is null. Set that to 0")
+        return self
 
 
 class StudyConfig(Section):
@@ -369,6 +397,8 @@ class StudyConfig(Section):
     """The share of the training images on which the cells are compared."""
     seeds: Count = 3
     """Full retrainings of the winner, or of each genotype given."""
+    baseline: bool = True
+    """Also train a ResNet of the result's MACs, with as many seeds."""
     parallel: Count | None = None
     """Trials that run at once. Null is one on each local GPU, or one on the CPU."""
 
@@ -381,7 +411,7 @@ class Config(Section):
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` is CUDA where there is a card."""
     plugins: Annotated[tuple[str, ...], OneOrMore] = ()
-    """Modules or `.py` files to import, which register your own ops, methods, strategies, proxies and networks."""
+    """Modules or `.py` files to import, which register your own ops, methods, strategies, networks and more."""
     data: DataConfig = DataConfig()
     search: SearchConfig = SearchConfig()
     model: ModelConfig = ModelConfig()

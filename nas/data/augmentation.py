@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nas.common.seeds import derive_seed, uniform_draws
 from nas.config import DataConfig
 from nas.data.decoding import luminance
 from nas.data.transfer import to_device
+from nas.data.trivial_augment import TRIVIAL_DRAWS, trivial_augment
 
 # Columns of an image's draws.
 _SHIFT, _FLIP, _CUTOUT, _STRENGTHS, _ORDER = 0, 2, 3, 5, 9
@@ -52,6 +54,12 @@ class Augmentation:
     flip: bool = False
     color_jitter: bool = False
     cutout: int = 0
+    trivial: bool = False
+
+    def draws(self, seed: int, positions: np.ndarray) -> np.ndarray:
+        """TrivialAugment's are drawn apart, since raising `DRAWS` would change those of every stored run."""
+        more = uniform_draws(derive_seed(seed, "trivial"), positions, TRIVIAL_DRAWS * self.trivial)
+        return np.hstack([uniform_draws(seed, positions, DRAWS), more])
 
     def __call__(self, images: Tensor, draws: np.ndarray) -> Tensor:
         chance = to_device(torch.from_numpy(draws[:, :DRAWS].copy()), images.device)
@@ -62,6 +70,8 @@ class Augmentation:
         if self.color_jitter:
             strengths = 2 * chance[:, _STRENGTHS:_ORDER].float() - 1
             images = jitter_colors(to_unit_range(images), strengths, draws[:, _ORDER:DRAWS].argsort(axis=1))
+        if self.trivial:
+            images = trivial_augment(to_unit_range(images), draws[:, DRAWS:], self.normalise.on_black)
         images = self.normalise(images)
         return _cut_out(images, self.cutout, chance[:, _CUTOUT : _CUTOUT + 2]) if self.cutout else images
 

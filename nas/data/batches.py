@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from nas.common.seeds import derive_seed, permutation, uniform_draws
-from nas.data.augmentation import DRAWS, Augmentation
+from nas.common.seeds import derive_seed, permutation
+from nas.data.augmentation import Augmentation
 from nas.data.loading import Job
 from nas.data.prepared import Data
 from nas.data.splits import Split
@@ -57,6 +57,7 @@ class Stream:
     seed: int
     augmentation: Augmentation
     sharing: Sharing
+    balanced: bool = False
 
     def __post_init__(self) -> None:
         if len(self.split) < 2:
@@ -75,7 +76,7 @@ class Stream:
         ):
             if len(images) < len(job.positions):
                 raise RunError("The training images can no longer be read. Check data.root, then run this again.")
-            images = self.augmentation(images, uniform_draws(seed, job.positions, DRAWS))
+            images = self.augmentation(images, self.augmentation.draws(seed, job.positions))
             sizes = [len(batch[part]) for _, part, _ in pieces]
             parts = zip(images.split(sizes), labels.split(sizes), pieces, strict=True)
             own = [Piece(x, y, share, derive_seed(self.seed, step, number)) for x, y, (number, _, share) in parts]
@@ -85,10 +86,12 @@ class Stream:
         for step in range(first_step, last_step):
             number, place = divmod(step, self.steps_per_pass)
             if place == 0 or step == first_step:
-                order = permutation(derive_seed(self.seed, "order", number), len(self.split))
+                seed = derive_seed(self.seed, "order", number)
+                order = self.split.balanced_order(seed) if self.balanced else permutation(seed, len(self.split))
             end = None if place == self.steps_per_pass - 1 else (place + 1) * self.batch_size
             batch = order[place * self.batch_size : end]
-            yield step, derive_seed(self.seed, "augmentation", number), batch, self.sharing.pieces(len(batch))
+            moment = (number, place) if self.balanced else (number,)  # an image that repeats is augmented anew
+            yield step, derive_seed(self.seed, "augmentation", *moment), batch, self.sharing.pieces(len(batch))
 
 
 def evaluation_batches(

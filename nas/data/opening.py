@@ -103,12 +103,13 @@ def _check_datasets(config: Config, splits: dict[str, Split]) -> None:
             f"The {plain[0]} data holds plain pixels, but the {rescaled[0]} data holds floats on a scale of your own. "
             "Put both through the same normalisation, or neither."
         )
-    if config.train.color_jitter and any(
+    recolouring = [key for key in ("color_jitter", "trivial_augment") if getattr(config.train, key)]
+    if recolouring and any(
         look.is_float_array and not -0.01 < look.low <= look.high < 1.01 for look in samples["train"]
     ):
         raise InputError(
-            "train.color_jitter needs images from 0 to 1, and these are floats on another scale. "
-            "Set it to false, and jitter in your own transform."
+            f"train.{recolouring[0]} needs images from 0 to 1, and these are floats on another scale. "
+            "Set it to false, and augment in your own transform."
         )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nas.common.progress import progress_bar
-from nas.config import DataConfig
+from nas.config import DataConfig, TrainConfig
 from nas.data.augmentation import Augmentation, Normalisation, alike
 from nas.data.decoding import Decoder
 from nas.data.loading import Job, load
@@ -45,11 +45,11 @@ class Data:
         workers = self.workers if workers is None else workers
         return load(split, jobs, Decoder.of(self.config), self.device, workers, self.skip, self.remark)
 
-    def augmentation(self, color_jitter: bool = False, cutout: int = 0) -> Augmentation:
+    def augmentation(self, train: TrainConfig | None = None) -> Augmentation:
+        """A supernet gets only the data's own crop and flip."""
         padding = self.config.padding if self.config.crop == "pad" else 0
-        return Augmentation(
-            Normalisation(self.config, self.device), padding or 0, self.config.flip, color_jitter, cutout
-        )
+        more = (train.color_jitter, train.cutout, train.trivial_augment) if train else ()
+        return Augmentation(Normalisation(self.config, self.device), padding or 0, self.config.flip, *more)
 
     def hold_in_memory(self, names: Sequence[str]) -> None:
         """Decode these splits once and keep them on the device. If they must stream, pack the training images."""

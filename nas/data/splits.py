@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nas.common.seeds import permutation
+from nas.common.seeds import derive_seed, permutation
 from nas.data.sources import Source
 
 
@@ -43,6 +43,18 @@ class Split:
         end = np.clip(_share(sizes, first), 1, np.maximum(sizes - 1, 1))
         second_end = np.maximum(_share(sizes, first + second), end + 1)
         return self._subset(places < end), self._subset((places >= end) & (places < second_end) | (sizes == 1))
+
+    def balanced_order(self, seed: int) -> np.ndarray:
+        """A shuffle of `len(self)` positions, in which all classes are equally frequent. Small ones repeat."""
+        labels = self.labels
+        shuffled = permutation(derive_seed(seed, "members"), len(self))
+        by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        sizes = np.bincount(labels)
+        present = np.flatnonzero(sizes)
+        # The classes take turns, in an order of their own, so that the odd places go to others each time.
+        turns, places = np.divmod(permutation(seed, len(self)), len(present))
+        classes = present[permutation(derive_seed(seed, "classes"), len(present))][places]
+        return by_class[(np.cumsum(sizes) - sizes)[classes] + turns % sizes[classes]]
 
     def _places(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """For each image: its place in a shuffle of its class, and that class's size."""

@@ -50,7 +50,10 @@ class BasicBlock(nn.Module):
 
 
 class CifarResNet(nn.Module):
-    """The ResNet of depth 6n + 2. o-ResNet is this with `width=3.875` and optimal separable convolutions."""
+    """The ResNet of depth 6n + 2. o-ResNet is this with `width=3.875` and optimal separable convolutions.
+
+    For large images, the stem can halve the sides `halvings` times.
+    """
 
     def __init__(
         self,
@@ -61,14 +64,16 @@ class CifarResNet(nn.Module):
         classes: int = 10,
         conv: ConvFactory = SQUARE,
         kernel_size: int = 3,
+        halvings: int = 0,
     ) -> None:
         super().__init__()
         repeats = blocks_per_stage("CIFAR ResNet", depth, other_layers=2)
         widths = stage_widths(width)
         channels = widths[0]
-        self.stem = nn.Sequential(
-            conv.for_stem()(in_channels, channels, kernel_size), nn.BatchNorm2d(channels), nn.ReLU(inplace=True)
-        )
+        self.stem = nn.Sequential()
+        for stride in [2] * halvings or [1]:
+            layer = conv.for_stem()(channels if self.stem else in_channels, channels, kernel_size, stride)
+            self.stem.extend([layer, nn.BatchNorm2d(channels), nn.ReLU(inplace=True)])
         self.blocks = nn.Sequential()
         for stage, out_channels in enumerate(widths):
             for repeat in range(repeats):

@@ -9,7 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from nas.common.files import write_atomically
 from nas.config import STAGES
 from nas.reporting import candidates, sections
+from nas.reporting.baseline import baseline_section
 from nas.reporting.charts import line_chart
+from nas.reporting.classes import classes_section
 from nas.reporting.flattery import flattery_warning
 from nas.reporting.tables import Table
 from nas.spaces.genotypes import stored_genotype
@@ -32,6 +34,8 @@ def write_report(folder: RunFolder, path: Path) -> None:
         headline=sections.headline(result),
         warning=flattery_warning(result),
         study=sections.study(folder.read("study.json")),
+        baseline=baseline_section(folder),
+        classes=classes_section(folder),
         trials=candidates.trials(folder),
         cells=sections.cells(folder.genotype(), genotypes),
         training=sections.training_charts(folder.metrics("train")),

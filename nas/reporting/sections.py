@@ -12,7 +12,7 @@ from nas.genotype import AnyGenotype
 from nas.reporting.candidates import progress_chart
 from nas.reporting.charts import Chart, Series, colours_of, line_chart
 from nas.reporting.diagram import draw_cell
-from nas.reporting.tables import Table, study_table
+from nas.reporting.tables import Table, study_groups, study_table
 from nas.store.run_folder import RunFolder
 
 Record = dict[str, Any]
@@ -63,7 +63,7 @@ def study(record: Record) -> Record | None:
         return None
     rows = [
         (group["name"], trial.get("run") or trial["text"], trial["seed"], group["split"], *map(trial.get, _TRIAL_KEYS))
-        for group in record["groups"]
+        for group in study_groups(record)
         for trial in group["trials"]
     ]
     trials = Table(("cells", "run", "seed", "scored on", "top-1 (%)", "parameters", "MACs"), rows)

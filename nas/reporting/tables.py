@@ -52,13 +52,17 @@ def spread(mean: float | None, deviation: float | None, digits: int = 2) -> str:
     return f"{mean:.{digits}f}" + ("" if deviation is None else f" ± {deviation:.{digits}f}")
 
 
+def study_groups(study: Result) -> list[Result]:
+    return [*study["groups"], *([study["baseline"]] if "baseline" in study else [])]
+
+
 def study_table(study: Result) -> Table:
     header = ("cells", "runs", "epochs", "scored on", "top-1 (%)", "mean parameters", "mean MACs")
     rows = [
         (g["name"], len(g["trials"]), g["epochs"], g["split"], spread(g["mean"], g["std"]), g["parameters"], g["macs"])
-        for g in study["groups"]
+        for g in study_groups(study)
     ]
-    seconds = [group.get("search_seconds") for group in study["groups"]]
+    seconds = [group.get("search_seconds") for group in study_groups(study)]
     if not any(seconds):
         return Table(header, rows)
     return Table((*header, "search (s)"), [(*row, own) for row, own in zip(rows, seconds, strict=True)])
@@ -78,6 +82,17 @@ def prediction_table(predictions: list[Result]) -> Table:
         for place, guess in enumerate(prediction["classes"])
     ]
     return Table(("image", "class", "probability"), rows)
+
+
+def prediction_sheet(predictions: list[Result]) -> Table:
+    """A row for each image, with its guesses side by side."""
+    places = range(1, len(predictions[0]["classes"]) + 1)
+    header = [key + f"_{place}" * (place > 1) for place in places for key in ("class", "probability")]
+    rows = [
+        (own["image"], *(guess[key] for guess in own["classes"] for key in ("class", "probability")))
+        for own in predictions
+    ]
+    return Table(("image", *header), rows)
 
 
 def robustness_table(result: Result) -> Table:

@@ -1,21 +1,24 @@
 """Running a search, a training or both, in this process or on its ranks."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from nas.common.files import PathLike
+from nas.common.hooks import Hook, Hooks
 from nas.config import Config, ConfigSource, Overrides, Stage
 from nas.data.readers.python import Datasets
 from nas.errors import Diverged, DrawingFailed, InputError, Paused
 from nas.genotype import AnyGenotype
+from nas.reporting.baseline import baseline_section
 from nas.reporting.diagram import draw_cell, try_to_render_cells
 from nas.reporting.flattery import flattery_warning
 from nas.reporting.page import write_report
 from nas.runs import preparing
+from nas.runs.baseline import baseline_config
 from nas.runs.children import local_ranks, run_on_ranks
 from nas.runs.searching import checked_pool, finish, search_with_images
 from nas.runtime.compute import Compute
@@ -24,7 +27,7 @@ from nas.runtime.logbook import Logbook
 from nas.runtime.loop import run_stage
 from nas.runtime.precision import choose_precision, precision_name
 from nas.runtime.ranks import launched_ranks
-from nas.runtime.session import Session, continued, open_session
+from nas.runtime.session import Session, continued, open_session, record_settings
 from nas.searching.problem import Problem
 from nas.searching.trials.lookups import Lookups
 from nas.searching.trials.search import Search
@@ -50,7 +53,9 @@ def execute(
     out: PathLike | None,
     datasets: Datasets | None,
     given: GenotypeSource | None = None,
+    given_hooks: Hook | Iterable[Hook] = (),
 ) -> dict[str, Any]:
+    hooks = Hooks(given_hooks)
     folder = RunFolder.named(out, preparing.recipe_name(source))
     config = preparing.prepare_config(source, overrides, "search" in stages, folder)
     if datasets is not None:
@@ -84,39 +89,47 @@ def execute(
             space.cost(genotype)  # building it refuses an impossible depth or width
 
     if stages == ("search",) and not lookups.need_images and datasets is None and launched_ranks() == 1:
-        return _search_without_images(config, folder, lookups)
+        return _search_without_images(config, folder, lookups, hooks)
     if (ranks := local_ranks(config.runtime, config.device)) > 1:
         if datasets is not None or not space_of(config).is_portable:
             what = "Datasets" if datasets is not None else "a network that is in no plugin"
             raise InputError(f"runtime.ranks cannot pass {what} to new processes. Start your script with torchrun.")
+        if hooks.given:
+            raise InputError("runtime.ranks cannot pass `hooks` to new processes. Register them in a plugin.")
         signal = run_on_ranks(_COMMANDS[stages], config, genotype, folder, ranks)
-        if signal or not stage_is_finished(folder, stages[-1]):
+        if signal or not _is_complete(folder, stages[-1], config):
             raise Paused("All ranks have stopped.", signal)
         return folder.read("result.json") | {"run": str(folder.path)}
 
     device = choose_device(config.device)
     check_named_backend(config.runtime.backend, device, choose_precision(config.runtime.precision, device))
     with open_session(config, folder, check, datasets) as session, _divergence_marked(session):
+        session = replace(session, hooks=hooks)
+        if session.ranks.leads:
+            hooks.start(session.folder.path, session.config.flat())
         chooser = Chooser(session.device, session.ranks)
         if searches(session.space):
             genotype = _search(session, chooser)
         if "train" in stages:
             _train(session, chooser, genotype)
-        return session.ranks.from_leader(lambda: _conclude(session.folder, session.space, genotype))
+            if session.config.train.baseline:
+                _train_baseline(session, chooser, session.space.cost(genotype).macs)
+        return session.ranks.from_leader(lambda: _conclude(session.folder, session.space, genotype, hooks))
 
 
-def _search_without_images(config: Config, folder: RunFolder, lookups: Lookups) -> dict[str, Any]:
+def _search_without_images(config: Config, folder: RunFolder, lookups: Lookups, hooks: Hooks) -> dict[str, Any]:
     config = preparing.with_data_facts(continued(config, folder))
     space = space_of(config)
     space.wants_search(only_searching=True)
     pool = checked_pool(space, lookups)
     with preparing.without_images(config, folder, lambda _, folder: preparing.check_folder(folder, True, None)):
+        hooks.start(folder.path, config.flat())
         if not folder.ledger().finished:
             search = Search(pool, lookups, config.seed, folder.ledger())
             finish(search, search.run(), folder)
         genotype = load_genotype(folder.genotype_file)
         try_to_render_cells(genotype, folder.path / "cells")
-        return _conclude(folder, space, genotype)
+        return _conclude(folder, space, genotype, hooks)
 
 
 @contextmanager
@@ -152,6 +165,29 @@ def _train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> 
         run_stage(TrainStage(session, genotype, compute), session)
 
 
+def _train_baseline(session: Session, chooser: Chooser, macs: int) -> None:
+    """A run of its own, on the data that is loaded. If it diverges, the report says so."""
+    config, folder = baseline_config(session.config, macs), session.folder.baseline
+    own = replace(session, config=config, space=space_of(config), folder=folder, hooks=Hooks())
+    if session.ranks.leads:
+        log.info(f"The baseline is a ResNet-{config.model.depth} with {own.space.cost(None)}.")
+        record_settings(folder, config, session.device, session.ranks)
+        folder.write("data.json", session.folder.read("data.json"))
+        session.folder.share_index_with(folder)
+    try:
+        with suppress(Diverged), _divergence_marked(own):
+            _train(own, chooser, None)
+            session.ranks.from_leader(lambda: _conclude(folder, own.space, None, own.hooks))
+    except Paused as pause:
+        advice = f"To go on, run the same command with --out {session.folder.path}."
+        raise Paused(f"Paused in the baseline's training. {advice}", pause.signal) from None
+
+
+def _is_complete(folder: RunFolder, last: Stage, config: Config) -> bool:
+    has_baseline = folder.baseline.read("result.json") or folder.baseline.read("diverged.json")
+    return stage_is_finished(folder, last) and bool(has_baseline or last == "search" or not config.train.baseline)
+
+
 def _choose(session: Session, chooser: Chooser, purpose: str, job: Job) -> Compute:
     compute = chooser.compute(job)
     if session.ranks.leads:
@@ -171,7 +207,7 @@ def _draw(session: Session, genotype: AnyGenotype) -> None:
     logbook.close()
 
 
-def _conclude(folder: RunFolder, space: Space, genotype: AnyGenotype | None) -> dict[str, Any]:
+def _conclude(folder: RunFolder, space: Space, genotype: AnyGenotype | None, hooks: Hooks) -> dict[str, Any]:
     """Everything here follows from the checkpoints, so a run killed after its last one loses nothing."""
     result: dict[str, Any] = {}
     timing: dict[str, float] = {}
@@ -192,6 +228,12 @@ def _conclude(folder: RunFolder, space: Space, genotype: AnyGenotype | None) -> 
         log.warning(warning)
     if skipped:
         log.warning(f"{len(skipped)} unreadable image(s) were skipped; result.json names them.")
+    if resnet := folder.baseline.read("result.json"):
+        result["baseline"] = {key: resnet[key] for key in ("top1", "balanced_top1", "parameters", "macs")}
     folder.write("result.json", result | ({"skipped": sorted(skipped)} if skipped else {}))
+    if comparison := baseline_section(folder):
+        log.info(comparison["verdict"])
     write_report(folder, folder.path / "report.html")
-    return folder.read("result.json") | {"run": str(folder.path)}
+    result = folder.read("result.json") | {"run": str(folder.path)}
+    hooks.tell("on_result", result)
+    return result

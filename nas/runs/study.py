@@ -11,9 +11,11 @@ from nas.common import limits
 from nas.common.seeds import derive_seed
 from nas.config import Config, Stage
 from nas.data.readers.python import Datasets
+from nas.errors import Diverged
 from nas.genotype import AnyGenotype
 from nas.reporting.diagram import try_to_render_cells
 from nas.reporting.page import write_report
+from nas.runs.baseline import baseline_config
 from nas.runs.groups import Group, group_of, mean_curve, verdict
 from nas.runs.searching import checked_pool
 from nas.runs.table_study import TableJudge, searched_in_memory
@@ -37,7 +39,7 @@ def strategy_configs(config: Config) -> dict[str, Config]:
 
 class Study:
     def __init__(self, config: Config, folder: RunFolder, compared: list, datasets: Datasets | None) -> None:
-        self.config, self.folder = config, folder
+        self.config, self.folder = config.updated({"train.baseline": False}), folder  # the study has one for all
         self.runner = TrialRunner(folder, config, datasets)
         self.seeds = range(config.seed, config.seed + config.study.searches)
         self.record: dict[str, Any] = {"groups": [], "verdicts": [], "finished": False, "compared": compared}
@@ -73,6 +75,7 @@ class Study:
         self._run(finals)
         final = self._group("winner", finals, "test")
         self.record |= {"groups": [*groups, final]}
+        self._hold_against_resnet(final)
         self._finish(final)
 
     def compare_strategies(self) -> None:
@@ -187,7 +190,23 @@ class Study:
 
     def _conclude(self, groups: list[Group], headline: Group | None) -> None:
         self.record |= {"groups": groups, "verdicts": [verdict(groups[0], other) for other in groups[1:]]}
+        self._hold_against_resnet(groups[0])
         self._finish(headline)
+
+    def _hold_against_resnet(self, group: Group) -> None:
+        """With the group's seeds and mean MACs. What a table judged was not trained here, and gets none."""
+        if not self.config.study.baseline or group["epochs"] is None or not group["trials"]:
+            return
+        self._save()
+        config = baseline_config(self.config, group["macs"])
+        runs = [self._trial_run("resnet", config, trial["seed"]) for trial in group["trials"]]
+        try:
+            self._run(runs)
+        except Diverged:
+            self.record["verdicts"].append("Every ResNet diverged, so there is no baseline.")
+        else:
+            self.record["baseline"] = self._group(f"ResNet-{config.model.depth}", runs, "test")
+            self.record["verdicts"].append(verdict(group, self.record["baseline"]))
 
     def _finish(self, headline: Group | None) -> None:
         seconds = round(sum(trial["train_seconds"] for group in self.record["groups"] for trial in group["trials"]), 2)

@@ -1,8 +1,6 @@
 """Running a study's trials, each an ordinary run: one after another, or one on each local GPU."""
 
 import logging
-import os
-import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -115,12 +113,7 @@ class TrialRunner:
             left["runtime.pause_after_minutes"] = minutes - (time.monotonic() - self.started) / 60
         if any(amount <= 0 for amount in left.values()):
             raise Paused("")
-        if self.folder.index_file.exists() and not trial.folder.index_file.exists():
-            trial.folder.path.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(self.folder.index_file, trial.folder.index_file)
-            except OSError:
-                shutil.copyfile(self.folder.index_file, trial.folder.index_file)
+        self.folder.share_index_with(trial.folder)
         log.info(f"Trial {trial.folder.path.name}")
         return trial.config.updated({"device": device, "runtime.ranks": 1, **left})
 

@@ -58,6 +58,7 @@ class Gradient:
             scaled = loss * self.scale.value if self.scale else loss
             found = torch.autograd.grad(scaled, self.wanted, allow_unused=True) if self.wanted else ()
         gradients = [zeros if own is None else own for own, zeros in zip_longest(found, self.zeros)]
+        labels = labels if labels.ndim == 1 else labels.argmax(dim=1)  # of mixed images
         accuracy = (logits.argmax(dim=1) == labels).to(loss.dtype).mean()
         scores = torch.stack([loss.detach(), accuracy, torch.ones_like(accuracy)])
         result = torch.cat([*with_gaps(gradients, self.gaps), scores])

@@ -82,6 +82,7 @@ def run_stage(stage: StageWork, session: Session, passing: str | None = None) ->
                 if not passing:
                     logbook.scalars(metrics)
                     log.info(_summary(metrics, epochs))
+                    session.hooks.tell("on_epoch", metrics)
                 session.stopper.epochs += 1
         except Paused as pause:
             checkpoints.save(at)

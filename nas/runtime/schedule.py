@@ -5,13 +5,13 @@ import math
 from nas.config import StageConfig
 
 
-def learning_rate(settings: StageConfig, epoch: int) -> float:
-    """The rate of an epoch, counted from 0."""
-    progress = epoch / settings.epochs
+def learning_rate(settings: StageConfig, step: int, steps_per_epoch: int = 1) -> float:
+    """The rate of a step, counted from 0. Where the rate changes once an epoch, an epoch is one step."""
+    progress = step / (settings.epochs * steps_per_epoch)
     if settings.schedule in ("cosine", "linear"):
         left = (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1 - progress
         rate = settings.min_lr + (settings.lr - settings.min_lr) * left
     else:
         milestones = settings.milestones if settings.schedule == "step" else ()
         rate = settings.lr / 10 ** sum(progress >= milestone for milestone in milestones)
-    return rate * min((epoch + 1) / max(settings.ramp_epochs, 1), 1)
+    return rate * min((step + 1) / max(settings.ramp_epochs * steps_per_epoch, 1), 1)

@@ -4,10 +4,11 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from nas.common.hooks import Hooks
 from nas.config import Config, StageConfig, refused_changes
 from nas.config.schema import TORCHVISION
 from nas.data import summary
@@ -36,6 +37,7 @@ class Session:
     device: torch.device
     ranks: Ranks
     stopper: Stopper
+    hooks: Hooks = field(default_factory=Hooks)
 
     def sharing(self, settings: StageConfig) -> Sharing:
         return Sharing(self.ranks.rank, self.ranks.size, settings.accumulation)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,13 +30,21 @@ class FlatWeights:
         self.gaps = [zeros[: gap_after(weight.numel())] for weight in self.parameters]
         self.values = torch.cat(with_gaps([weight.detach() for weight in self.parameters], self.gaps))
         self.momentum = torch.zeros_like(self.values)
-        for name, view in self._views(self.values).items():
+        for name, view in self.views(self.values).items():
             self.named[name].data = view
 
-    def step(self, gradient: Tensor, rate: float, settings: StageConfig) -> None:
+    def reviewed(self, gradient: Tensor, settings: StageConfig) -> tuple[Tensor, dict[str, Any]]:
+        """The clipped gradient, and the arguments with which an optimiser skips it if it overflowed."""
         skipping = self.loss_scale.review(gradient) if self.loss_scale else {}
         if settings.grad_clip:
             gradient = gradient * (settings.grad_clip / (gradient.norm() + 1e-6)).clamp(max=1)
+        return gradient, skipping
+
+    def step(self, gradient: Tensor, rate: float, settings: StageConfig, decayed: Tensor | None = None) -> None:
+        """`decayed` is 1 for each number that decays, unless all do."""
+        gradient, skipping = self.reviewed(gradient, settings)
+        if decayed is not None:
+            gradient = gradient.addcmul(self.values, decayed, value=settings.weight_decay)
         sgd(
             [self.values],
             [gradient],
@@ -43,7 +52,7 @@ class FlatWeights:
             foreach=False,
             lr=rate,
             momentum=settings.momentum,
-            weight_decay=settings.weight_decay,
+            weight_decay=settings.weight_decay if decayed is None else 0,
             dampening=0,
             nesterov=settings.nesterov and settings.momentum > 0,
             maximize=False,
@@ -70,12 +79,12 @@ class FlatWeights:
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, under the plain modules' names."""
-        return _prefixed(WEIGHTS, self.network.state_dict()) | _prefixed(MOMENTUM, self._views(self.momentum))
+        return _prefixed(WEIGHTS, self.network.state_dict()) | _prefixed(MOMENTUM, self.views(self.momentum))
 
     def _sizes(self) -> list[int]:
         return [weight.numel() + len(gap) for weight, gap in zip(self.parameters, self.gaps, strict=True)]
 
-    def _views(self, vector: Tensor) -> dict[str, Tensor]:
+    def views(self, vector: Tensor) -> dict[str, Tensor]:
         pieces = vector.split(self._sizes())
         return {
             name: piece[: weight.numel()].view(weight.shape)

@@ -35,7 +35,7 @@ _SHAPING = {
         *("space", "channels", "cells", "nodes", "stem", "channel_divisor", "edge_normalization", "target_channels"),
         *("strategy", "order", "methods", "recompute", "engine", "batch_size", "accumulation"),
     ),
-    "train": ("auxiliary_weight", "drop_path", "compile", "engine", "batch_size", "accumulation"),
+    "train": ("auxiliary_weight", "drop_path", "mixup", "cutmix", "compile", "engine", "batch_size", "accumulation"),
 }
 
 

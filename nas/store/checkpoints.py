@@ -14,7 +14,8 @@ from nas.config import Stage
 from nas.errors import InputError
 from nas.store.run_folder import RunFolder
 
-WEIGHTS, MOMENTUM, LOSS_SCALE = "weights/", "momentum/", "loss_scale/"  # how its tensors' names start
+# How its tensors' names start.
+WEIGHTS, AVERAGE, MOMENTUM, LOSS_SCALE = "weights/", "average/", "momentum/", "loss_scale/"
 
 
 @dataclass

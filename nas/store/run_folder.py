@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,13 +25,14 @@ _CHECKPOINTS: dict[Stage, str] = {"search": "search.safetensors", "train": "trai
 _LEDGER = "checkpoints/trials.json"
 _FILES = (
     *("config.yaml", "genotype.json", "metrics.jsonl", "candidates.jsonl"),
-    *("result.json", "data.json", "study.json", "report.html"),
+    *("result.json", "data.json", "study.json", "review.json", "report.html"),
 )
 _FORMATS = {
     "result.json": formats.RESULT,
     "data.json": formats.DATA,
     "environment.json": formats.ENVIRONMENT,
     "study.json": formats.STUDY,
+    "review.json": formats.REVIEW,
     "diverged.json": formats.DIVERGED,
     _LEDGER: formats.LEDGER,
 }
@@ -70,6 +72,19 @@ class RunFolder:
     @property
     def unfinished_trials(self) -> Path:
         return self.path / "checkpoints" / "trials"
+
+    @property
+    def baseline(self) -> "RunFolder":
+        return RunFolder(self.path / "baseline")
+
+    def share_index_with(self, other: "RunFolder") -> None:
+        """So that a run within this one reads the same images, and need not list them."""
+        if self.index_file.exists() and not other.index_file.exists():
+            other.path.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(self.index_file, other.index_file)
+            except OSError:
+                shutil.copyfile(self.index_file, other.index_file)
 
     def checkpoint(self, stage: Stage) -> Path:
         return self.path / "checkpoints" / _CHECKPOINTS[stage]

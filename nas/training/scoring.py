@@ -13,6 +13,7 @@ from nas.errors import InputError
 from nas.ops.plan import Engine, FixedNetwork
 from nas.runtime.precision import full_float32
 from nas.runtime.ranks import Ranks
+from nas.training.review import Review
 
 SCORING_BATCH = 64  # where no stage sets one
 
@@ -65,6 +66,7 @@ def score(
     classes: int,
     device: torch.device,
     ranks: Ranks | None = None,
+    review: Review | None = None,
 ) -> Scores:
     sums = torch.zeros(classes, 5, dtype=torch.float64, device=device)
     for images, labels in batches:
@@ -72,6 +74,8 @@ def score(
             continue
         logits = classify(prepare(images))
         best = logits.topk(min(5, classes)).indices
+        if review:
+            review(images, labels, logits, best[:, 0])
         hits = best == labels[:, None]
         losses = F.cross_entropy(logits, labels, reduction="none")
         rows = torch.stack([torch.ones_like(losses), hits[:, 0], hits.any(dim=1), losses], dim=1)

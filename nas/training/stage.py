@@ -1,21 +1,23 @@
 """Training as a stage of a run."""
 
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from nas.config import Stage
-from nas.data.batches import Stream, evaluation_batches
+from nas.data.batches import evaluation_batches
 from nas.genotype import AnyGenotype
 from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
+from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
 from nas.store.run_folder import RunFolder
+from nas.training.review import Review
 from nas.training.scoring import classifier, score
 from nas.training.stored import start_from
-from nas.training.trainer import Trainer
+from nas.training.trainer import Trainer, training_stream
 
 
 class TrainStage:
@@ -28,9 +30,9 @@ class TrainStage:
         self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute)
         if settings.init_from and not session.folder.checkpoint(self.name).exists():
             start_from(self.trainer.network, session.space.head_names(genotype), RunFolder.existing(settings.init_from))
-        augmentation = data.augmentation(settings.color_jitter, settings.cutout)
-        sharing = session.sharing(settings)
-        self.stream = Stream(data, data.splits["train"], settings.batch_size, self.trainer.seed, augmentation, sharing)
+            if self.trainer.average:
+                self.trainer.average.restart()
+        self.stream = training_stream(data, settings, self.trainer.seed, session.sharing(settings))
         self.steps_per_epoch = self.stream.steps_per_pass
 
     def state(self) -> dict[str, Tensor]:
@@ -39,23 +41,39 @@ class TrainStage:
     def steps(self, first_step: int) -> Generator[Tensor]:
         with closing(self.stream.batches(first_step, self.settings.epochs * self.steps_per_epoch)) as batches:
             for step, batch in enumerate(batches, first_step):
-                yield self.trainer.step(batch, step, step // self.steps_per_epoch)
+                yield self.trainer.step(batch, step, step // self.steps_per_epoch, self._rate(step))
 
     def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
-        network, every = self.trainer.network, self.settings.test_every
-        for buffer in network.buffers():  # the leader's BN statistics are the ones saved
-            self.session.ranks.copy_from_leader(buffer)
-        splits = {"val": "validation"} if "validation" in self.session.data.splits else {}
-        if every is not None and (epoch + 1 == self.settings.epochs or (every and (epoch + 1) % every == 0)):
-            splits["test"] = "test"
-        metrics: dict[str, Any] = {}
-        classify = classifier(network.eval(), self.trainer.engine, self.session.space.channels_last)
-        for prefix, split in splits.items():
-            classes, normalise = len(self.session.data.classes), self.stream.augmentation.normalise
-            scores = score(classify, self._batches(split), normalise, classes, self.session.device, self.session.ranks)
-            metrics |= {f"{prefix}_{key}": value for key, value in scores.summary().items()}
-        network.train()
+        session, network, average = self.session, self.trainer.network, self.trainer.average
+        for buffer in (*network.buffers(), *(average.means[1:] if average else ())):
+            session.ranks.copy_from_leader(buffer)  # the leader's BN statistics are the ones saved
+        is_last, every = epoch + 1 == self.settings.epochs, self.settings.test_every
+        metrics: dict[str, Any] = {"lr": self._rate(epoch * self.steps_per_epoch)}
+        review = Review(self.settings.shown_mistakes) if is_last and every is not None else None
+        with average.in_place() if average else nullcontext():
+            network.eval()
+            if "validation" in session.data.splits:
+                metrics |= self._scores("val", "validation")
+            if review or (every and (epoch + 1) % every == 0):
+                metrics |= self._scores("test", "test", review)
+            network.train()
+        if review:
+            record = review.record(session.ranks)
+            if session.ranks.leads:
+                session.folder.write("review.json", record)
         return metrics
+
+    def _rate(self, step: int) -> float:
+        if self.settings.per_step_schedule:
+            return learning_rate(self.settings, step, self.steps_per_epoch)
+        return learning_rate(self.settings, step // self.steps_per_epoch)
+
+    def _scores(self, prefix: str, split: str, review: Review | None = None) -> dict[str, Any]:
+        session = self.session
+        classify = classifier(self.trainer.network, self.trainer.engine, session.space.channels_last)
+        classes, normalise = len(session.data.classes), self.stream.augmentation.normalise
+        scores = score(classify, self._batches(split), normalise, classes, session.device, session.ranks, review)
+        return {f"{prefix}_{key}": value for key, value in scores.summary().items()}
 
     def _batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:
         data, ranks = self.session.data, self.session.ranks

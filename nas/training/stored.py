@@ -15,7 +15,7 @@ from nas.genotype import AnyGenotype
 from nas.layers import fold_convolutions
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import load_genotype
-from nas.store.checkpoints import WEIGHTS, is_finished, restore
+from nas.store.checkpoints import AVERAGE, WEIGHTS, is_finished, restore
 from nas.store.run_folder import RunFolder
 from nas.training.trainer import weights_seed
 
@@ -60,4 +60,6 @@ def start_from(network: nn.Module, heads: tuple[str, ...], folder: RunFolder) ->
 
 
 def _stored_weights(folder: RunFolder) -> dict[str, Tensor]:
-    return read_tensors(folder.checkpoint("train"), WEIGHTS)[0]
+    """Their moving average, if the run kept one."""
+    path = folder.checkpoint("train")
+    return read_tensors(path, WEIGHTS)[0] | read_tensors(path, AVERAGE)[0]

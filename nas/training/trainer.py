@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from nas.common.seeds import derive_seed, uniform_draws
 from nas.config import TrainConfig
-from nas.data.batches import Batch
+from nas.data.batches import Batch, Sharing, Stream
+from nas.data.prepared import Data
 from nas.data.transfer import to_device
 from nas.engine import PLAIN, build_engine
 from nas.genotype import AnyGenotype
@@ -21,6 +22,9 @@ from nas.runtime.hardware import seed_generators
 from nas.runtime.schedule import learning_rate
 from nas.runtime.weights import FlatWeights
 from nas.spaces.base import Space
+from nas.training.average import MovingAverage
+from nas.training.mixing import mixed
+from nas.training.optimiser import Optimiser
 
 log = logging.getLogger("nas")
 
@@ -29,11 +33,18 @@ def weights_seed(run_seed: int) -> int:
     return derive_seed(derive_seed(run_seed, "train"), "weights")
 
 
+def training_stream(data: Data, settings: TrainConfig, seed: int, sharing: Sharing) -> Stream:
+    augmentation = data.augmentation(settings)
+    return Stream(
+        data, data.splits["train"], settings.batch_size, seed, augmentation, sharing, settings.balance_classes
+    )
+
+
 class Trainer:
     def __init__(
         self, space: Space, genotype: AnyGenotype | None, settings: TrainConfig, seed: int, compute: Compute
     ) -> None:
-        self.settings, self.compute = settings, compute
+        self.settings, self.compute, self.classes = settings, compute, space.task.classes
         self.seed, self.device = derive_seed(seed, "train"), compute.device
         seed_generators(weights_seed(seed), self.device)
         network = space.network(genotype, auxiliary=settings.auxiliary_weight > 0)
@@ -44,6 +55,8 @@ class Trainer:
                 log.warning("train.sync_bn needs CUDA; each rank keeps its own BN statistics.")
         self.network = network.to(self.device)
         self.weights = FlatWeights(self.network, compute.loss_scale)
+        self.optimiser = Optimiser(self.weights, settings)
+        self.average = MovingAverage(self.weights, settings.average_decay) if settings.average_decay else None
 
         # What changes between steps is held in tensors, so that a captured or compiled pass follows it.
         self.drop_path = torch.zeros((), device=self.device) if settings.drop_path else None
@@ -57,18 +70,25 @@ class Trainer:
         loss: Loss = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
         self.gradient = Gradient(loss, self.weights.parameters, compute, gaps=self.weights.gaps)
 
-    def step(self, batch: Batch, step: int, epoch: int) -> Tensor:
+    def step(self, batch: Batch, step: int, epoch: int, rate: float | None = None) -> Tensor:
+        """At the epoch's learning rate, unless another is given."""
+        if self.settings.mixup or self.settings.cutmix:
+            how = self.classes, self.settings.mixup, self.settings.cutmix
+            batch = batch._replace(pieces=[mixed(piece, *how) for piece in batch.pieces])
         if self.drop_path is not None:
             self.drop_path.fill_(self.settings.drop_path * epoch / self.settings.epochs)
         if len(self.choices):
             draws = uniform_draws(derive_seed(self.seed, "kernels", step), np.arange(len(self.choices)), 1)
             self.choices.copy_(to_device(torch.from_numpy(draws[:, 0] < 0.5), self.device))
         gradient, scores = self.gradient(batch)
-        self.weights.step(gradient, learning_rate(self.settings, epoch), self.settings)
+        self.optimiser.step(gradient, learning_rate(self.settings, epoch) if rate is None else rate)
+        if self.average:
+            self.average.update(step)
         return scores[None]
 
     def state(self) -> dict[str, Tensor]:
-        return self.weights.state() | self.compute.state()
+        average = self.average.state() if self.average else {}
+        return self.weights.state() | self.optimiser.state() | average | self.compute.state()
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         images = images.to(memory_format=self.image_layout)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nas.common.files import PathLike
+from nas.common.files import PathLike, write_atomically, writing_output
 from nas.common.progress import progress_bar
 from nas.config import Overrides
 from nas.data.augmentation import alike
@@ -22,7 +22,9 @@ from nas.data.sources import Unreadable
 from nas.data.transforms import check_kind, scale_warning
 from nas.errors import InputError
 from nas.reporting.flattery import flattery_warning
+from nas.reporting.tables import prediction_sheet
 from nas.runs.trained_run import TrainedRun
+from nas.store.run_folder import output_file
 from nas.training.scoring import SCORING_BATCH
 
 log = logging.getLogger("nas")
@@ -53,13 +55,19 @@ def evaluate(
 
 
 @torch.no_grad()
-def predict(run: PathLike, images: Any, *, top: int = 3, device: str = "auto") -> list[dict[str, Any]]:
+def predict(
+    run: PathLike, images: Any, *, top: int = 3, device: str = "auto", out: PathLike | None = None
+) -> list[dict[str, Any]]:
     """For each image: its `top` likeliest classes, with their probabilities.
 
     `images` is one or several of: a file, a folder, a file's bytes, a PIL image, an array or a tensor.
+    `out` names a CSV file to write as well.
     """
     if top < 1:
         raise InputError(f"--top is {top}, but must be at least 1.")
+    sheet = None if out is None else output_file(out, "predictions.csv")
+    if sheet and sheet.suffix.lower() != ".csv":
+        raise InputError(f"--out is {sheet}, but predictions are written as CSV. End its name with .csv.")
     trained = TrainedRun(run, {"device": device})
     decoded = _decode(images, trained)
     predictions: list[dict[str, Any]] = []
@@ -77,6 +85,9 @@ def predict(run: PathLike, images: Any, *, top: int = 3, device: str = "auto") -
             predictions.append({"image": name, "classes": guesses})
     if not predictions:
         raise InputError("There is no readable image among those given.")
+    if sheet:
+        with writing_output():
+            write_atomically(sheet, prediction_sheet(predictions).csv().encode(errors="replace"))
     return predictions
 
 

@@ -1,8 +1,10 @@
 """`nas run`, `nas search` and `nas train`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from nas.common.files import PathLike
+from nas.common.hooks import Hook
 from nas.config import ConfigSource, Overrides
 from nas.data.readers.python import Datasets
 from nas.runs.execution import execute
@@ -15,13 +17,15 @@ def run(
     *,
     out: PathLike | None = None,
     datasets: Datasets | None = None,
+    hooks: Hook | Iterable[Hook] = (),
 ) -> dict[str, Any]:
     """Search, then retrain the cell found. Returns `result.json`, with the folder's path as `run`.
 
     `datasets` replaces the config's data with your own (train, test, validation) `Dataset`s, of which only
-    the first is needed. The same call again continues the run in `out`; a pause or a signal raises `Paused`.
+    the first is needed. `hooks` hear each epoch's metrics and the result. The same call again continues the run
+    in `out`; a pause or a signal raises `Paused`.
     """
-    return execute(("search", "train"), config, overrides, out, datasets)
+    return execute(("search", "train"), config, overrides, out, datasets, None, hooks)
 
 
 def search(
@@ -30,9 +34,10 @@ def search(
     *,
     out: PathLike | None = None,
     datasets: Datasets | None = None,
+    hooks: Hook | Iterable[Hook] = (),
 ) -> dict[str, Any]:
     """Search and derive a genotype. See `run`."""
-    return execute(("search",), config, overrides, out, datasets)
+    return execute(("search",), config, overrides, out, datasets, None, hooks)
 
 
 def train(
@@ -42,6 +47,7 @@ def train(
     genotype: GenotypeSource | None = None,
     out: PathLike | None = None,
     datasets: Datasets | None = None,
+    hooks: Hook | Iterable[Hook] = (),
 ) -> dict[str, Any]:
     """Train a network from scratch, and test it. See `run`."""
-    return execute(("train",), config, overrides, out, datasets, genotype)
+    return execute(("train",), config, overrides, out, datasets, genotype, hooks)

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import update_bn
 
 from nas.common.seeds import derive_seed
 from nas.config import Stage
-from nas.data.batches import Stream, evaluation_batches
+from nas.data.batches import evaluation_batches
 from nas.data.prepared import Data
 from nas.errors import Diverged, RunError
 from nas.genotype import AnyGenotype
@@ -32,7 +32,7 @@ from nas.searching.proxies import NoRelu, ProxyScorer, registered_proxies
 from nas.store.ledger import Outcome
 from nas.store.run_folder import RunFolder
 from nas.training.scoring import classifier, score
-from nas.training.trainer import Trainer
+from nas.training.trainer import Trainer, training_stream
 
 log = logging.getLogger("nas")
 
@@ -118,13 +118,12 @@ class TrialStage:
     def __init__(self, session: Session, genotype: AnyGenotype, epochs: int, compute: Compute) -> None:
         full, data, seed = session.config.train, session.data, derive_seed(session.config.seed, "trials")
         self.session, self.settings = session, full.model_copy(update={"epochs": epochs})
-        augmentation = data.augmentation(full.color_jitter, full.cutout)
-        self.stream = Stream(data, data.splits["train"], full.batch_size, seed, augmentation, session.sharing(full))
+        self.stream = training_stream(data, full, seed, session.sharing(full))
         self.steps_per_epoch = self.stream.steps_per_pass
         # To the schedules, each step is an epoch. A rate that changed once an epoch would never come down.
         steps = epochs * self.steps_per_epoch
         ramp = math.ceil(steps * min(full.ramp_epochs / full.epochs, 1))
-        stepwise = full.model_copy(update={"epochs": steps, "ramp_epochs": ramp, "compile": False})
+        stepwise = full.model_copy(update={"epochs": steps, "ramp_epochs": ramp, "compile": False, "average_decay": 0})
         self.trainer = Trainer(session.space, genotype, stepwise, seed, compute)
 
     def state(self) -> dict[str, Tensor]:
@@ -144,7 +143,7 @@ class TrialStage:
         size = -(-self.settings.batch_size // self.settings.accumulation)
         with closing(evaluation_batches(data, data.splits["validation"], size)) as batches:
             scores = score(classify, batches, self.stream.augmentation.normalise, len(data.classes), session.device)
-        return {"val_top1": scores.summary()["top1"]}
+        return {"val_top1": scores.summary()["balanced_top1" if self.settings.balance_classes else "top1"]}
 
     def _recalibrate(self) -> None:
         """After a few dozen steps, BN's running statistics are still so far off that any network scores at chance."""

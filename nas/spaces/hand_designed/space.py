@@ -38,6 +38,16 @@ class CifarResNets(HandDesigned):
         return CifarResNet(self.model.depth, self.model.width, **self.arguments())
 
 
+class BaselineResNets(HandDesigned):
+    """ResNets for images of any size, which baselines are."""
+
+    model_keys = ("depth", "width", "stem")
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        halvings = {"small": 0, "medium": 1, "large": 3}[self.model.stem]
+        return CifarResNet(self.model.depth, self.model.width, halvings=halvings, **self.arguments())
+
+
 class ImageNetResNets(HandDesigned):
     """torchvision's ResNets."""
 
@@ -67,6 +77,7 @@ class DenseNets(HandDesigned):
 
 FAMILIES = {
     "resnet_cifar": CifarResNets,
+    "resnet_baseline": BaselineResNets,
     "resnet_imagenet": ImageNetResNets,
     "wide_resnet": WideResNets,
     "densenet": DenseNets,

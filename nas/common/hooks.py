@@ -1,0 +1,62 @@
+"""Users' hooks, which hear how a run goes."""
+
+import copy
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nas.errors import InputError
+
+log = logging.getLogger("nas")
+
+
+class Hook:
+    """Override what you need. Only the leading rank calls it."""
+
+    def on_start(self, run: Path, settings: dict[str, Any]) -> None:
+        """A run begins or continues in that folder. `settings` is its config, under dotted keys."""
+
+    def on_epoch(self, metrics: dict[str, Any]) -> None:
+        """An epoch has ended and been saved. `metrics` is its line of `metrics.jsonl`."""
+
+    def on_result(self, result: dict[str, Any]) -> None:
+        """The command has finished. `result` is what it returns."""
+
+
+_registered: dict[str, type[Hook]] = {}
+HookClass = TypeVar("HookClass", bound=type[Hook])
+
+
+def register_hook(hook: HookClass) -> HookClass:
+    """Every later run of this process makes one of this class, without arguments."""
+    if not (isinstance(hook, type) and issubclass(hook, Hook)):
+        raise InputError("Put @nas.register_hook, without brackets, above a subclass of nas.Hook.")
+    _registered[f"{hook.__module__}.{hook.__qualname__}"] = hook
+    return hook
+
+
+class Hooks:
+    """Those of one run. A hook that fails is reported, since a tool that is down should not cost the run."""
+
+    def __init__(self, given: Hook | Iterable[Hook] = ()) -> None:
+        self.given = list(given) if isinstance(given, Iterable) else [given]
+        for hook in self.given:
+            if not isinstance(hook, Hook):
+                raise InputError(f"`hooks` takes instances of nas.Hook, and {hook!r:.80} is none.")
+        self._listening: list[Hook] = []
+        self._failed: set[tuple[int, str]] = set()
+
+    def start(self, run: Path, settings: dict[str, Any]) -> None:
+        """A process that does not call this tells the hooks nothing."""
+        self._listening = [*(hook() for hook in _registered.values()), *self.given]
+        self.tell("on_start", run, settings)
+
+    def tell(self, event: str, *arguments: Any) -> None:
+        for number, hook in enumerate(self._listening):
+            try:
+                getattr(hook, event)(*copy.deepcopy(arguments))
+            except Exception as error:
+                if (number, event) not in self._failed:
+                    self._failed.add((number, event))
+                    log.warning(f"{type(hook).__name__}.{event} failed, and the run goes on: {error!r}")
