@@ -32,10 +32,12 @@ _EXPORTS = {
     "workflows.evaluating": ("evaluate", "predict"),
     "workflows.exporting": ("export",),
     "workflows.importing": ("import_checkpoint",),
+    "workflows.planning": ("plan",),
     "workflows.robustness": ("robustness",),
     "workflows.running": ("run", "search", "train"),
     "workflows.scoring": ("score",),
     "workflows.studying": ("study",),
+    "workflows.timing": ("latency",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -71,10 +73,12 @@ if TYPE_CHECKING:
     from nas.workflows.evaluating import evaluate, predict
     from nas.workflows.exporting import export
     from nas.workflows.importing import import_checkpoint
+    from nas.workflows.planning import plan
     from nas.workflows.robustness import robustness
     from nas.workflows.running import run, search, train
     from nas.workflows.scoring import score
     from nas.workflows.studying import study
+    from nas.workflows.timing import latency
 else:
 
     def __getattr__(name: str) -> Any:

@@ -39,7 +39,10 @@ def test_a_finished_run_gains_one_that_pauses_and_is_an_ordinary_run(cli, tmp_pa
     result = json.loads((run / "result.json").read_text())
     assert (result["top1"], len(metrics(run))) == (before["top1"], 2)
     assert result["baseline"]["top1"] == nas.evaluate(run / "baseline")["top1"]
-    assert result["baseline"]["macs"] == pytest.approx(result["macs"], rel=0.06)
+    config = nas.load_config(run / "baseline")
+    widths = [config.model.width + step / 64 for step in range(-4, 5)]
+    near = [space_of(config.updated({"model.width": width})).cost(None).macs for width in widths]
+    assert result["baseline"]["macs"] == min(near, key=lambda macs: abs(macs - result["macs"]))
     verdict = _verdict(result["top1"], result["baseline"]["top1"], "top-1", 40)
     assert verdict in " ".join(said.err.split())
     assert verdict in (run / "report.html").read_text()

@@ -4,10 +4,8 @@ It reads the case as a line of JSON, then answers each line `step` or `finish` w
 """
 
 import json
-import resource
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from nas.benchmark.sides import OperatorCounter, rival
 from nas.common.plugins import load_plugins
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
-from nas.runtime.hardware import choose_device, synchronise, tuned_for
+from nas.runtime.hardware import choose_device, peak_bytes, synchronise, tuned_for
 from nas.selfcheck.jobs import Halves, Job
 
 
@@ -46,16 +44,8 @@ def _step(halves: Halves, device: torch.device) -> list[float]:
     return seconds
 
 
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "linux":  # where `getrusage` would start from the parent's size
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def _finish(halves: Halves, device: torch.device, side: str) -> dict[str, Any]:
-    peak = _peak_bytes(device)
+    peak = peak_bytes(device)
     if side == "compiled":  # counting would turn the compiler off
         return {"peak_mb": round(peak / 2**20)}
     with OperatorCounter() as counter:

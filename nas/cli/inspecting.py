@@ -73,6 +73,18 @@ def cost(
     print_json(result) if json else print(*(f"{key}: {value}" for key, value in result.items()), sep="\n")
 
 
+@command(rich_help_panel=_PANEL)
+def latency(
+    config: ConfigArgument,
+    settings: Settings = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the timings, for another machine.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Time a search's ops on this machine, and give the range for search.max_latency_ms."""
+    result = nas.latency(config, settings or (), out=out)
+    print_json(result) if json else print(*(f"{key}: {value}" for key, value in result.items()), sep="\n")
+
+
 @command(rich_help_panel=_PANEL, cls=SeveralGenotypes)
 def score(
     config: ConfigArgument,

@@ -18,7 +18,7 @@ from nas.cli.app import (
     named_genotype,
     print_json,
 )
-from nas.reporting.machine import bench_text
+from nas.reporting.machine import bench_text, plan_text
 from nas.reporting.tables import study_table
 
 _PANEL = "Search and train"
@@ -49,6 +49,20 @@ def train(
     """Train a network from scratch, and test it."""
     nas.load_config(config, settings or ())
     print_json(nas.train(config, settings or (), genotype=named_genotype(genotype, name), out=out))
+
+
+@command(rich_help_panel=_PANEL)
+def plan(
+    config: ConfigArgument,
+    settings: Settings = None,
+    genotype: GenotypeOption = None,
+    name: NameOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Time a few real steps, and say how long a run will take and how much memory it needs."""
+    nas.load_config(config, settings or ())
+    result = nas.plan(config, settings or (), genotype=named_genotype(genotype, name))
+    print_json(result) if json else print(plan_text(result))
 
 
 @command(rich_help_panel=_PANEL)

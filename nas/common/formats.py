@@ -71,6 +71,8 @@ STUDY = Format()
 DIVERGED = Format()
 LEDGER = Format()
 REVIEW = Format()
+PLAN = Format()
+TIMINGS = Format()
 CHECKPOINT = Format()  # these two reach a migration as their header, with their `tensors` added
 LISTING = Format([_without_notes])
 

@@ -2,6 +2,7 @@
 
 CONFIG_BYTES = 2**20
 GENOTYPE_BYTES = 64 * 2**20  # a genotype may sit in a long search log
+TIMINGS_BYTES = 64 * 2**20
 NESTING = 32
 YAML_VALUES = 100_000  # counted with aliases expanded
 NODES = 32

@@ -17,6 +17,7 @@ _FREE = (
     "study.parallel",
     "study.seeds",
     "study.baseline",
+    "search.latency_table",  # a run goes on by its own copy
     "search.engine",
     "search.accumulation",
     "search.recompute",
@@ -45,7 +46,7 @@ def refused_changes(stored: Config, requested: Config, stages_begun: Collection[
     if "search" in stages_begun:
         fixed += ("search.", "model.family", "model.circular_layout", "model.stages", "model.stem_channels")
         fixed += ("model.head_channels",)
-        if stored.search.max_macs or stored.search.max_parameters:
+        if stored.search.max_macs or stored.search.max_parameters or stored.search.max_latency_ms:
             fixed += ("model.channels", "model.cells", "model.stem")
     if "train" in stages_begun or "trials" in stages_begun:
         fixed += ("model.", "train.")

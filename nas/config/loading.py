@@ -14,7 +14,7 @@ from nas.common.files import read_text, shipped
 from nas.common.formats import CONFIG
 from nas.common.yaml_text import KeyPath, parse_yaml
 from nas.config.editions import EDITION, as_in_edition, earlier_recipes
-from nas.config.schema import FROM_DATA, Config, MobileStage
+from nas.config.schema import CHOOSABLE, FROM_DATA, Config, MobileStage
 from nas.errors import InputError, suggest
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
@@ -26,7 +26,7 @@ _KEYS = Config().flat().keys()
 _SECTIONS = {key.partition(".")[0] for key in _KEYS if "." in key}
 _TEXT_KEYS = {
     *("data.root", "data.cache", "data.image_column", "data.label_column", "model.genotype", "train.init_from"),
-    *("search.table", "search.table_column", "study.table_column"),
+    *("search.table", "search.table_column", "search.latency_table", "study.table_column"),
 }
 
 
@@ -59,7 +59,7 @@ def load_in_edition(source: ConfigSource, overrides: Overrides, edition: int) ->
 
 def without_recipe_changes(config: Config, stored: Config, edition: int) -> Config:
     """A loaded config no longer says which recipe it came from. So it loses what any recipe gained since `edition`."""
-    now, before, undone = config.flat(), stored.flat(), {}
+    now, before, undone = config.flat(), stored.flat(), dict[str, Any]()
     for name in {path.stem for path in earlier_recipes(edition)}:
         old, new = (load_in_edition(name, (), own).flat() for own in (edition, EDITION))
         undone |= {key: old[key] for key in new if (before[key], now[key]) == (old[key], new[key])}
@@ -109,6 +109,8 @@ class _Layers:
         self.values: dict[str, Any] = {}
         self.places: dict[KeyPath, str] = {}
         self.chosen_for_data: set[KeyPath] = set()  # by an earlier run; other data needs other choices
+        self.set_by_user: dict[str, int] = {}  # the number of the last layer that has each key, if that is no recipe
+        self.count = 0
 
     def add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         if path.resolve() in children or len(children) > limits.NESTING:
@@ -143,6 +145,7 @@ class _Layers:
     def add(
         self, values: Mapping[str, Any], origin: str, lines: dict[KeyPath, int] | None = None, at: KeyPath = ()
     ) -> None:
+        self.count += not at
         for key, value in values.items():
             written = (*at, str(key))
             path = tuple(".".join(written).split("."))
@@ -152,6 +155,8 @@ class _Layers:
                 self.add(value or {}, origin, lines, written)
             else:
                 self._set(path, os.fspath(value) if isinstance(value, os.PathLike) else value)
+                if Path(origin).parent != shipped("configs"):
+                    self.set_by_user[".".join(path)] = self.count
 
     def _set(self, path: KeyPath, value: Any) -> None:
         self.chosen_for_data.discard(path)
@@ -169,11 +174,20 @@ class _Layers:
 
     def validate(self) -> Config:
         try:
-            return Config.model_validate(self.values)
+            return self._with_open_keys(Config.model_validate(self.values))
         except ValidationError as error:
             # A union reports once for each of its members; the first is enough.
             problems = {detail["loc"][:2]: self._describe(detail) for detail in reversed(error.errors())}
             raise InputError("\n".join(list(reversed(problems.values()))[:10])) from None
+
+    def _with_open_keys(self, config: Config) -> Config:
+        """Only here is it known which values are the user's own. One that comes after a list of open keys leaves it."""
+        if not config.time_limit_minutes:
+            return config
+        listed = config.time_limit_chooses
+        since = 0 if listed is None else self.set_by_user.get("time_limit_chooses", 0)
+        keys = [key for key in (CHOOSABLE if listed is None else listed) if self.set_by_user.get(key, 0) <= since]
+        return config.updated({"time_limit_chooses": keys})
 
     def _describe(self, detail: ErrorDetails) -> str:
         path = tuple(map(str, detail["loc"][:2]))

@@ -35,6 +35,11 @@ FROM_DATA = (
     *("search.stem", "model.stem"),
 )
 
+# Settings that a time limit can choose.
+CHOOSABLE = (
+    *(f"search.{key}" for key in ("epochs", "warmup_epochs", "trials", "trial_epochs", "shortlist")),
+    *("search.weight_fraction", "search.arch_fraction", "train.epochs", "train.ramp_epochs"),
+)
 
 DATA_NAMES = ("fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "custom")
 TORCHVISION = "torchvision:"
@@ -232,6 +237,14 @@ class SearchConfig(StageConfig):
     """Budget for the retrained network's MACs, such as `600e6`."""
     max_parameters: Count | None = None
     """Budget for the retrained network's parameters."""
+    max_latency_ms: Annotated[Real, Field(ge=0.001, le=1e7)] | None = None
+    """Budget for the time of one image through the retrained network, in float32."""
+    latency_runtime: Literal["torch", "onnxruntime"] = "torch"
+    """What it is timed in."""
+    latency_device: Literal["cpu", "cuda"] = "cpu"
+    """What it is timed on, wherever the search runs. `cuda` needs the runtime `torch`."""
+    latency_table: str | None = None
+    """Timings that `nas latency` made on another device. Null takes them on this machine, and caches them."""
     budget_weight: NonNegative = 1.0
     """Weight of the penalty on the expected cost's relative excess over a budget."""
 
@@ -263,6 +276,8 @@ class SearchConfig(StageConfig):
                 f"warmup_epochs ({self.warmup_epochs}) leaves none of the {self.epochs} epochs to train the "
                 "architecture. Lower search.warmup_epochs or raise search.epochs"
             )
+        if (self.latency_runtime, self.latency_device) == ("onnxruntime", "cuda"):
+            raise ValueError("onnxruntime is timed on the CPU. Set latency_device to cpu, or latency_runtime to torch")
         if self.weight_fraction + self.arch_fraction > 1 + 1e-9:
             raise ValueError("weight_fraction and arch_fraction add up to more than 1. Lower one of them")
         return self
@@ -412,6 +427,10 @@ class Config(Section):
     """`cpu`, `cuda` or `cuda:N`. `auto` is CUDA where there is a card."""
     plugins: Annotated[tuple[str, ...], OneOrMore] = ()
     """Modules or `.py` files to import, which register your own ops, methods, strategies, networks and more."""
+    time_limit_minutes: Annotated[Positive, Field(le=1e6)] | None = None
+    """Choose the epochs, the trials and the search's images so that the command ends within this."""
+    time_limit_chooses: Annotated[tuple[str, ...], OneOrMore] | None = None
+    """The keys that it may choose. Null is all that it can, but for those that you have set."""
     data: DataConfig = DataConfig()
     search: SearchConfig = SearchConfig()
     model: ModelConfig = ModelConfig()
@@ -432,6 +451,18 @@ class Config(Section):
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
             raise ValueError("should be auto, cpu, cuda or cuda:N")
         return device
+
+    @field_validator("time_limit_chooses")
+    @classmethod
+    def _choosable(cls, keys: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if set(keys or ()) - set(CHOOSABLE):
+            raise ValueError(f"should be among {', '.join(CHOOSABLE)}")
+        return keys
+
+    @property
+    def open_keys(self) -> tuple[str, ...]:
+        """Those that the time limit may choose."""
+        return self.time_limit_chooses or ()
 
     def settings_of(self, stage: Stage) -> StageConfig:
         return {"search": self.search, "train": self.train}[stage]

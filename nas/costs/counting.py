@@ -29,7 +29,7 @@ class Cost:
 
 def count_cost(
     model: nn.Module,
-    input_shape: tuple[int, int, int],
+    input_shape: tuple[int, ...],
     device: str = "meta",
     left_out: tuple[str, ...] = ("auxiliary.",),
 ) -> Cost:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nas.common.progress import clock
 from nas.reporting.tables import Result, Table
 
 
@@ -84,3 +85,12 @@ def _both(case: Result, key: str, style: str) -> str:
 
 def _milliseconds(seconds: Any) -> float | None:
     return seconds and 1000 * seconds
+
+
+def plan_text(plan: dict[str, Any]) -> str:
+    stages = {"Search": "search_seconds", "Retraining": "train_seconds", "In all": "total_seconds"}
+    lines = [f"{name}: about {clock(plan[key])}" for name, key in stages.items() if plan[key]]
+    lines.append(f"Memory: {plan['peak_mb']:,} MB, on {plan['device']}")
+    if plan["chosen"]:
+        lines.append("The time limit would choose " + " ".join(f"{key}={own}" for key, own in plan["chosen"].items()))
+    return "\n".join(lines)

@@ -26,6 +26,7 @@ _FIGURES = {
     "val_top1": ("validation top-1", "{:.2f}%"),
     "parameters": ("parameters", "{:,}"),
     "macs": ("MACs", "{:,}"),
+    "latency_ms": ("latency", "{:.3f} ms"),
     "search_seconds": ("searching", "{:,.0f} s"),
     "train_seconds": ("training", "{:,.0f} s"),
     "skipped_images": ("unreadable images", "{:,}"),

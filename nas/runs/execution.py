@@ -1,6 +1,7 @@
 """Running a search, a training or both, in this process or on its ranks."""
 
 import logging
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
@@ -20,6 +21,8 @@ from nas.reporting.page import write_report
 from nas.runs import preparing
 from nas.runs.baseline import baseline_config
 from nas.runs.children import local_ranks, run_on_ranks
+from nas.runs.latency import accepted_genotype, keeping_timings, latency_result
+from nas.runs.planning.deadline import Deadline
 from nas.runs.searching import checked_pool, finish, search_with_images
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import choose_device
@@ -35,7 +38,7 @@ from nas.selfcheck import Chooser, Job
 from nas.selfcheck.choosing import check_named_backend
 from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
-from nas.spaces.genotypes import GenotypeSource, load_genotype
+from nas.spaces.genotypes import GenotypeSource
 from nas.store.checkpoints import is_finished, read_position, stage_is_finished
 from nas.store.run_folder import RunFolder
 from nas.training.stage import TrainStage
@@ -55,7 +58,7 @@ def execute(
     given: GenotypeSource | None = None,
     given_hooks: Hook | Iterable[Hook] = (),
 ) -> dict[str, Any]:
-    hooks = Hooks(given_hooks)
+    hooks, started = Hooks(given_hooks), time.monotonic()
     folder = RunFolder.named(out, preparing.recipe_name(source))
     config = preparing.prepare_config(source, overrides, "search" in stages, folder)
     if datasets is not None:
@@ -90,13 +93,13 @@ def execute(
 
     if stages == ("search",) and not lookups.need_images and datasets is None and launched_ranks() == 1:
         return _search_without_images(config, folder, lookups, hooks)
-    if (ranks := local_ranks(config.runtime, config.device)) > 1:
+    if (processes := local_ranks(config.runtime, config.device)) > 1:
         if datasets is not None or not space_of(config).is_portable:
             what = "Datasets" if datasets is not None else "a network that is in no plugin"
             raise InputError(f"runtime.ranks cannot pass {what} to new processes. Start your script with torchrun.")
         if hooks.given:
             raise InputError("runtime.ranks cannot pass `hooks` to new processes. Register them in a plugin.")
-        signal = run_on_ranks(_COMMANDS[stages], config, genotype, folder, ranks)
+        signal = run_on_ranks(_COMMANDS[stages], config, genotype, folder, processes)
         if signal or not _is_complete(folder, stages[-1], config):
             raise Paused("All ranks have stopped.", signal)
         return folder.read("result.json") | {"run": str(folder.path)}
@@ -104,17 +107,22 @@ def execute(
     device = choose_device(config.device)
     check_named_backend(config.runtime.backend, device, choose_precision(config.runtime.precision, device))
     with open_session(config, folder, check, datasets) as session, _divergence_marked(session):
-        session = replace(session, hooks=hooks)
-        if session.ranks.leads:
-            hooks.start(session.folder.path, session.config.flat())
-        chooser = Chooser(session.device, session.ranks)
-        if searches(session.space):
+        ranks, folder, is_searched = session.ranks, session.folder, searches(session.space)
+        session = session.with_config(ranks.from_leader(lambda: keeping_timings(session.config, folder)))
+        session, chooser = replace(session, hooks=hooks), Chooser(session.device, ranks)
+        deadline = ranks.from_leader(lambda: Deadline.of(session.config, folder, started, is_searched))
+        if deadline and is_searched:
+            session = deadline.before_search(session, chooser, then_training="train" in stages)
+        if ranks.leads:
+            hooks.start(folder.path, session.config.flat())
+        if is_searched:
             genotype = _search(session, chooser)
         if "train" in stages:
+            session = deadline.before_training(session, chooser, genotype, is_searched) if deadline else session
             _train(session, chooser, genotype)
             if session.config.train.baseline:
                 _train_baseline(session, chooser, session.space.cost(genotype).macs)
-        return session.ranks.from_leader(lambda: _conclude(session.folder, session.space, genotype, hooks))
+        return ranks.from_leader(lambda: _conclude(folder, session.space, genotype, hooks))
 
 
 def _search_without_images(config: Config, folder: RunFolder, lookups: Lookups, hooks: Hooks) -> dict[str, Any]:
@@ -123,11 +131,12 @@ def _search_without_images(config: Config, folder: RunFolder, lookups: Lookups, 
     space.wants_search(only_searching=True)
     pool = checked_pool(space, lookups)
     with preparing.without_images(config, folder, lambda _, folder: preparing.check_folder(folder, True, None)):
+        space = space_of(config := keeping_timings(config, folder))
         hooks.start(folder.path, config.flat())
         if not folder.ledger().finished:
             search = Search(pool, lookups, config.seed, folder.ledger())
             finish(search, search.run(), folder)
-        genotype = load_genotype(folder.genotype_file)
+        genotype = accepted_genotype(space, folder)
         try_to_render_cells(genotype, folder.path / "cells")
         return _conclude(folder, space, genotype, hooks)
 
@@ -148,7 +157,7 @@ def _divergence_marked(session: Session) -> Iterator[None]:
 def _search(session: Session, chooser: Chooser) -> AnyGenotype:
     if not session.ranks.from_leader(lambda: stage_is_finished(session.folder, "search")):
         search_with_images(session, partial(_choose, session, chooser))
-    genotype = session.ranks.from_leader(lambda: load_genotype(session.folder.genotype_file))
+    genotype = session.ranks.from_leader(lambda: accepted_genotype(session.space, session.folder))
     if session.ranks.leads:
         log.info(f"Retrained as `model` describes it, this {session.space.noun} has {session.space.cost(genotype)}.")
         _draw(session, genotype)
@@ -168,7 +177,7 @@ def _train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> 
 def _train_baseline(session: Session, chooser: Chooser, macs: int) -> None:
     """A run of its own, on the data that is loaded. If it diverges, the report says so."""
     config, folder = baseline_config(session.config, macs), session.folder.baseline
-    own = replace(session, config=config, space=space_of(config), folder=folder, hooks=Hooks())
+    own = replace(session.with_config(config), folder=folder, hooks=Hooks())
     if session.ranks.leads:
         log.info(f"The baseline is a ResNet-{config.model.depth} with {own.space.cost(None)}.")
         record_settings(folder, config, session.device, session.ranks)
@@ -223,7 +232,8 @@ def _conclude(folder: RunFolder, space: Space, genotype: AnyGenotype | None, hoo
             result |= {"val_top1": last["val_top1"]} if "val_top1" in last else {}
     if (ledger := folder.ledger()).finished:
         timing = {"search_seconds": round(timing.pop("search_seconds", 0) + ledger.seconds, 2)} | timing
-    result |= asdict(space.cost(genotype)) | timing | {"skipped_images": len(skipped)}
+    result |= asdict(space.cost(genotype)) | latency_result(space, genotype, "search_seconds" in timing)
+    result |= timing | {"skipped_images": len(skipped)}
     if warning := flattery_warning(result):
         log.warning(warning)
     if skipped:

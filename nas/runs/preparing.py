@@ -34,8 +34,9 @@ def prepare_config(
     source: ConfigSource, overrides: Overrides, searching: bool = False, folder: RunFolder | None = None
 ) -> Config:
     config = load_config(source, overrides) if folder is None else _as_begun(source, overrides, folder)
-    if table := config.search.table:
-        config = config.updated({"search.table": os.path.abspath(os.path.expanduser(table))})
+    for key in ("table", "latency_table"):
+        if path := getattr(config.search, key):
+            config = config.updated({f"search.{key}": os.path.abspath(os.path.expanduser(path))})
     load_plugins(config.plugins)
     space = space_of(config)
     space.check()

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -39,6 +39,9 @@ class Session:
     stopper: Stopper
     hooks: Hooks = field(default_factory=Hooks)
 
+    def with_config(self, config: Config) -> "Session":
+        return replace(self, config=config, space=space_of(config))
+
     def sharing(self, settings: StageConfig) -> Sharing:
         return Sharing(self.ranks.rank, self.ranks.size, settings.accumulation)
 
@@ -55,7 +58,7 @@ def open_session(
         ranks = stack.enter_context(joined_ranks(device))
         stopper = Stopper(config.runtime, ranks)
         stack.enter_context(tuned_for(config.runtime, device))
-        stack.enter_context(_memory_advice())
+        stack.enter_context(memory_advice())
 
         def set_up() -> tuple[Config, RunFolder]:
             nonlocal data
@@ -79,7 +82,7 @@ def continued(config: Config, folder: RunFolder) -> Config:
     if not (begun := folder.stages_begun()):
         return config
     stored = folder.config()
-    config = with_stored_choices(config, stored)
+    config = folder.with_own_timings(folder.with_planned_sizes(with_stored_choices(config, stored)))
     for key in ("mean", "std"):  # one value given for all channels is stored once for each
         given, kept = getattr(config.data, key), getattr(stored.data, key)
         config = (
@@ -117,7 +120,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
-def _memory_advice() -> Iterator[None]:
+def memory_advice() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:

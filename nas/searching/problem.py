@@ -10,6 +10,8 @@ from nas.common.seeds import derive_seed, uniform_draws
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.ops import SKIP
+from nas.searching.latency.prediction import latency_limit
+from nas.searching.latency.table import Timings
 from nas.searching.oneshot.method import Method, build_methods
 from nas.searching.oneshot.progressive import Progressive
 from nas.spaces.base import Space
@@ -45,14 +47,26 @@ class Problem:
     def budgets(self) -> list[Limit]:
         """On the retrained network."""
         macs, parameters = self.settings.max_macs, self.settings.max_parameters
+        latency = [self.latency] if self.settings.max_latency_ms else []
         if not (macs or parameters):
-            return []
+            return latency
         table = self.costs
         budgets = [
             Limit("search.max_macs", "MACs", macs or 0, table.base.macs, table.macs),
             Limit("search.max_parameters", "parameters", parameters or 0, table.base.parameters, table.parameters),
         ]
-        return [budget for budget in budgets if budget.most]
+        return [budget for budget in budgets if budget.most] + latency
+
+    @cached_property
+    def timings(self) -> Timings:
+        return Timings(self.space)
+
+    @cached_property
+    def latency(self) -> Limit:
+        return latency_limit(self.timings, self.decisions)
+
+    def predicted_ms(self, genotype: AnyGenotype) -> float:
+        return self.latency.used(self.space.picks_of(genotype, self.decisions)) / 1000
 
     @cached_property
     def limits(self) -> list[Limit]:

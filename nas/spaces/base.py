@@ -1,9 +1,10 @@
 """What a space is: the object that answers every question about its family."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -12,6 +13,7 @@ from nas.costs.counting import Cost, count_cost
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.spaces.decisions import CostTable, Decisions, Pick
+from nas.spaces.derivation import best_picks
 
 # Keys that only some families read.
 _MODEL_KEYS = (
@@ -31,6 +33,17 @@ class Task:
     @property
     def channels(self) -> int:
         return self.input_shape[0]
+
+
+class Part(NamedTuple):
+    """A module of the retrained network. Two of the same name and shape cost the same."""
+
+    name: str
+    shape: tuple[int, ...]  # of its input, for one image
+    build: Callable[[], nn.Module]
+
+
+PartsOf = Callable[[Pick], list[Part]]
 
 
 class Space:
@@ -165,8 +178,23 @@ class Space:
             network = self.network(genotype)
         return count_cost(network, self.task.input_shape)
 
-    def cost_table(self, decisions: Decisions) -> CostTable:
+    def parts(self, decisions: Decisions) -> PartsOf:
+        """What each pick puts into the retrained network, which is otherwise always the same."""
         raise NotImplementedError
+
+    def cost_table(self, decisions: Decisions) -> CostTable:
+        parts_of, nothing, counted = self.parts(decisions), Cost(0, 0), dict[tuple, Cost]()
+
+        def cost_of(part: Part) -> Cost:
+            if part[:2] not in counted:
+                with torch.device("meta"):
+                    module = part.build()
+                counted[part[:2]] = count_cost(module, part.shape)
+            return counted[part[:2]]
+
+        table = CostTable.of(nothing, decisions, lambda pick: sum(map(cost_of, parts_of(pick)), nothing))
+        picks = best_picks(np.zeros(decisions.shape), decisions)
+        return replace(table, base=self.cost(self.genotype_of(picks, decisions)) - table.total(picks))
 
     def warnings_before_search(self, decisions: Decisions) -> Iterator[str]:
         yield from ()

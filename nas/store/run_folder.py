@@ -25,7 +25,7 @@ _CHECKPOINTS: dict[Stage, str] = {"search": "search.safetensors", "train": "trai
 _LEDGER = "checkpoints/trials.json"
 _FILES = (
     *("config.yaml", "genotype.json", "metrics.jsonl", "candidates.jsonl"),
-    *("result.json", "data.json", "study.json", "review.json", "report.html"),
+    *("result.json", "data.json", "study.json", "review.json", "plan.json", "latency.json", "report.html"),
 )
 _FORMATS = {
     "result.json": formats.RESULT,
@@ -33,6 +33,7 @@ _FORMATS = {
     "environment.json": formats.ENVIRONMENT,
     "study.json": formats.STUDY,
     "review.json": formats.REVIEW,
+    "plan.json": formats.PLAN,
     "diverged.json": formats.DIVERGED,
     _LEDGER: formats.LEDGER,
 }
@@ -72,6 +73,10 @@ class RunFolder:
     @property
     def unfinished_trials(self) -> Path:
         return self.path / "checkpoints" / "trials"
+
+    @property
+    def timings_file(self) -> Path:
+        return self.path / "latency.json"
 
     @property
     def baseline(self) -> "RunFolder":
@@ -160,7 +165,19 @@ class RunFolder:
         return [name for name, has_begun in begun.items() if has_begun]
 
     def config(self) -> Config:
-        return load_config(self.config_file)
+        return self.with_own_timings(load_config(self.config_file))
+
+    def with_own_timings(self, config: Config) -> Config:
+        is_timed = config.search.max_latency_ms and self.timings_file.exists()
+        return config.updated({"search.latency_table": os.path.abspath(self.timings_file)}) if is_timed else config
+
+    def with_planned_sizes(self, config: Config) -> Config:
+        """What a time limit chose for the stages that have begun stands, unless the user now asks for another."""
+        asked, plan = config.flat(), self.read("plan.json")
+        planned = {key: own for stage in self.stages_begun() for key, own in plan.get(stage, {}).items()}
+        unchanged = [key for key, own in planned.items() if asked[key] == own["instead_of"]]
+        keys = [key for key in unchanged if key in config.open_keys or not config.time_limit_minutes]
+        return config.updated({key: planned[key]["chosen"] for key in keys})
 
     def write_config(self, config: Config, has_genotype: bool) -> None:
         """It names the run's own genotype, so that it repeats this run and not the recipe's published cell."""

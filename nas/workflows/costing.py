@@ -1,22 +1,19 @@
 """`nas cost`."""
 
-import time
 from dataclasses import asdict
-from statistics import median
 from typing import Any
 
 import torch
 
 from nas.config import ConfigSource, Overrides
 from nas.genotype import AnyGenotype
-from nas.layers import fold_convolutions
 from nas.runs.preparing import choose_genotype, prepare_config, with_data_facts, with_source_model
-from nas.runtime.hardware import choose_device, synchronise
+from nas.runtime.hardware import choose_device
+from nas.searching.latency.table import NETWORK_SECONDS
+from nas.searching.latency.timing import in_onnxruntime, in_torch, milliseconds
 from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
-
-_WARM_UP_PASSES, _TIMED_PASSES = 5, 30
 
 
 def cost(
@@ -24,7 +21,8 @@ def cost(
 ) -> dict[str, Any]:
     """`parameters` without the auxiliary head, and `macs` of convolutions and linear layers for one image.
 
-    With `latency`, also the median milliseconds for one image in float32 on the config's device.
+    With `latency`, also the median milliseconds for one image in float32 on the config's device, in
+    `search.latency_runtime`.
     """
     settings = prepare_config(config, overrides)
     if settings.data.classes is None:  # a run's own config already has its source's model
@@ -35,15 +33,10 @@ def cost(
     return asdict(space.cost(chosen)) | (_latency(space, chosen, choose_device(settings.device)) if latency else {})
 
 
-@torch.no_grad()
 def _latency(space: Space, genotype: AnyGenotype | None, device: torch.device) -> dict[str, Any]:
-    network = fold_convolutions(space.network(genotype).eval()).to(device)
-    image = torch.randn(1, *space.task.input_shape, device=device)
-    image = image.to(memory_format=torch.channels_last) if space.channels_last else image
-    seconds = []
-    for _ in range(_WARM_UP_PASSES + _TIMED_PASSES):
-        start = time.perf_counter()
-        network(image)
-        synchronise(device)
-        seconds.append(time.perf_counter() - start)
-    return {"latency_ms": round(1000 * median(seconds[_WARM_UP_PASSES:]), 3), "device": str(device)}
+    network, shape = space.network(genotype), space.task.input_shape
+    if space.search.latency_runtime == "onnxruntime":
+        one_pass, device = in_onnxruntime(network, shape), torch.device("cpu")
+    else:
+        one_pass = in_torch(network, shape, device, space.channels_last)
+    return {"latency_ms": round(milliseconds(one_pass, NETWORK_SECONDS), 3), "device": str(device)}

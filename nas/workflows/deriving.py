@@ -30,6 +30,10 @@ log = logging.getLogger("nas")
 _LIMITS = (
     "search.max_macs",
     "search.max_parameters",
+    "search.max_latency_ms",
+    "search.latency_runtime",
+    "search.latency_device",
+    "search.latency_table",
     "search.max_skips",
     "model.channels",
     "model.cells",

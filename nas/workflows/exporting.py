@@ -2,7 +2,6 @@
 
 import json
 import logging
-from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from nas.common.formats import EXPORT
 from nas.config import DataConfig
 from nas.data.decoding import CENTRE_SHARE
 from nas.errors import InputError, suggest
+from nas.layers.tracing import as_onnx, check_onnx, traced
 from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder, output_file
 from nas.training.stored import load_model, trained_setup
@@ -38,12 +38,12 @@ def export(run: PathLike, format: str | None = None, *, out: PathLike | None = N
         raise InputError(f"Cannot export as '{format}'. {suggest(format, _WRITERS)}")
     if suffix in _WRITERS and suffix != format:
         raise InputError(f"--format is {format}, but --out ends in .{suffix}. Make them agree.")
-    if format == "onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
-        raise InputError("ONNX export needs two more packages: pip install onnx onnxscript")
+    if format == "onnx":
+        check_onnx("ONNX export")
     network = load_model(run)
     if folder.config().data.transformed:
         log.warning("This run's images went through a transform of your own. Apply it before the stored preprocessing.")
-    example = torch.zeros(2, *space_of(folder.config()).task.input_shape)  # a batch of 1 would be taken as fixed
+    example = torch.zeros(2, *space_of(folder.config()).task.input_shape)
     content = _WRITERS[format](network, example, json.dumps(_description(folder)))
     with writing_output():
         write_atomically(path, content)
@@ -75,33 +75,10 @@ def _preprocessing(data: DataConfig) -> dict[str, Any]:
     }
 
 
-def _program(network: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
-    try:
-        return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-    except RuntimeError as error:  # in a user's own network or op
-        raise InputError(
-            f"torch.export cannot trace this network for any number of images: {str(error).partition(chr(10))[0]} "
-            "In `forward`, write x.shape[0] for len(x), and do not branch on values. Or export as safetensors."
-        ) from error
-
-
 def _as_pt2(network: nn.Module, example: Tensor, description: str) -> bytes:
     buffer = BytesIO()
-    torch.export.save(_program(network, example), buffer, extra_files={"nas": description})
+    torch.export.save(traced(network, example), buffer, extra_files={"nas": description})
     return buffer.getvalue()
-
-
-def _as_onnx(network: nn.Module, example: Tensor, description: str) -> bytes:
-    program = torch.onnx.export(
-        _program(network, example),
-        input_names=["images"],
-        output_names=["logits"],
-        dynamic_shapes=({0: "batch"},),
-        verbose=False,
-    )
-    assert program is not None
-    program.model.metadata_props["nas"] = description
-    return program.model_proto.SerializeToString()
 
 
 def _as_safetensors(network: nn.Module, example: Tensor, description: str) -> bytes:
@@ -110,4 +87,4 @@ def _as_safetensors(network: nn.Module, example: Tensor, description: str) -> by
     return save(tensors, {"nas": description})
 
 
-_WRITERS = {"onnx": _as_onnx, "pt2": _as_pt2, "safetensors": _as_safetensors}
+_WRITERS = {"onnx": as_onnx, "pt2": _as_pt2, "safetensors": _as_safetensors}

@@ -11,6 +11,7 @@ from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.runs import preparing
+from nas.runs.latency import keeping_timings
 from nas.runs.searching import checked_pool
 from nas.runs.study import Study, strategy_configs
 from nas.runs.table_study import TableJudge
@@ -51,6 +52,8 @@ def study(
         raise InputError(
             "A study trains from scratch and tests its winner. Remove train.init_from and train.test_every."
         )
+    if settings.time_limit_minutes:
+        raise InputError("time_limit_minutes sizes one run, and a study's must all be alike. Set its epochs instead.")
     space = space_of(settings)
     given = [(label, preparing.choose_genotype(space, source)) for label, source in _labelled(genotypes, names)]
     if not given and space.is_settled and space.has_decisions:
@@ -85,7 +88,7 @@ def study(
 
     def carry_out(resolved: Config) -> dict[str, Any]:
         compared = compared_in(space_of(resolved))
-        work = Study(resolved, folder, _described(compared), datasets)
+        work = Study(keeping_timings(resolved, folder), folder, _described(compared), datasets)
         if compared:
             work.compare(compared)
         elif strategies:

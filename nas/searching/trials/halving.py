@@ -1,6 +1,10 @@
 """Successive halving: how many candidates train for how long."""
 
-from nas.config import SearchConfig
+from nas.config import Config, SearchConfig
+
+
+def longest_trial(config: Config) -> int:
+    return config.search.trial_epochs or -(-config.train.epochs // 6)
 
 
 def rung_epochs(settings: SearchConfig, longest: int) -> list[int]:

@@ -14,7 +14,7 @@ from nas.errors import Diverged, InputError, Paused
 from nas.genotype import AnyGenotype
 from nas.runtime.ranks import Ranks
 from nas.searching.proxies import combined, rank_ensemble
-from nas.searching.trials.halving import rung_epochs, survivors, total_epochs
+from nas.searching.trials.halving import longest_trial, rung_epochs, survivors, total_epochs
 from nas.searching.trials.lookups import Lookups
 from nas.searching.trials.pool import Pool
 from nas.searching.trials.strategy import Strategy, Trial
@@ -38,7 +38,7 @@ class Search:
         self.problem, self.space, self.settings = pool.problem, pool.space, lookups.settings
         self.proxies, self.ranks = lookups.proxies, workshop.session.ranks if workshop else Ranks()
         self.is_trained = lookups.scores is None
-        self.rungs = rung_epochs(self.settings, workshop.longest_trial) if workshop and self.is_trained else [0]
+        self.rungs = rung_epochs(self.settings, longest_trial(workshop.config)) if workshop and self.is_trained else [0]
         self._cost = cache(pool.cost)
         self._began = time.monotonic() - ledger.seconds
 

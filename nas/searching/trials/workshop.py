@@ -50,10 +50,6 @@ class Workshop:
         self.choose_for_supernet, self._choose_for_trials = choose_for_supernet, choose_for_trials
         self._failed: set[str] = set()  # proxies
 
-    @property
-    def longest_trial(self) -> int:
-        return self.config.search.trial_epochs or math.ceil(self.config.train.epochs / 6)
-
     def measure(self, proxy: str, genotype: AnyGenotype) -> list[float]:
         """A candidate that the proxy cannot score stands last, and does not end the search."""
         try:

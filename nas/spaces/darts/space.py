@@ -1,7 +1,7 @@
 """The DARTS family's space."""
 
 from collections.abc import Hashable, Iterator
-from functools import cache
+from functools import partial
 from itertools import cycle
 from typing import cast
 
@@ -9,16 +9,15 @@ import torch
 from torch import nn
 
 from nas.config import ModelConfig, SearchConfig
-from nas.costs.counting import Cost, count_cost
 from nas.genotype import AnyGenotype, Genotype
 from nas.genotype.cells import KINDS, cell_edges
 from nas.ops import NONE, OP_LISTS, OpContext, build_op, check_ops, resolve_ops
 from nas.spaces.advice import collapse_warning, twin_warnings
-from nas.spaces.base import Space
+from nas.spaces.base import Part, PartsOf, Space
 from nas.spaces.darts.derived import DerivedNetwork
 from nas.spaces.darts.skeleton import Dimensions, Slot
 from nas.spaces.darts.supernet import CellSpace, Supernet
-from nas.spaces.decisions import CostTable, Decisions, Pick
+from nas.spaces.decisions import Decisions, Pick
 
 
 def cell_decisions(ops: tuple[str, ...], nodes: int, edge_normalization: bool = False) -> Decisions:
@@ -96,7 +95,7 @@ class DartsSpace(Space):
     def kernel_obstacle(self, ops: frozenset[str]) -> None:
         return None  # they run each cell's inputs, if nothing else
 
-    def cost_table(self, decisions: Decisions) -> CostTable:
+    def parts(self, decisions: Decisions) -> PartsOf:
         nodes, context = self.search.nodes, OpContext(circular_layout=self.model.circular_layout)
         free, concat = [("max_pool_3x3", 0), ("max_pool_3x3", 1)] * nodes, range(2, nodes + 2)
         with torch.device("meta"):
@@ -106,22 +105,19 @@ class DartsSpace(Space):
         for slot in (cast(Slot, cell.slot) for cell in network.cells):
             places.append((slot, size, size := tuple(-(-side // slot.stride(0)) for side in size)))
 
-        @cache
-        def op_cost(op: str, channels: int, stride: int, height: int, width: int) -> Cost:
-            with torch.device("meta"):
-                module = build_op(op, channels, stride, context)
-            return count_cost(module, (channels, height, width))
-
-        def in_all_cells(pick: Pick) -> Cost:
+        def in_all_cells(pick: Pick) -> list[Part]:
             op, (_, source) = decisions.option(pick), cell_edges(nodes)[pick.row]
-            costs = (
-                op_cost(op, slot.channels, slot.stride(source), *(before if source < 2 else after))
+            return [
+                Part(
+                    f"{op}, stride {slot.stride(source)}",
+                    (slot.channels, *(before if source < 2 else after)),
+                    partial(build_op, op, slot.channels, slot.stride(source), context),
+                )
                 for slot, before, after in places
                 if slot.reduction == pick.kind
-            )
-            return sum(costs, Cost(0, 0))
+            ]
 
-        return CostTable.of(count_cost(network, self.task.input_shape), decisions, in_all_cells)
+        return in_all_cells
 
     def warnings_before_search(self, decisions: Decisions) -> Iterator[str]:
         return twin_warnings(decisions.ops, self.search)

@@ -1,19 +1,17 @@
 """The mobile family's space."""
 
 from collections.abc import Hashable
-from functools import cache, cached_property
+from functools import cached_property, partial
 
-import torch
 from torch import nn
 
-from nas.costs.counting import Cost, count_cost
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.ops import OpContext, named_ops
 from nas.spaces.advice import collapse_warning
-from nas.spaces.base import Space
-from nas.spaces.decisions import CostTable, Decisions, Pick
-from nas.spaces.mobile.blocks import Path, Place
+from nas.spaces.base import Part, PartsOf, Space
+from nas.spaces.decisions import Decisions, Pick
+from nas.spaces.mobile.blocks import Block, Place
 from nas.spaces.mobile.genotype import MACRO, SKIP, MobileGenotype, block_shape
 from nas.spaces.mobile.networks import MobileNetwork, MobileSupernet, places, stem_stride
 
@@ -93,23 +91,19 @@ class MobileSpace(Space):
         are_empty = ops == {SKIP} and all(place.keeps_shape and not place.fixed for place in self.places)
         return "every block is skipped" if are_empty else None
 
-    def cost_table(self, decisions: Decisions) -> CostTable:
+    def parts(self, decisions: Decisions) -> PartsOf:
         stride, searched = stem_stride(self.model.stem), []
         for place in self.places:
             if not place.fixed:
-                searched.append((place, *(-(-side // stride) for side in self.task.input_shape[1:])))
+                searched.append((place, [-(-side // stride) for side in self.task.input_shape[1:]]))
             stride *= place.stride
 
-        @cache
-        def block_cost(name: str, place: Place, height: int, width: int) -> Cost:
-            with torch.device("meta"):
-                path = Path(name, place, OpContext(circular_layout=self.model.circular_layout))
-            return count_cost(path, (place.inputs, height, width))
+        def block(pick: Pick) -> list[Part]:
+            name, (place, size) = decisions.option(pick), searched[pick.row]
+            build = partial(Block, [name], place, OpContext(circular_layout=self.model.circular_layout))
+            return [Part(f"{name} to {place.outputs}, stride {place.stride}", (place.inputs, *size), build)]
 
-        def beyond_a_skip(pick: Pick) -> Cost:
-            return block_cost(decisions.option(pick), *searched[pick.row]) - block_cost(SKIP, *searched[pick.row])
-
-        return CostTable.of(self.cost(MobileGenotype((SKIP,) * len(searched))), decisions, beyond_a_skip)
+        return block
 
     def collapse_warning(self, genotype: AnyGenotype) -> str | None:
         assert isinstance(genotype, MobileGenotype)

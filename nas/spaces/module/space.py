@@ -4,8 +4,9 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -14,11 +15,12 @@ from nas.common.plugins import plugin_files
 from nas.costs.counting import Cost, count_cost
 from nas.errors import InputError, suggest
 from nas.genotype import AnyGenotype
-from nas.spaces.base import Space, Task
+from nas.layers.convert import copy_of
+from nas.spaces.base import Part, PartsOf, Space, Task
 from nas.spaces.decisions import CostTable, Decisions, Pick
 from nas.spaces.families import families
 from nas.spaces.module.building import Builder, Survey, build, survey
-from nas.spaces.module.choice import decided
+from nas.spaces.module.choice import Choice, choices_in, decided
 from nas.spaces.module.genotype import FAMILY_NAME, ModuleGenotype
 from nas.spaces.module.supernet import ChoiceSupernet
 
@@ -122,6 +124,32 @@ class ModuleSpace(Space):
         with torch.random.fork_rng(devices=[]):
             return self._counted(self.network(genotype))
 
+    def parts(self, decisions: Decisions) -> PartsOf:
+        calls: list[tuple[Choice, tuple[int, ...]]] = []
+
+        def note(choice: Any, inputs: tuple, keywords: dict[str, Any]) -> None:
+            if self.survey.has_nested_choices or keywords or list(map(torch.is_tensor, inputs)) != [True]:
+                raise InputError(
+                    f"A latency budget times each option alone, so the choices of '{self.family}' must each take one "
+                    "tensor, and hold no other choice. Change them, or remove search.max_latency_ms."
+                )
+            calls.append((choice, tuple(inputs[0].shape[1:])))
+
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            network = build(_BUILDERS[self.family], self.task).eval()
+            for choice in choices_in(network):
+                choice.register_forward_pre_hook(note, with_kwargs=True)
+            network(torch.zeros(1, *self.task.input_shape))
+
+        def at_all_places(pick: Pick) -> list[Part]:
+            name, option = list(self.survey.options)[pick.row], decisions.option(pick)
+            return [
+                Part(f"{self.family} {name}={option}, call {number}", shape, partial(_copied, choice.option(option)))
+                for number, (choice, shape) in enumerate(call for call in calls if call[0].name == name)
+            ]
+
+        return at_all_places
+
     def cost_table(self, decisions: Decisions) -> CostTable:
         """Each option's cost is found by changing that alone, which holds only if the costs add up."""
         with torch.random.fork_rng(devices=[]):
@@ -158,3 +186,7 @@ class ModuleSpace(Space):
     def _counted(self, network: nn.Module) -> Cost:
         # A user's code may read its tensors' values, and may give a layer any name.
         return count_cost(network, self.task.input_shape, "cpu", left_out=())
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    return copy_of(module, {})

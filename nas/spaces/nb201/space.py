@@ -1,17 +1,16 @@
 """NAS-Bench-201's space."""
 
 from collections.abc import Hashable
-from functools import cache
+from functools import partial
 
 import torch
 from torch import nn
 
-from nas.costs.counting import Cost
 from nas.genotype import AnyGenotype
-from nas.ops import NONE, SKIP, OpContext, check_ops, resolve_ops
+from nas.ops import NONE, SKIP, OpContext, build_op, check_ops, resolve_ops
 from nas.spaces.advice import collapse_warning
-from nas.spaces.base import Space
-from nas.spaces.decisions import CostTable, Decisions, Pick
+from nas.spaces.base import Part, PartsOf, Space
+from nas.spaces.decisions import Decisions, Pick
 from nas.spaces.nb201.cells import FixedCell, MixedCell
 from nas.spaces.nb201.genotype import EDGES, NODES, Nb201Genotype
 from nas.spaces.nb201.networks import Nb201Network, Nb201Supernet
@@ -92,13 +91,20 @@ class Nb201Space(Space):
             cells = [FixedCell([op] * len(EDGES), self.model.channels, OpContext()) for op in ops]
         return None if any(cell.plan().suits_kernels for cell in cells) else "these cells have no separable convolution"
 
-    def cost_table(self, decisions: Decisions) -> CostTable:
-        @cache
-        def with_one_edge(op: str) -> Cost:  # an op costs the same on every edge
-            return self.cost(Nb201Genotype((op, *[NONE] * (len(EDGES) - 1))))
+    def parts(self, decisions: Decisions) -> PartsOf:
+        context, shapes = OpContext(circular_layout=self.model.circular_layout), []
+        with torch.device("meta"):
+            network = self.network(Nb201Genotype((SKIP,) * len(EDGES))).eval()
+            for cell in network.modules():
+                if isinstance(cell, FixedCell):
+                    cell.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape[1:])))
+            network(torch.empty(1, *self.task.input_shape))
 
-        base = with_one_edge(NONE)
-        return CostTable.of(base, decisions, lambda pick: with_one_edge(decisions.option(pick)) - base)
+        def in_all_cells(pick: Pick) -> list[Part]:
+            op = decisions.option(pick)
+            return [Part(f"{op}, stride 1", shape, partial(build_op, op, shape[0], 1, context)) for shape in shapes]
+
+        return in_all_cells
 
     def collapse_warning(self, genotype: AnyGenotype) -> str | None:
         assert isinstance(genotype, Nb201Genotype)

@@ -1,0 +1,46 @@
+"""What a run does about `search.max_latency_ms`, beside searching within it."""
+
+from nas.config import Config
+from nas.genotype import AnyGenotype
+from nas.searching.latency.accepting import accepted
+from nas.searching.latency.prediction import whole
+from nas.searching.latency.table import NETWORK_SECONDS, Timings
+from nas.searching.oneshot.stored_scores import stored_scores
+from nas.searching.problem import Problem
+from nas.spaces.base import Space
+from nas.spaces.families import space_of
+from nas.spaces.genotypes import load_genotype
+from nas.store.ledger import Candidate
+from nas.store.run_folder import RunFolder
+
+
+def keeping_timings(config: Config, folder: RunFolder) -> Config:
+    """The run keeps a copy, and continues by that on any machine."""
+    if not config.search.max_latency_ms:
+        return config
+    Timings(space_of(config)).save(folder.timings_file)
+    return folder.with_own_timings(config)
+
+
+def accepted_genotype(space: Space, folder: RunFolder) -> AnyGenotype:
+    """Of a finished search. It becomes the run's."""
+    chosen = load_genotype(folder.genotype_file)
+    if not space.search.max_latency_ms or folder.checkpoint("train").exists():
+        return chosen
+    problem, ranked = Problem(space), sorted(folder.ledger().candidates, key=Candidate.standing, reverse=True)
+    runners_up = [own.genotype for own in ranked if not own.outcomes[-1].failure]
+    scores = None if space.search.has_candidates else stored_scores(folder, problem)
+    if (genotype := accepted(problem, [chosen, *runners_up], scores)) != chosen:
+        genotype.save(folder.genotype_file, **folder.supernet_record())
+    return genotype
+
+
+def latency_result(space: Space, genotype: AnyGenotype | None, was_searched: bool) -> dict[str, float]:
+    if not space.search.max_latency_ms:
+        return {}
+    result, timings = {}, Timings(space)
+    if not timings.content.closed:
+        (result["latency_ms"],) = timings.of([whole(space, genotype)], NETWORK_SECONDS)
+    if genotype and was_searched:
+        result["predicted_latency_ms"] = Problem(space).predicted_ms(genotype)
+    return result

@@ -1,0 +1,100 @@
+"""`time_limit_minutes`. Each stage is sized just before it begins, so the training takes what the search left."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+from nas.common.progress import clock
+from nas.config import Config, Stage
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.runs.planning.fitting import Fit, fit_search, fit_training
+from nas.runs.planning.rehearsing import Rehearsal
+from nas.runtime.session import Session, record_settings
+from nas.selfcheck import Chooser
+from nas.store.run_folder import RunFolder
+
+log = logging.getLogger("nas")
+
+AROUND_SECONDS = 8.0  # for starting Python, and for the drawings and the report
+_FILLED = 0.9  # of the time that is left; the rest is for steps that turn out slower than the timed ones
+_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.005, 10.0
+
+
+@dataclass(frozen=True)
+class Deadline:
+    minutes: float
+    started: float  # by `time.monotonic`
+
+    @classmethod
+    def of(cls, config: Config, folder: RunFolder, started: float, searching: bool) -> "Deadline | None":
+        """A continued run has spent what its search took."""
+        spent = sum(line["train_seconds"] for line in folder.metrics("search")) + folder.ledger().seconds
+        return cls(config.time_limit_minutes, started - searching * spent) if config.time_limit_minutes else None
+
+    @property
+    def offered(self) -> float:
+        return _FILLED * (60 * self.minutes - self._spent)
+
+    def check(self, fit: Fit, config: Config) -> None:
+        if fit.seconds > self.offered:
+            least = math.ceil((self._spent + fit.seconds / _FILLED) * 1.1 / 6) / 10  # the next timing will differ
+            kept = ", ".join(key for key in ("search.epochs", "train.epochs") if key not in config.open_keys)
+            advice = f"Or leave {kept} to it, or name that in time_limit_chooses." if kept else "Or lower data.limit."
+            raise InputError(
+                f"time_limit_minutes is {self.minutes:g}, and the least that this run can meet is {least:g}. "
+                f"Raise it. {advice}"
+            )
+
+    def before_search(self, session: Session, chooser: Chooser, then_training: bool) -> Session:
+        if session.ranks.from_leader(lambda: "search" in session.folder.stages_begun()):
+            return session
+        config, rehearsal = session.config, self._rehearsal(session, chooser)
+        training = rehearsal.training(typical := rehearsal.typical_genotype())
+        pace = rehearsal.search(typical, training[0])
+
+        def choose() -> Config:
+            fit = fit_search(config, split_sizes(session), pace, training * then_training, self.offered)
+            self.check(fit, config)
+            return self._stored(session, "search", fit)
+
+        return session.with_config(session.ranks.from_leader(choose))
+
+    def before_training(
+        self, session: Session, chooser: Chooser, genotype: AnyGenotype | None, searched: bool
+    ) -> Session:
+        if session.ranks.from_leader(session.folder.checkpoint("train").exists):
+            return session
+        paces = self._rehearsal(session, chooser).training(genotype)
+
+        def choose() -> Config:
+            fit = fit_training(session.config, split_sizes(session), paces, self.offered)
+            if not searched:
+                self.check(fit, session.config)
+            elif (over := fit.seconds - self.offered / _FILLED) > 0:
+                log.warning(f"The search took longer than planned. The run will end about {clock(over)} late.")
+            return self._stored(session, "train", fit)
+
+        return session.with_config(session.ranks.from_leader(choose))
+
+    @property
+    def _spent(self) -> float:
+        return time.monotonic() - self.started + AROUND_SECONDS
+
+    def _rehearsal(self, session: Session, chooser: Chooser) -> Rehearsal:
+        session.data.hold_in_memory(list(session.data.splits))
+        return Rehearsal(session, chooser, min(_TIMED_SHARE * 60 * self.minutes, _MOST_TIMED_SECONDS))
+
+    def _stored(self, session: Session, stage: Stage, fit: Fit) -> Config:
+        folder, before = session.folder, session.config.flat()
+        chosen = {key: {"chosen": value, "instead_of": before[key]} for key, value in fit.chosen.items()}
+        folder.write("plan.json", folder.read("plan.json") | {stage: chosen})
+        record_settings(folder, config := session.config.updated(fit.chosen), session.device, session.ranks)
+        said = " ".join(f"{key}={value}" for key, value in fit.chosen.items()) or f"the {stage} settings stand"
+        log.info(f"To end within {self.minutes:g} minutes: {said}. About {clock(fit.seconds)} of work is left.")
+        return config
+
+
+def split_sizes(session: Session) -> dict[str, int]:
+    return {name: len(split) for name, split in session.data.splits.items()}

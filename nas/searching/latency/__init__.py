@@ -1,0 +1,1 @@
+"""Budgets on the time that one image takes."""
