@@ -19,6 +19,7 @@ from nas.spaces.families import space_of
 SMALL = ["search.cells=3", "search.nodes=1", "search.batch_size=2", "data.image_size=8", "device=cpu"]
 
 
+@pytest.mark.slow
 def test_bench_reports_every_side(cli, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # generating the code takes many minutes
     result = json.loads(cli("bench", "pc_darts_circle", *SMALL, "--steps", 2, "--json").out)

@@ -57,6 +57,7 @@ def test_integrated_kernels_resume_exactly(tmp_path, cli):
     assert_same_bits(tmp_path / "whole", tmp_path / "paused", ["train"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["search", "train"])
 def test_real_signals_change_no_bit(stage, tmp_path):
     assert len(interrupt_and_compare(stage, 2, tmp_path)) == 2

@@ -314,9 +314,9 @@ def test_a_network_of_ones_own():
         settings = ["model.family=own", "device=cpu", *settings]
         return nas.score("folder", settings, genotypes=f"own:activation={activation}", datasets=(own_data(),))[0]
 
-    first = score("relu")
+    first = score("relu", "search.proxies=null")
     assert list(first) == ["text", *BUILT_IN] and None not in first.values()
-    assert score("relu") == first
+    assert score("relu", "search.proxies=null") == first
     assert None not in score("tanh", "search.proxies=[synflow,jacov,zico,az_nas]").values()
     for name in ("nwot", "swap"):
         with pytest.raises(nas.InputError, match=f"'{name}' reads a network's ReLUs, and own:activation=tanh has none"):

@@ -47,6 +47,7 @@ def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
     assert "study, finished" in nas.report([whole, tmp_path / "paused"], out=tmp_path)[1].read_text()
 
 
+@pytest.mark.slow
 def test_given_genotypes_are_compared_with_trials_side_by_side(tmp_path, cli):
     command = [
         *STUDY,
