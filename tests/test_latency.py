@@ -1,9 +1,10 @@
 import json
+import runpy
 import shutil
 
 import pytest
 import torch
-from support import TINY, assert_same_bits, candidates, distance, resolved
+from support import ROOT, TINY, assert_same_bits, candidates, distance, resolved
 from torch import nn
 
 import nas
@@ -77,6 +78,15 @@ def test_where_times_add_up_the_prediction_is_exact(family, machine):
     true = [made_up_ms(space.network(own), space.task.input_shape) + 0.02 for own in genotypes]
     assert len(set(true)) > 2
     assert list(map(problem.predicted_ms, genotypes)) == pytest.approx(true, abs=0.01)
+
+
+def test_the_correlation_script(machine, monkeypatch, capsys):
+    recipe, settings = settings_of("cells")
+    monkeypatch.setattr("sys.argv", ["script", recipe, *settings, "--networks", "4"])
+    runpy.run_path(str(ROOT / "scripts" / "latency_correlation.py"), run_name="__main__")
+    said = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
+    assert said["Spearman of the prediction"] == "1.000"
+    assert float(said["mean error"].rstrip("%")) < 0.5
 
 
 @pytest.mark.parametrize(

@@ -440,7 +440,7 @@ def test_the_correlation_script(tmp_path, monkeypatch, capsys):
     table = tmp_path / "table.csv"
     table.write_text(f"arch,cifar10_test\n{POOLS},60\n{CELL},90\n{DISCONNECTED},10\n")
     monkeypatch.setattr("sys.argv", ["script", str(table), *NB201[1:], "search.proxies=[nwot,synflow,jacov]"])
-    runpy.run_path(ROOT / "scripts" / "proxy_correlation.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "scripts" / "proxy_correlation.py"), run_name="__main__")
     rows = {name: values[:2] for name, *values in map(str.split, capsys.readouterr().out.splitlines()[1:])}
     assert list(rows) == ["nwot", "synflow", "jacov", "ensemble"]
     assert rows["nwot"] == rows["synflow"] == rows["ensemble"] == ["1.000", "1.000"]
