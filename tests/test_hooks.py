@@ -9,6 +9,7 @@ from support import NAS, TINY, metrics, run_process
 from test_docs import blocks
 
 import nas
+from nas.common import hooks
 
 PLUGIN = """
 import json, nas
@@ -56,6 +57,19 @@ def test_a_hook_hears_each_epoch_once_across_a_pause_whatever_another_does(tmp_p
     assert len(rest) == 3
     assert hook.heard == [(tmp_path, 10), first, (tmp_path, 10), *rest, result]
     assert caplog.text.count("Breaking.on_epoch failed") == 1
+
+
+def test_a_hook_that_cannot_be_made_leaves_the_others_listening(monkeypatch, caplog, tmp_path):
+    class Unreachable(nas.Hook):
+        def __init__(self):
+            raise ConnectionError
+
+    monkeypatch.setattr(hooks, "_registered", {"down": Unreachable})
+    heard, other = [], nas.Hook()
+    other.on_start = lambda run, _: heard.append(run)
+    hooks.Hooks(other).start(tmp_path, {})
+    assert heard == [tmp_path]
+    assert "Unreachable.__init__ failed" in caplog.text
 
 
 def test_hooks_that_cannot_be_called_are_refused_at_once(tmp_path):

@@ -80,6 +80,19 @@ def test_where_times_add_up_the_prediction_is_exact(family, machine):
     assert list(map(problem.predicted_ms, genotypes)) == pytest.approx(true, abs=0.01)
 
 
+def test_nothing_is_predicted_to_beat_the_fastest_network(machine):
+    fastest = nas.latency(*settings_of("cells"))["fastest_ms"]
+    machine.slow = lambda module: 50 * (sum(isinstance(layer, nn.Conv2d) for layer in module.modules()) > 20)
+    span = nas.latency(*settings_of("cells"))
+    assert span["slowest_ms"] > 20
+    assert span["fastest_ms"] == pytest.approx(fastest, abs=0.01)
+
+
+def test_a_given_network_that_is_too_slow_is_said_to_be(machine, tmp_path, caplog):
+    nas.train(*settings_of("cells", "search.max_latency_ms=0.01"), genotype="darts_v2", out=tmp_path / "run")
+    assert "and search.max_latency_ms is 0.01." in caplog.text
+
+
 def test_the_correlation_script(machine, monkeypatch, capsys):
     recipe, settings = settings_of("cells")
     monkeypatch.setattr("sys.argv", ["script", recipe, *settings, "--networks", "4"])
@@ -137,6 +150,7 @@ def test_a_run_that_is_moved_continues_by_its_own_timings(machine, tmp_path):
     nas.run(recipe, settings, out=(tmp_path / "paused").rename(tmp_path / "moved"))
     assert len(machine.timed) <= 1
     assert_same_bits(tmp_path / "whole", tmp_path / "moved")
+    assert nas.load_config(tmp_path / "moved" / "config.yaml").search.latency_table is None
     assert nas.derive(tmp_path / "moved") == nas.load_genotype(tmp_path / "whole")
     assert "latency" in (tmp_path / "moved" / "report.html").read_text()
 

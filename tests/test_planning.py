@@ -1,5 +1,6 @@
 import json
 import re
+import time
 
 import pytest
 from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
@@ -7,14 +8,14 @@ from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
 import nas
 from nas.config.schema import CHOOSABLE
 from nas.runs.planning import deadline, rehearsing
-from nas.runs.planning.fitting import fit_search, fit_training
+from nas.runs.planning.fitting import Fit, fit_search, fit_training
 from nas.runs.planning.paces import SearchPace, SupernetPace, TrainPace
 from nas.workflows import planning
 
 SIZES = {"train": 6400, "test": 1000}
 PACE = TrainPace(setting_up=1, step=0.1, scoring=0.001, saving=0.5)
 SEARCH = SearchPace(SupernetPace(2, 0.4, 0.2, 0.5, phases=1, has_alpha=True), PACE, 0.25, trains_trials=True, ranks=1)
-OPEN = "time_limit_chooses=[search.epochs,train.epochs]"
+OPEN = "time_limit_chooses=[search.epochs,train.epochs,train.ramp_epochs]"
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +60,22 @@ def test_with_the_training_fixed_the_search_takes_the_rest():
     assert fit_training(config, SIZES, [PACE], 600).chosen == {}
 
 
+def test_the_training_outlasts_a_ramp_that_the_user_set():
+    config = resolved("quickstart", "time_limit_minutes=1", "train.ramp_epochs=10")
+    fit = fit_training(config, SIZES, [PACE], 30)
+    assert fit.chosen == {"train.epochs": 11}
+    assert fit.seconds > 30
+
+
+def test_a_fit_is_judged_by_the_time_that_it_was_offered():
+    config = resolved("quickstart", "time_limit_minutes=1", "search.trials=300", "train.epochs=2")
+    long_past = deadline.Deadline(1, started=time.monotonic() - 50)
+    long_past.check(Fit({}, 45.0), 45.0, config, ("search", "train"))
+    for stages, keys in [(("search", "train"), "search.trials, train.epochs"), (("train",), "train.epochs")]:
+        with pytest.raises(nas.InputError, match=f"leave {keys} to it"):
+            long_past.check(Fit({}, 45.1), 45.0, config, stages)
+
+
 def test_only_what_the_user_did_not_set_is_open(tmp_path):
     def closed(source, *overrides):
         return set(CHOOSABLE) - set(nas.load_config(source, overrides).time_limit_chooses)
@@ -69,7 +86,7 @@ def test_only_what_the_user_did_not_set_is_open(tmp_path):
     assert closed(nas.load_config(mine), "search.epochs=3") == {"train.epochs", "search.epochs"}
     assert closed({"extends": "folder", "search.epochs": 3}, "time_limit_minutes=5") == {"search.epochs"}
     assert closed(nas.load_config("folder"), "time_limit_minutes=5") == set(CHOOSABLE)
-    assert closed(mine, OPEN) == set(CHOOSABLE) - {"search.epochs", "train.epochs"}
+    assert closed(mine, OPEN) == set(CHOOSABLE) - {"search.epochs", "train.epochs", "train.ramp_epochs"}
     with pytest.raises(nas.InputError, match="should be among"):
         nas.load_config(mine, "time_limit_chooses=train.lr")
 
@@ -78,7 +95,7 @@ def test_a_limited_run_is_the_run_that_it_chose_and_continues_as_that(minute_ste
     limited = ["run", "quickstart", *TINY, "time_limit_minutes=20", OPEN, "--out", tmp_path / "limited"]
     first = cli(*limited, "runtime.pause_after_epochs=2").err
     assert "To end within 20 minutes: search.epochs=1." in first
-    assert "To end within 20 minutes: train.epochs=3." in first
+    assert "To end within 20 minutes: train.epochs=3 train.ramp_epochs=3." in first
     monkeypatch.delattr(rehearsing.Rehearsal, "_step")
     cli(*limited)
     nas.run("quickstart", [*TINY, "search.epochs=1", "train.epochs=3"], out=tmp_path / "by_hand")
@@ -91,7 +108,7 @@ def test_a_limited_run_is_the_run_that_it_chose_and_continues_as_that(minute_ste
 def test_a_limit_that_cannot_be_met_is_refused_with_one_that_can(minute_steps, tmp_path, cli):
     command = ["run", "quickstart", *TINY, "--out", tmp_path / "run"]
     refusal = cli(*command, "time_limit_minutes=5", status=2).err
-    assert "leave search.epochs, train.epochs to it" in refusal
+    assert re.search("leave search.epochs, .*train.epochs to it", refusal)
     least = float(re.search(r"can meet is ([\d.]+)\. ", refusal)[1])
     assert 10 < least < 1.3 * 15
     cli(*command, f"time_limit_minutes={least}")
@@ -113,7 +130,10 @@ def test_a_limit_that_cannot_be_met_is_refused_with_one_that_can(minute_steps, t
 
 def test_the_baseline_shares_the_time(minute_steps, tmp_path):
     settings = [*TINY, "time_limit_minutes=25", OPEN, "train.baseline=true"]
-    nas.train("quickstart", settings, genotype="darts_v2", out=tmp_path)
+    heard, hook = {}, nas.Hook()
+    hook.on_start = lambda _, settings: heard.update(settings)
+    result = nas.train("quickstart", [*settings, "train.epochs=9", OPEN], genotype="darts_v2", out=tmp_path, hooks=hook)
+    assert heard["train.epochs"] == result["chosen"]["train.epochs"] == 2
     assert [len(metrics(run)) for run in (tmp_path, tmp_path / "baseline")] == [2, 2]
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,7 +49,7 @@ class Hooks:
 
     def start(self, run: Path, settings: dict[str, Any]) -> None:
         """A process that does not call this tells the hooks nothing."""
-        self._listening = [*(hook() for hook in _registered.values()), *self.given]
+        self._listening = [*_made(_registered.values()), *self.given]
         self.tell("on_start", run, settings)
 
     def tell(self, event: str, *arguments: Any) -> None:
@@ -60,3 +60,11 @@ class Hooks:
                 if (number, event) not in self._failed:
                     self._failed.add((number, event))
                     log.warning(f"{type(hook).__name__}.{event} failed, and the run goes on: {error!r}")
+
+
+def _made(kinds: Iterable[type[Hook]]) -> Iterator[Hook]:
+    for kind in kinds:
+        try:
+            yield kind()
+        except Exception as error:
+            log.warning(f"{kind.__name__}.__init__ failed, and the run goes on: {error!r}")

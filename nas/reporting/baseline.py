@@ -23,8 +23,9 @@ def baseline_section(folder: RunFolder) -> dict[str, Any] | None:
     sizes = _class_sizes(folder)
     # A mean over classes is as uncertain as a plain mean over this many images.
     images = len(sizes) ** 2 / sum(1 / size for size in sizes) if config.train.balance_classes else sum(sizes)
+    head_start = " This run began with trained weights, and the ResNet did not." if config.train.init_from else ""
     return {
-        "verdict": _verdict(ours[key], theirs[key], score, images),
+        "verdict": _verdict(ours[key], theirs[key], score, images) + head_start,
         "table": Table(header, [(name, *map(result.get, _KEYS)) for name, result in named.items()]),
     }
 

@@ -113,12 +113,15 @@ def execute(
         deadline = ranks.from_leader(lambda: Deadline.of(session.config, folder, started, is_searched))
         if deadline and is_searched:
             session = deadline.before_search(session, chooser, then_training="train" in stages)
+        elif deadline:
+            session = deadline.before_training(session, chooser, genotype, searched=False)
         if ranks.leads:
             hooks.start(folder.path, session.config.flat())
         if is_searched:
             genotype = _search(session, chooser)
         if "train" in stages:
-            session = deadline.before_training(session, chooser, genotype, is_searched) if deadline else session
+            if deadline and is_searched:
+                session = deadline.before_training(session, chooser, genotype, searched=True)
             _train(session, chooser, genotype)
             if session.config.train.baseline:
                 _train_baseline(session, chooser, session.space.cost(genotype).macs)
@@ -186,7 +189,7 @@ def _train_baseline(session: Session, chooser: Chooser, macs: int) -> None:
     try:
         with suppress(Diverged), _divergence_marked(own):
             _train(own, chooser, None)
-            session.ranks.from_leader(lambda: _conclude(folder, own.space, None, own.hooks))
+            session.ranks.from_leader(lambda: _conclude(folder, own.space, None, own.hooks, "The baseline: "))
     except Paused as pause:
         advice = f"To go on, run the same command with --out {session.folder.path}."
         raise Paused(f"Paused in the baseline's training. {advice}", pause.signal) from None
@@ -216,7 +219,9 @@ def _draw(session: Session, genotype: AnyGenotype) -> None:
     logbook.close()
 
 
-def _conclude(folder: RunFolder, space: Space, genotype: AnyGenotype | None, hooks: Hooks) -> dict[str, Any]:
+def _conclude(
+    folder: RunFolder, space: Space, genotype: AnyGenotype | None, hooks: Hooks, whose: str = ""
+) -> dict[str, Any]:
     """Everything here follows from the checkpoints, so a run killed after its last one loses nothing."""
     result: dict[str, Any] = {}
     timing: dict[str, float] = {}
@@ -235,9 +240,11 @@ def _conclude(folder: RunFolder, space: Space, genotype: AnyGenotype | None, hoo
     result |= asdict(space.cost(genotype)) | latency_result(space, genotype, "search_seconds" in timing)
     result |= timing | {"skipped_images": len(skipped)}
     if warning := flattery_warning(result):
-        log.warning(warning)
+        log.warning(whose + warning)
     if skipped:
         log.warning(f"{len(skipped)} unreadable image(s) were skipped; result.json names them.")
+    if chosen := folder.planned():
+        result["chosen"] = {key: own["chosen"] for key, own in chosen.items()}
     if resnet := folder.baseline.read("result.json"):
         result["baseline"] = {key: resnet[key] for key in ("top1", "balanced_top1", "parameters", "macs")}
     folder.write("result.json", result | ({"skipped": sorted(skipped)} if skipped else {}))

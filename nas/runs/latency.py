@@ -1,5 +1,7 @@
 """What a run does about `search.max_latency_ms`, beside searching within it."""
 
+import logging
+
 from nas.config import Config
 from nas.genotype import AnyGenotype
 from nas.searching.latency.accepting import accepted
@@ -12,6 +14,8 @@ from nas.spaces.families import space_of
 from nas.spaces.genotypes import load_genotype
 from nas.store.ledger import Candidate
 from nas.store.run_folder import RunFolder
+
+log = logging.getLogger("nas")
 
 
 def keeping_timings(config: Config, folder: RunFolder) -> Config:
@@ -36,11 +40,13 @@ def accepted_genotype(space: Space, folder: RunFolder) -> AnyGenotype:
 
 
 def latency_result(space: Space, genotype: AnyGenotype | None, was_searched: bool) -> dict[str, float]:
-    if not space.search.max_latency_ms:
+    if not (budget := space.search.max_latency_ms):
         return {}
     result, timings = {}, Timings(space)
     if not timings.content.closed:
         (result["latency_ms"],) = timings.of([whole(space, genotype)], NETWORK_SECONDS)
+        if not was_searched and (timed := result["latency_ms"]) > budget:
+            log.warning(f"This network takes {timed:.3f} ms, and search.max_latency_ms is {budget:g}.")
     if genotype and was_searched:
         result["predicted_latency_ms"] = Problem(space).predicted_ms(genotype)
     return result

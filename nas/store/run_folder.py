@@ -171,10 +171,14 @@ class RunFolder:
         is_timed = config.search.max_latency_ms and self.timings_file.exists()
         return config.updated({"search.latency_table": os.path.abspath(self.timings_file)}) if is_timed else config
 
+    def planned(self) -> dict[str, dict[str, Any]]:
+        """For each key that a time limit set in the stages that have begun, `chosen` and `instead_of`."""
+        plan = self.read("plan.json")
+        return {key: own for stage in self.stages_begun() for key, own in plan.get(stage, {}).items()}
+
     def with_planned_sizes(self, config: Config) -> Config:
         """What a time limit chose for the stages that have begun stands, unless the user now asks for another."""
-        asked, plan = config.flat(), self.read("plan.json")
-        planned = {key: own for stage in self.stages_begun() for key, own in plan.get(stage, {}).items()}
+        asked, planned = config.flat(), self.planned()
         unchanged = [key for key, own in planned.items() if asked[key] == own["instead_of"]]
         keys = [key for key in unchanged if key in config.open_keys or not config.time_limit_minutes]
         return config.updated({key: planned[key]["chosen"] for key in keys})
@@ -182,6 +186,9 @@ class RunFolder:
     def write_config(self, config: Config, has_genotype: bool) -> None:
         """It names the run's own genotype, so that it repeats this run and not the recipe's published cell."""
         genotype = self.genotype_file.name if has_genotype else None
+        if config.search.latency_table == os.path.abspath(self.timings_file) and self.config_file.exists():
+            # The folder may be moved, so the file goes on naming the user's table and not the run's copy.
+            config = config.updated({"search.latency_table": load_config(self.config_file).search.latency_table})
         write_atomically(self.config_file, RUN_HEADER + dump_config(config.updated({"model.genotype": genotype})))
 
     def read(self, name: str) -> dict[str, Any]:

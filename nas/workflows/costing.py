@@ -22,7 +22,7 @@ def cost(
     """`parameters` without the auxiliary head, and `macs` of convolutions and linear layers for one image.
 
     With `latency`, also the median milliseconds for one image in float32 on the config's device, in
-    `search.latency_runtime`.
+    `search.latency_runtime`. With a latency budget, the device is `search.latency_device`.
     """
     settings = prepare_config(config, overrides)
     if settings.data.classes is None:  # a run's own config already has its source's model
@@ -30,7 +30,8 @@ def cost(
     chosen = choose_genotype(space_of(settings), genotype)
     space = space_of(with_data_facts(settings))
     check_genotype(space, chosen)
-    return asdict(space.cost(chosen)) | (_latency(space, chosen, choose_device(settings.device)) if latency else {})
+    device = settings.search.latency_device if settings.search.max_latency_ms else settings.device
+    return asdict(space.cost(chosen)) | (_latency(space, chosen, choose_device(device)) if latency else {})
 
 
 def _latency(space: Space, genotype: AnyGenotype | None, device: torch.device) -> dict[str, Any]:

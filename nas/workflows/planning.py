@@ -77,9 +77,12 @@ def _estimates(
         deadline = Deadline(config.time_limit_minutes, started)
         offered = deadline.offered
         if search:
-            deadline.check(fit := fit_search(config, sizes, search, training, offered), config)
+            fit = fit_search(config, sizes, search, training, offered)
+            deadline.check(fit, offered, config, ("search", "train"))
             chosen, offered = fit.chosen, offered - search.whole(config.updated(fit.chosen), sizes["train"])
-        deadline.check(fit := fit_training(config, sizes, training, offered), config)
+        fit = fit_training(config, sizes, training, offered)
+        if not search:
+            deadline.check(fit, offered, config, ("train",))
         config, loading = config.updated(chosen := chosen | fit.chosen), time.monotonic() - started
 
     epochs, images = config.train.epochs, sizes["train"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from nas.common.progress import clock
 from nas.config import Config, Stage
+from nas.config.schema import CHOOSABLE
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.runs.planning.fitting import Fit, fit_search, fit_training
@@ -37,10 +38,11 @@ class Deadline:
     def offered(self) -> float:
         return _FILLED * (60 * self.minutes - self._spent)
 
-    def check(self, fit: Fit, config: Config) -> None:
-        if fit.seconds > self.offered:
+    def check(self, fit: Fit, offered: float, config: Config, stages: tuple[Stage, ...]) -> None:
+        """`offered` is what the fit was made for. The clock has moved on since."""
+        if fit.seconds > offered:
             least = math.ceil((self._spent + fit.seconds / _FILLED) * 1.1 / 6) / 10  # the next timing will differ
-            kept = ", ".join(key for key in ("search.epochs", "train.epochs") if key not in config.open_keys)
+            kept = ", ".join(key for key in CHOOSABLE if key.startswith(stages) and key not in config.open_keys)
             advice = f"Or leave {kept} to it, or name that in time_limit_chooses." if kept else "Or lower data.limit."
             raise InputError(
                 f"time_limit_minutes is {self.minutes:g}, and the least that this run can meet is {least:g}. "
@@ -55,8 +57,8 @@ class Deadline:
         pace = rehearsal.search(typical, training[0])
 
         def choose() -> Config:
-            fit = fit_search(config, split_sizes(session), pace, training * then_training, self.offered)
-            self.check(fit, config)
+            fit = fit_search(config, split_sizes(session), pace, training * then_training, offered := self.offered)
+            self.check(fit, offered, config, ("search", "train") if then_training else ("search",))
             return self._stored(session, "search", fit)
 
         return session.with_config(session.ranks.from_leader(choose))
@@ -69,10 +71,10 @@ class Deadline:
         paces = self._rehearsal(session, chooser).training(genotype)
 
         def choose() -> Config:
-            fit = fit_training(session.config, split_sizes(session), paces, self.offered)
+            fit = fit_training(session.config, split_sizes(session), paces, offered := self.offered)
             if not searched:
-                self.check(fit, session.config)
-            elif (over := fit.seconds - self.offered / _FILLED) > 0:
+                self.check(fit, offered, session.config, ("train",))
+            elif (over := fit.seconds - offered / _FILLED) > 0:
                 log.warning(f"The search took longer than planned. The run will end about {clock(over)} late.")
             return self._stored(session, "train", fit)
 

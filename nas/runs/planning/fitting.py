@@ -35,7 +35,8 @@ def fit_training(config: Config, sizes: dict[str, int], paces: Sequence[TrainPac
 
     if "train.epochs" not in config.open_keys:
         return Fit({}, needed(settings.epochs))
-    epochs = max(bisect_right(range(1, _MOST_EPOCHS + 1), seconds, key=needed), 1)
+    least = 1 if "train.ramp_epochs" in config.open_keys else settings.ramp_epochs + 1
+    epochs = max(bisect_right(range(1, _MOST_EPOCHS + 1), seconds, key=needed), least)
     ramp = round(settings.ramp_epochs * min(epochs / settings.epochs, 1))
     return Fit(_open(config, {"train.epochs": epochs, "train.ramp_epochs": ramp}), needed(epochs))
 

@@ -23,8 +23,8 @@ def whole(space: Space, genotype: AnyGenotype | None) -> Part:
 def latency_limit(timings: Timings, decisions: Decisions) -> Limit:
     """In microseconds: a base, and a multiple of the sum of the ops' own timings.
 
-    A runtime fuses ops and keeps their layout, so they cost less together than apart. The base and the multiple
-    are fitted to whole networks: the fastest, the slowest and some at random.
+    A runtime fuses ops and keeps their layout, so they cost less together than apart. The line goes through the
+    fastest whole network, so nothing is predicted to beat that. Its slope is fitted to the slowest and some at random.
     """
     space, parts_of = timings.space, timings.space.parts(decisions)
     picks = [Pick(*place) for place in np.argwhere(np.broadcast_to(decisions.keepable, decisions.shape)).tolist()]
@@ -38,8 +38,9 @@ def latency_limit(timings: Timings, decisions: Decisions) -> Limit:
     sums = np.array([sum(alone[pick] for pick in own) for own in networks])
     wholes = [whole(space, space.genotype_of(own, decisions)) for own in networks]
     timed = 1000 * np.array(timings.of(wholes, NETWORK_SECONDS))
-    scale = np.clip(np.polyfit(sums, timed, 1)[0], *_SCALES) if np.ptp(sums) else 1.0
-    base, amounts = round(np.mean(timed - scale * sums)), np.rint(scale * alone).astype(np.int64)
+    more = sums - sums[0]
+    scale = np.clip(more @ (timed - timed[0]) / (more @ more), *_SCALES) if more.any() else 1.0
+    base, amounts = round(timed[0] - scale * sums[0]), np.rint(scale * alone).astype(np.int64)
     return Limit(
         "search.max_latency_ms", "µs of latency", int(1000 * (space.search.max_latency_ms or 0)), base, amounts
     )
