@@ -2,7 +2,7 @@
 extends: quickstart
 data:
   name: cifar10
-  padding: null
+  padding: 2
 search:
   cells: 5
   weight_fraction: 0.2
@@ -12,6 +12,11 @@ model:
   cells: 5
 train:
   epochs: 10
+  optimizer: adamw
+  lr: 1e-2
+  weight_decay: 0.05
+  decay_norms_and_biases: false
+  per_step_schedule: true
   test_every: 5
 study:
   trial_epochs: 4

@@ -22,8 +22,11 @@ model:
 train:
   epochs: 60
   batch_size: 64
-  lr: 0.05
-  weight_decay: 5e-4
+  optimizer: adamw
+  lr: 1e-2
+  weight_decay: 0.05
+  decay_norms_and_biases: false
+  per_step_schedule: true
   auxiliary_weight: 0.4
   drop_path: 0.1
   label_smoothing: 0.1

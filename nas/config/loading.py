@@ -28,6 +28,7 @@ _TEXT_KEYS = {
     *("data.root", "data.cache", "data.image_column", "data.label_column", "model.genotype", "train.init_from"),
     *("search.table", "search.table_column", "search.latency_table", "study.table_column"),
 }
+_SGD = {"optimizer": "sgd", "lr": 0.05, "weight_decay": 5e-4}
 
 
 def recipe_names() -> list[str]:
@@ -111,6 +112,7 @@ class _Layers:
         self.chosen_for_data: set[KeyPath] = set()  # by an earlier run; other data needs other choices
         self.set_by_user: dict[str, int] = {}  # the number of the last layer that has each key, if that is no recipe
         self.count = 0
+        self.recipe_has_adamw = False
 
     def add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         if path.resolve() in children or len(children) > limits.NESTING:
@@ -157,6 +159,8 @@ class _Layers:
                 self._set(path, os.fspath(value) if isinstance(value, os.PathLike) else value)
                 if Path(origin).parent != shipped("configs"):
                     self.set_by_user[".".join(path)] = self.count
+                elif path == ("train", "optimizer"):
+                    self.recipe_has_adamw = value == "adamw"
 
     def _set(self, path: KeyPath, value: Any) -> None:
         self.chosen_for_data.discard(path)
@@ -173,12 +177,20 @@ class _Layers:
         holder[path[-1]] = value
 
     def validate(self) -> Config:
+        self._return_to_sgd()
         try:
             return self._with_open_keys(Config.model_validate(self.values))
         except ValidationError as error:
             # A union reports once for each of its members; the first is enough.
             problems = {detail["loc"][:2]: self._describe(detail) for detail in reversed(error.errors())}
             raise InputError("\n".join(list(reversed(problems.values()))[:10])) from None
+
+    def _return_to_sgd(self) -> None:
+        """A rate or a decay that names no optimiser was written for SGD, and AdamW's would not suit SGD."""
+        if self.recipe_has_adamw and isinstance(train := self.values["train"], dict):
+            own = {key: train.get(key) for key in _SGD if f"train.{key}" in self.set_by_user}
+            if own and own.get("optimizer", "sgd") == "sgd":
+                train |= _SGD | own
 
     def _with_open_keys(self, config: Config) -> Config:
         """Only here is it known which values are the user's own. One that comes after a list of open keys leaves it."""
