@@ -8,7 +8,7 @@ from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
 import nas
 from nas.config.schema import CHOOSABLE
 from nas.runs.planning import deadline, rehearsing
-from nas.runs.planning.fitting import Fit, fit_search, fit_training
+from nas.runs.planning.fitting import Fit, fit_search, fit_training, rounded_up
 from nas.runs.planning.paces import SearchPace, SupernetPace, TrainPace
 from nas.workflows import planning
 
@@ -52,6 +52,13 @@ def test_the_two_stages_fill_their_time(seconds):
     assert training.chosen["train.ramp_epochs"] < training.chosen["train.epochs"]
 
 
+@pytest.mark.parametrize(("seconds", "epochs"), [(25, 2), (32, 2), (33, 3), (36, 3), (1000, 86)])
+def test_a_long_epoch_is_rounded_up_only_if_it_nearly_fits(seconds, epochs):
+    config = resolved("quickstart", "time_limit_minutes=1")  # n epochs take 1 + 11.5 n seconds
+    fit = rounded_up(fit_training(config, SIZES, [PACE], seconds), config, SIZES, [PACE], seconds)
+    assert fit.chosen["train.epochs"] == epochs
+
+
 def test_with_the_training_fixed_the_search_takes_the_rest():
     config = resolved("quickstart", "time_limit_minutes=1", "train.epochs=2", "search.trials=5")
     fit = fit_search(config, SIZES, SEARCH, [PACE], 600)
@@ -92,10 +99,10 @@ def test_only_what_the_user_did_not_set_is_open(tmp_path):
 
 
 def test_a_limited_run_is_the_run_that_it_chose_and_continues_as_that(minute_steps, monkeypatch, tmp_path, cli):
-    limited = ["run", "quickstart", *TINY, "time_limit_minutes=20", OPEN, "--out", tmp_path / "limited"]
+    limited = ["run", "quickstart", *TINY, "time_limit_minutes=21", OPEN, "--out", tmp_path / "limited"]
     first = cli(*limited, "runtime.pause_after_epochs=2").err
-    assert "To end within 20 minutes: search.epochs=1." in first
-    assert "To end within 20 minutes: train.epochs=3 train.ramp_epochs=3." in first
+    assert "To end within 21 minutes: search.epochs=1." in first
+    assert "To end within 21 minutes: train.epochs=3 train.ramp_epochs=3." in first
     monkeypatch.delattr(rehearsing.Rehearsal, "_step")
     cli(*limited)
     nas.run("quickstart", [*TINY, "search.epochs=1", "train.epochs=3"], out=tmp_path / "by_hand")
@@ -110,7 +117,7 @@ def test_a_limit_that_cannot_be_met_is_refused_with_one_that_can(minute_steps, t
     refusal = cli(*command, "time_limit_minutes=5", status=2).err
     assert re.search("leave search.epochs, .*train.epochs to it", refusal)
     least = float(re.search(r"can meet is ([\d.]+)\. ", refusal)[1])
-    assert 10 < least < 1.3 * 15
+    assert 15 < 0.85 * least < 1.15 * 15
     cli(*command, f"time_limit_minutes={least}")
     assert (
         "can meet is"

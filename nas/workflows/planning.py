@@ -13,7 +13,7 @@ from nas.genotype import AnyGenotype
 from nas.runs import preparing
 from nas.runs.children import local_ranks
 from nas.runs.planning.deadline import AROUND_SECONDS, Deadline, split_sizes
-from nas.runs.planning.fitting import fit_search, fit_training
+from nas.runs.planning.fitting import fit_search, fit_training, rounded_up
 from nas.runs.planning.rehearsing import Rehearsal
 from nas.runtime.hardware import choose_device, describe_device, loader_workers, peak_bytes, tuned_for
 from nas.runtime.ranks import Ranks
@@ -24,7 +24,7 @@ from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
 from nas.store.run_folder import RunFolder
 
-_TIMED_SECONDS = 2.0
+_TIMED_SECONDS = 10.0
 
 
 def plan(
@@ -83,6 +83,7 @@ def _estimates(
         fit = fit_training(config, sizes, training, offered)
         if not search:
             deadline.check(fit, offered, config, ("train",))
+        fit = rounded_up(fit, config, sizes, training, offered)
         config, loading = config.updated(chosen := chosen | fit.chosen), time.monotonic() - started
 
     epochs, images = config.train.epochs, sizes["train"]

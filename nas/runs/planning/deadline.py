@@ -10,7 +10,7 @@ from nas.config import Config, Stage
 from nas.config.schema import CHOOSABLE
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
-from nas.runs.planning.fitting import Fit, fit_search, fit_training
+from nas.runs.planning.fitting import Fit, fit_search, fit_training, rounded_up
 from nas.runs.planning.rehearsing import Rehearsal
 from nas.runtime.session import Session, record_settings
 from nas.selfcheck import Chooser
@@ -19,8 +19,9 @@ from nas.store.run_folder import RunFolder
 log = logging.getLogger("nas")
 
 AROUND_SECONDS = 8.0  # for starting Python, and for the drawings and the report
-_FILLED = 0.9  # of the time that is left; the rest is for steps that turn out slower than the timed ones
-_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.005, 10.0
+_FILLED = 0.85  # of the time that is left; the rest is for steps that turn out slower than the timed ones
+# A shared machine's speed drifts over seconds. The last stage is timed longest, since no later one makes up for it.
+_TIMED_SHARE, _LAST_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.005, 0.03, 20.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Deadline:
     def before_search(self, session: Session, chooser: Chooser, then_training: bool) -> Session:
         if session.ranks.from_leader(lambda: "search" in session.folder.stages_begun()):
             return session
-        config, rehearsal = session.config, self._rehearsal(session, chooser)
+        config, rehearsal = session.config, self._rehearsal(session, chooser, last=not then_training)
         training = rehearsal.training(typical := rehearsal.typical_genotype())
         pace = rehearsal.search(typical, training[0])
 
@@ -68,7 +69,7 @@ class Deadline:
     ) -> Session:
         if session.ranks.from_leader(session.folder.checkpoint("train").exists):
             return session
-        paces = self._rehearsal(session, chooser).training(genotype)
+        paces = self._rehearsal(session, chooser, last=True).training(genotype)
 
         def choose() -> Config:
             fit = fit_training(session.config, split_sizes(session), paces, offered := self.offered)
@@ -76,7 +77,7 @@ class Deadline:
                 self.check(fit, offered, session.config, ("train",))
             elif (over := fit.seconds - offered / _FILLED) > 0:
                 log.warning(f"The search took longer than planned. The run will end about {clock(over)} late.")
-            return self._stored(session, "train", fit)
+            return self._stored(session, "train", rounded_up(fit, session.config, split_sizes(session), paces, offered))
 
         return session.with_config(session.ranks.from_leader(choose))
 
@@ -84,9 +85,10 @@ class Deadline:
     def _spent(self) -> float:
         return time.monotonic() - self.started + AROUND_SECONDS
 
-    def _rehearsal(self, session: Session, chooser: Chooser) -> Rehearsal:
+    def _rehearsal(self, session: Session, chooser: Chooser, last: bool) -> Rehearsal:
         session.data.hold_in_memory(list(session.data.splits))
-        return Rehearsal(session, chooser, min(_TIMED_SHARE * 60 * self.minutes, _MOST_TIMED_SECONDS))
+        share = _LAST_TIMED_SHARE if last else _TIMED_SHARE
+        return Rehearsal(session, chooser, min(share * 60 * self.minutes, _MOST_TIMED_SECONDS))
 
     def _stored(self, session: Session, stage: Stage, fit: Fit) -> Config:
         folder, before = session.folder, session.config.flat()

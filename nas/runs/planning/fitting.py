@@ -19,6 +19,7 @@ _SEARCH_SHARE = 0.2  # of the time, if the training's length is open too
 _SCALES = [0.9**power for power in range(45, -14, -1)]  # of the config's own search, from about 1/100 to 4
 _LEAST_BATCHES, _LEAST_TRIALS, _LEAST_SHORTLIST = 4, 2, 4
 _MOST_EPOCHS = 10_000
+_ROUNDING = 0.1  # the share by which whole epochs may miss the time that is offered
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ def fit_training(config: Config, sizes: dict[str, int], paces: Sequence[TrainPac
     epochs = max(bisect_right(range(1, _MOST_EPOCHS + 1), seconds, key=needed), least)
     ramp = round(settings.ramp_epochs * min(epochs / settings.epochs, 1))
     return Fit(_open(config, {"train.epochs": epochs, "train.ramp_epochs": ramp}), needed(epochs))
+
+
+def rounded_up(fit: Fit, config: Config, sizes: dict[str, int], paces: Sequence[TrainPace], seconds: float) -> Fit:
+    """Where long epochs leave much of the time unused, one more may reach into the margin."""
+    is_short = fit.seconds < (1 - _ROUNDING) * seconds
+    return fit_training(config, sizes, paces, (1 + _ROUNDING) * seconds) if is_short else fit
 
 
 def fit_search(
