@@ -140,6 +140,14 @@ def test_a_network_that_is_slower_than_predicted_gives_way(trials, machine, tmp_
     assert "No cell that was timed meets the budget" in caplog.text
 
 
+@pytest.mark.parametrize(("factor", "warns"), [(0.6, True), (0.9, False), (1.2, False), (1.5, True)])
+def test_timings_that_have_drifted_are_pointed_out(factor, warns, machine, tmp_path, caplog):
+    recipe, settings = settings_of("cells", f"search.max_latency_ms={budget_for('cells', 0.6)}", "search.trials=0")
+    machine.slow = lambda module: (factor - 1) * made_up_ms(module, (1, 12, 12))
+    nas.search(recipe, settings, out=tmp_path / "run")
+    assert ("timings may be unsteady" in caplog.text) == warns
+
+
 def test_a_run_that_is_moved_continues_by_its_own_timings(machine, tmp_path):
     recipe, settings = settings_of("cells", f"search.max_latency_ms={budget_for('cells')}")
     nas.run(recipe, settings, out=tmp_path / "whole")

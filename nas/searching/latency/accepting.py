@@ -15,6 +15,7 @@ from nas.searching.problem import Problem
 log = logging.getLogger("nas")
 
 _MOST_TRIES = 8
+_MOST_MISPREDICTED = 1.3  # as a factor, either way
 
 
 def accepted(problem: Problem, best_first: Sequence[AnyGenotype], scores: np.ndarray | None) -> AnyGenotype:
@@ -24,6 +25,7 @@ def accepted(problem: Problem, best_first: Sequence[AnyGenotype], scores: np.nda
     if timings.content.closed:
         log.warning(f"The timings are those of {timings.content.machine}, so the network is not timed whole here.")
         return best_first[0]
+    _warn_if_mispredicted(problem, best_first[0])
     scores = _favouring(problem, best_first[0]) if scores is None else scores
     genotype, most, timed = best_first[0], budget, dict[AnyGenotype, float]()
     for _ in range(_MOST_TRIES):
@@ -40,6 +42,17 @@ def accepted(problem: Problem, best_first: Sequence[AnyGenotype], scores: np.nda
     fastest = min(timed, key=timed.__getitem__)
     log.warning(f"No {space.noun} that was timed meets the budget. The fastest stays, at {timed[fastest]:.3f} ms.")
     return fastest
+
+
+def _warn_if_mispredicted(problem: Problem, genotype: AnyGenotype) -> None:
+    (timed,) = problem.timings.of([whole(problem.space, genotype)], NETWORK_SECONDS)
+    predicted = problem.predicted_ms(genotype)
+    if max(timed, predicted) > _MOST_MISPREDICTED * min(timed, predicted):
+        log.warning(
+            f"This {problem.space.noun} takes {timed:.3f} ms, where {predicted:.3f} was predicted, so the timings may "
+            "be unsteady. Take them again with `nas latency` on an idle machine. Those of one thread "
+            "(OMP_NUM_THREADS=1) are the steadiest."
+        )
 
 
 def _favouring(problem: Problem, genotype: AnyGenotype) -> np.ndarray:
