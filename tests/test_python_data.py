@@ -280,7 +280,8 @@ def test_a_model_that_always_names_the_largest_class_is_not_reported_as_a_plain_
     for name, count in {"a": 450, "b": 40, "c": 10}.items():
         (tmp_path / "data" / name).mkdir(parents=True)
         for number in range(count):
-            Image.new("L", (4, 4), 9).save(tmp_path / "data" / name / f"{number}.png")
+            shade = 50 * (number % 5)  # alike in every class; a single shade would leave BN no variance
+            Image.new("L", (4, 4), shade).save(tmp_path / "data" / name / f"{number}.png")
     command = ["train", "folder", *BRIEF, f"data.root={tmp_path / 'data'}", "--out", tmp_path / "run"]
     output = cli(*command, "train.epochs=4", "data.padding=0")
     result = json.loads(output.out)
