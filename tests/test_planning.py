@@ -112,6 +112,13 @@ def test_a_limited_run_is_the_run_that_it_chose_and_continues_as_that(minute_ste
     assert "train.epochs was 3 and is now 2" in cli(*limited, "train.epochs=2", status=2).err
 
 
+def test_a_pause_while_steps_are_timed_says_how_to_go_on(minute_steps, tmp_path, cli):
+    limited = ["run", "quickstart", *TINY, "time_limit_minutes=21", OPEN, "--out", tmp_path / "run"]
+    said = cli(*limited, "runtime.pause_after_epochs=1").err
+    assert f"while steps were timed. To go on, run the same command with --out {tmp_path / 'run'}." in said
+    assert "top1" in json.loads(cli(*limited).out)
+
+
 def test_a_limit_that_cannot_be_met_is_refused_with_one_that_can(minute_steps, tmp_path, cli):
     command = ["run", "quickstart", *TINY, "--out", tmp_path / "run"]
     refusal = cli(*command, "time_limit_minutes=5", status=2).err

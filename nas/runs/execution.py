@@ -191,8 +191,7 @@ def _train_baseline(session: Session, chooser: Chooser, macs: int) -> None:
             _train(own, chooser, None)
             session.ranks.from_leader(lambda: _conclude(folder, own.space, None, own.hooks, "The baseline: "))
     except Paused as pause:
-        advice = f"To go on, run the same command with --out {session.folder.path}."
-        raise Paused(f"Paused in the baseline's training. {advice}", pause.signal) from None
+        raise Paused(f"Paused in the baseline's training. {session.folder.how_to_go_on}", pause.signal) from None
 
 
 def _is_complete(folder: RunFolder, last: Stage, config: Config) -> bool:

@@ -65,8 +65,7 @@ class TrialRunner:
                 for trial in waiting:
                     self._here(trial)
         except Paused as pause:
-            message = f"The study has paused. To go on, run the same command with --out {self.folder.path}."
-            raise Paused(message, pause.signal) from None
+            raise Paused(f"The study has paused. {self.folder.how_to_go_on}", pause.signal) from None
         reasons = [trial.folder.read("diverged.json")["message"] for trial in trials if trial.diverged]
         if trials and len(reasons) == len(trials):
             for trial in trials:

@@ -79,6 +79,10 @@ class RunFolder:
         return self.path / "latency.json"
 
     @property
+    def how_to_go_on(self) -> str:
+        return f"To go on, run the same command with --out {self.path}."
+
+    @property
     def baseline(self) -> "RunFolder":
         return RunFolder(self.path / "baseline")
 

@@ -3,12 +3,14 @@
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nas.common.progress import clock
 from nas.config import Config, Stage
 from nas.config.schema import CHOOSABLE
-from nas.errors import InputError
+from nas.errors import InputError, Paused
 from nas.genotype import AnyGenotype
 from nas.runs.planning.fitting import Fit, fit_search, fit_training, rounded_up
 from nas.runs.planning.rehearsing import Rehearsal
@@ -53,9 +55,10 @@ class Deadline:
     def before_search(self, session: Session, chooser: Chooser, then_training: bool) -> Session:
         if session.ranks.from_leader(lambda: "search" in session.folder.stages_begun()):
             return session
-        config, rehearsal = session.config, self._rehearsal(session, chooser, last=not then_training)
-        training = rehearsal.training(typical := rehearsal.typical_genotype())
-        pace = rehearsal.search(typical, training[0])
+        config = session.config
+        with self._rehearsal(session, chooser, last=not then_training) as rehearsal:
+            training = rehearsal.training(typical := rehearsal.typical_genotype())
+            pace = rehearsal.search(typical, training[0])
 
         def choose() -> Config:
             fit = fit_search(config, split_sizes(session), pace, training * then_training, offered := self.offered)
@@ -69,7 +72,8 @@ class Deadline:
     ) -> Session:
         if session.ranks.from_leader(session.folder.checkpoint("train").exists):
             return session
-        paces = self._rehearsal(session, chooser, last=True).training(genotype)
+        with self._rehearsal(session, chooser, last=True) as rehearsal:
+            paces = rehearsal.training(genotype)
 
         def choose() -> Config:
             fit = fit_training(session.config, split_sizes(session), paces, offered := self.offered)
@@ -85,10 +89,14 @@ class Deadline:
     def _spent(self) -> float:
         return time.monotonic() - self.started + AROUND_SECONDS
 
-    def _rehearsal(self, session: Session, chooser: Chooser, last: bool) -> Rehearsal:
+    @contextmanager
+    def _rehearsal(self, session: Session, chooser: Chooser, last: bool) -> Iterator[Rehearsal]:
         session.data.hold_in_memory(list(session.data.splits))
         share = _LAST_TIMED_SHARE if last else _TIMED_SHARE
-        return Rehearsal(session, chooser, min(share * 60 * self.minutes, _MOST_TIMED_SECONDS))
+        try:
+            yield Rehearsal(session, chooser, min(share * 60 * self.minutes, _MOST_TIMED_SECONDS))
+        except Paused as pause:
+            raise Paused(f"{pause} while steps were timed. {session.folder.how_to_go_on}", pause.signal) from None
 
     def _stored(self, session: Session, stage: Stage, fit: Fit) -> Config:
         folder, before = session.folder, session.config.flat()
