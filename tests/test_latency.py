@@ -163,6 +163,23 @@ def test_a_run_that_is_moved_continues_by_its_own_timings(machine, tmp_path):
     assert "latency" in (tmp_path / "moved" / "report.html").read_text()
 
 
+def test_a_run_says_when_it_would_mix_two_machines_timings(machine, monkeypatch, tmp_path, caplog):
+    recipe, settings = settings_of("cells", f"search.max_latency_ms={budget_for('cells')}")
+    with pytest.raises(nas.Paused):
+        nas.run(recipe, [*settings, "runtime.pause_after_epochs=1"], out=tmp_path / "run")
+    assert "may not agree" not in caplog.text
+    monkeypatch.setattr(table, "describe_device", lambda device: "another board")
+    nas.run(recipe, settings, out=tmp_path / "run")
+    assert caplog.text.count("are taken with another board") == 1
+
+
+def test_timings_without_a_budget_are_said_to_be_ignored(machine, tmp_path, caplog):
+    recipe, settings = settings_of("nb201", "search.strategy=random")
+    nas.latency(recipe, settings, out=tmp_path / "phone.json")
+    nas.search(recipe, [*settings, f"search.latency_table={tmp_path / 'phone.json'}"], out=tmp_path / "run")
+    assert caplog.text.count("search.latency_table: ignored without search.max_latency_ms") == 1
+
+
 def test_timings_come_over_from_another_device(machine, tmp_path, cli):
     recipe, settings = settings_of("nb201", "search.strategy=random")
     span = json.loads(cli("latency", recipe, *settings, "--out", tmp_path / "phone.json", "--json").out)

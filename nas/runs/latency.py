@@ -21,8 +21,16 @@ log = logging.getLogger("nas")
 def keeping_timings(config: Config, folder: RunFolder) -> Config:
     """The run keeps a copy, and continues by that on any machine."""
     if not config.search.max_latency_ms:
+        if config.search.latency_table:
+            log.warning("search.latency_table: ignored without search.max_latency_ms.")
         return config
-    Timings(space_of(config)).save(folder.timings_file)
+    timings = Timings(space_of(config))
+    if not timings.content.closed and timings.content.machine != (here := timings.machine()):
+        log.warning(
+            f"The run's timings were taken with {timings.content.machine}. Those that it still needs, such as that of "
+            f"the whole network, are taken with {here}, and may not agree with them."
+        )
+    timings.save(folder.timings_file)
     return folder.with_own_timings(config)
 
 

@@ -41,7 +41,7 @@ class Timings:
             self.path = Path(given).expanduser()
             self.content = self._read()
         else:
-            self.content = _Content(runtime=self.runtime, machine=self._machine())
+            self.content = _Content(runtime=self.runtime, machine=self.machine())
             name = f"{derive_seed(platform.node(), self.content.machine):x}.json"
             self.path = path or cache_folder() / "latency" / name
             self.content = self._read() if self.path.exists() else self.content
@@ -62,6 +62,13 @@ class Timings:
 
     def save(self, path: Path, closed: bool = False) -> None:
         write_json(path, self.content.model_dump() | {"closed": closed or self.content.closed})
+
+    def machine(self) -> str:
+        """The one that this process would time on."""
+        if self.runtime == "onnxruntime":
+            check_onnx("search.latency_runtime=onnxruntime", "onnxruntime")
+        release = import_module(self.runtime).__version__
+        return f"{describe_device(choose_device(self.settings.latency_device))}, {self.runtime} {release}"
 
     def _time(self, parts: dict[str, Part], seconds: float) -> None:
         # One process at a time: they share the file, and would slow each other.
@@ -89,12 +96,6 @@ class Timings:
             digest = derive_seed(str(layers), str([tuple(weight.shape) for weight in module.parameters()]))
             self._keys[part[:2]] = f"{part.name} on {'x'.join(map(str, part.shape))} #{digest % 16**8:08x}"
         return self._keys[part[:2]]
-
-    def _machine(self) -> str:
-        if self.runtime == "onnxruntime":
-            check_onnx("search.latency_runtime=onnxruntime", "onnxruntime")
-        release = import_module(self.runtime).__version__
-        return f"{describe_device(choose_device(self.settings.latency_device))}, {self.runtime} {release}"
 
     def _read(self) -> _Content:
         try:
