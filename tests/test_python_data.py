@@ -1,6 +1,7 @@
 """Data from Python, and one way from any picture to the network: scoring, predicting and exporting agree."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -325,6 +326,23 @@ def test_predict_takes_the_dict_rows_that_training_does(tmp_path):
             for own in (nas.predict(tmp_path / "run", given), expected)
         ]
         assert chances[0] == pytest.approx(chances[1][:count], abs=1e-5)
+
+
+def test_predict_names_the_shape_of_an_array_that_is_no_image(files, tmp_path):
+    train(tmp_path / "run", pairs(Image.fromarray))
+    for given in (np.zeros(192), torch.zeros(192), np.array(1), np.zeros((1, 1, 3, 8, 8))):
+        with pytest.raises(nas.InputError, match=re.escape(f"An array of shape {tuple(given.shape)} is no image")):
+            nas.predict(tmp_path / "run", given)
+    paths = np.array([str(path) for path in (files / "test").rglob("*.png")])
+    assert [own["image"] for own in nas.predict(tmp_path / "run", paths)] == paths.tolist()
+
+
+def test_a_class_with_no_test_image_is_named(tmp_path, caplog):
+    training, testing = pairs(Image.fromarray)
+    train(tmp_path / "whole", [training, testing])
+    assert "no test image" not in caplog.text
+    train(tmp_path / "run", [training, [(image, label) for image, label in testing if label != 1]])
+    assert "no test image, so the balanced accuracy leaves them out: 1." in caplog.text
 
 
 @pytest.mark.parametrize("scale", [transforms.Normalize(0.5, 0.2), lambda values: values * 255])

@@ -59,6 +59,11 @@ def named_pictures(images: Any, data: DataConfig) -> Iterator[tuple[str, Picture
 
 def _each(images: Any, data: DataConfig) -> Iterable[Any]:
     if isinstance(images, np.ndarray | Tensor):
+        holds_numbers = isinstance(images, Tensor) or images.dtype.kind in "biuf"  # and not paths or images
+        if images.ndim == 0 or (holds_numbers and images.ndim not in (2, 3, 4)):
+            raise InputError(
+                f"An array of shape {tuple(images.shape)} is no image. One image has 2 or 3 axes, and a batch 3 or 4."
+            )
         # Three axes are one image, unless neither end can be its channels: then they are grey images.
         ends = (images.shape[0], images.shape[-1]) if images.ndim == 3 else ()
         is_one = images.ndim == 2 or any(end == data.channels for end in ends)

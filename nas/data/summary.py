@@ -14,6 +14,7 @@ from nas.data.sources import SPLITS, Notes
 log = logging.getLogger("nas")
 
 _CLASSES_SHOWN = 20
+_LACKS = {"train": "no training image", "test": "no test image, so the balanced accuracy leaves them out"}
 
 
 def record(data: Data) -> dict[str, Any]:
@@ -45,8 +46,9 @@ def announce(config: Config, data: Data) -> None:
     if settings.pages == "all":
         log.info(f"Each image's pages or bands are read as its {settings.channels} channels (data.pages).")
     tell(data.notes)
-    if empty := [name for name, count in zip(data.classes, facts["counts"]["train"], strict=True) if not count]:
-        log.warning(f"These classes have no training image: {_printable(listed(empty))}.")
+    for split, lack in _LACKS.items():
+        if empty := [name for name, count in zip(data.classes, facts["counts"][split], strict=True) if not count]:
+            log.warning(f"These classes have {lack}: {_printable(listed(empty))}.")
 
 
 def tell(notes: Notes) -> None:
