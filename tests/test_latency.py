@@ -163,14 +163,19 @@ def test_a_run_that_is_moved_continues_by_its_own_timings(machine, tmp_path):
     assert "latency" in (tmp_path / "moved" / "report.html").read_text()
 
 
-def test_a_run_says_when_it_would_mix_two_machines_timings(machine, monkeypatch, tmp_path, caplog):
-    recipe, settings = settings_of("cells", f"search.max_latency_ms={budget_for('cells')}")
+@pytest.mark.parametrize(("epochs", "warnings"), [(1, 1), (3, 0)], ids=["in the search", "in the retraining"])
+def test_a_moved_run_warns_only_if_it_mixes_two_machines_timings(
+    epochs, warnings, machine, monkeypatch, tmp_path, caplog
+):
+    recipe, settings = settings_of("cells", f"search.max_latency_ms={budget_for('cells')}", "search.trials=0")
     with pytest.raises(nas.Paused):
-        nas.run(recipe, [*settings, "runtime.pause_after_epochs=1"], out=tmp_path / "run")
+        nas.run(recipe, [*settings, f"runtime.pause_after_epochs={epochs}"], out=tmp_path / "run")
     assert "may not agree" not in caplog.text
     monkeypatch.setattr(table, "describe_device", lambda device: "another board")
-    nas.run(recipe, settings, out=tmp_path / "run")
-    assert caplog.text.count("are taken with another board") == 1
+    if not warnings:
+        monkeypatch.delattr(table, "choose_device")  # with nothing left to time, that device need not be here
+    assert "latency_ms" in nas.run(recipe, settings, out=tmp_path / "run")
+    assert caplog.text.count("is now timed with another board") == warnings
 
 
 def test_timings_without_a_budget_are_said_to_be_ignored(machine, tmp_path, caplog):

@@ -24,13 +24,7 @@ def keeping_timings(config: Config, folder: RunFolder) -> Config:
         if config.search.latency_table:
             log.warning("search.latency_table: ignored without search.max_latency_ms.")
         return config
-    timings = Timings(space_of(config))
-    if not timings.content.closed and timings.content.machine != (here := timings.machine()):
-        log.warning(
-            f"The run's timings were taken with {timings.content.machine}. Those that it still needs, such as that of "
-            f"the whole network, are taken with {here}, and may not agree with them."
-        )
-    timings.save(folder.timings_file)
+    Timings(space_of(config)).save(folder.timings_file)
     return folder.with_own_timings(config)
 
 

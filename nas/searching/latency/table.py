@@ -1,7 +1,9 @@
 """A file of timings. Each is taken once, so that a search gives the same result whenever it is continued."""
 
+import logging
 import platform
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +22,8 @@ from nas.layers.tracing import check_onnx
 from nas.runtime.hardware import choose_device, describe_device
 from nas.searching.latency import timing
 from nas.spaces.base import Part, Space
+
+log = logging.getLogger("nas")
 
 OP_SECONDS, NETWORK_SECONDS = 0.1, 1.0  # for which each is timed
 
@@ -41,7 +45,7 @@ class Timings:
             self.path = Path(given).expanduser()
             self.content = self._read()
         else:
-            self.content = _Content(runtime=self.runtime, machine=self.machine())
+            self.content = _Content(runtime=self.runtime, machine=self._machine())
             name = f"{derive_seed(platform.node(), self.content.machine):x}.json"
             self.path = path or cache_folder() / "latency" / name
             self.content = self._read() if self.path.exists() else self.content
@@ -57,18 +61,13 @@ class Timings:
                     f"{self.path} has no timing of {next(iter(missing))}. Run `nas latency` on its device again, "
                     "with this run's ops, model and image size."
                 )
+            if self.content.machine != (here := self._machine()):
+                _warn_once_of_mixing(self.path, self.content.machine, here)
             self._time(missing, seconds)
         return [self.content.milliseconds[self._key(part)] for part in parts]
 
     def save(self, path: Path, closed: bool = False) -> None:
         write_json(path, self.content.model_dump() | {"closed": closed or self.content.closed})
-
-    def machine(self) -> str:
-        """The one that this process would time on."""
-        if self.runtime == "onnxruntime":
-            check_onnx("search.latency_runtime=onnxruntime", "onnxruntime")
-        release = import_module(self.runtime).__version__
-        return f"{describe_device(choose_device(self.settings.latency_device))}, {self.runtime} {release}"
 
     def _time(self, parts: dict[str, Part], seconds: float) -> None:
         # One process at a time: they share the file, and would slow each other.
@@ -97,6 +96,12 @@ class Timings:
             self._keys[part[:2]] = f"{part.name} on {'x'.join(map(str, part.shape))} #{digest % 16**8:08x}"
         return self._keys[part[:2]]
 
+    def _machine(self) -> str:
+        if self.runtime == "onnxruntime":
+            check_onnx("search.latency_runtime=onnxruntime", "onnxruntime")
+        release = import_module(self.runtime).__version__
+        return f"{describe_device(choose_device(self.settings.latency_device))}, {self.runtime} {release}"
+
     def _read(self) -> _Content:
         try:
             stored = TypeAdapter(dict).validate_json(read_text(self.path, limits.TIMINGS_BYTES))
@@ -111,3 +116,8 @@ class Timings:
                 "Make them agree."
             )
         return content
+
+
+@cache
+def _warn_once_of_mixing(path: Path, there: str, here: str) -> None:
+    log.warning(f"{path} was timed with {there}. What it lacks is now timed with {here}, and may not agree with it.")
