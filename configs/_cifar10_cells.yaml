@@ -1,6 +1,7 @@
 # What the cell networks' CIFAR-10 experiments share.
 data:
   name: cifar10
+  flip: true
 search:
   space: darts
   cells: 8

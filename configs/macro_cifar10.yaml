@@ -1,6 +1,7 @@
 # NAS-Bench-Macro on CIFAR-10: eight mobile blocks, searched by first-order DARTS, and the benchmark's training.
 data:
   name: cifar10
+  flip: true
 search:
   space: macro
   epochs: 50

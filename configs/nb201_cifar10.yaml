@@ -1,6 +1,7 @@
 # NAS-Bench-201 on CIFAR-10: first-order DARTS in the full-size network, and the benchmark's 200-epoch training.
 data:
   name: cifar10
+  flip: true
   mean: [0.491373, 0.482353, 0.446667]
   std: [0.247059, 0.243529, 0.261569]
 search:

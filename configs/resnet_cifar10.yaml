@@ -1,6 +1,7 @@
 # ResNet on CIFAR-10. Set model.depth to 20, 32, 56 or 110.
 data:
   name: cifar10
+  flip: true
 model:
   family: resnet_cifar
   depth: 20

@@ -1,6 +1,7 @@
 # WRN-28-10 on CIFAR-10. Set model.kernel and model.kernel_size.
 data:
   name: cifar10
+  flip: true
 model:
   family: wide_resnet
   depth: 28

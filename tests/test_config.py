@@ -67,7 +67,7 @@ def test_a_config_extends_a_file_beside_it(tmp_path):
         ("search: {engine: fast}", "'fused' or 'plain'"),
         ("model: {cells: 2}", "model.cells is 2"),
         ("device: gpu", "cuda:N"),
-        ("version: 3", "Upgrade nas"),
+        ("version: 4", "Upgrade nas"),
         ("extends: quikstart", "Did you mean 'quickstart'"),
         ("extends: mine.yaml", "mine.yaml"),
         ("- 1", "holds no settings"),

@@ -38,12 +38,17 @@ class Format:
         return self.stamped(content)
 
 
+def _is_of_a_run(config: Content) -> bool:
+    """Nothing depends yet on any other config, so it gets today's defaults."""
+    data, chosen = config.get("data"), ("image_size", "classes", "channels", "mean", "std", "padding")
+    return "version" in config and isinstance(data, dict) and all(data.get(key) is not None for key in chosen)
+
+
 def _keep_reading_bytes(config: Content) -> Content:
     """Version 1 read each file's first page, as bytes. A run's weights and its mean depend on that."""
-    data = config.get("data")
-    chosen = ("image_size", "classes", "channels", "mean", "std", "padding")
-    if "version" not in config or not isinstance(data, dict) or any(data.get(key) is None for key in chosen):
-        return config  # not a run's, so nothing depends on it yet
+    if not _is_of_a_run(config):
+        return config
+    data = config["data"]
     # No picture of values from 0 to 1 has such moments. A deviation of 1 stood for a constant channel.
     try:
         moments = zip(data["mean"], data["std"], strict=False) if data.get("name") == "custom" else ()
@@ -55,12 +60,20 @@ def _keep_reading_bytes(config: Content) -> Content:
     return config | {"data": released | data}
 
 
+def _keep_the_splits(config: Content) -> Content:
+    """Version 2 split image by image. With other splits, a run would be scored on images that it trained on."""
+    if not _is_of_a_run(config):
+        return config
+    released = {"group_column": False, "flip": True}
+    return config | {"data": released | config["data"]}
+
+
 def _without_notes(listing: Content) -> Content:
     """Version 1 listed class folders alone. Its stamp never matches, so only a run that has begun keeps it."""
     return listing | {"notes": {}, "visited": []}
 
 
-CONFIG = Format([_keep_reading_bytes])
+CONFIG = Format([_keep_reading_bytes, _keep_the_splits])
 GENOTYPE = Format()
 EPOCH = Format()  # α and β after a search epoch, beside a genotype of `genotype_version`
 METRICS = Format()  # one line

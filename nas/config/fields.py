@@ -1,8 +1,8 @@
 """The base of every config section, and the value types that sections share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from nas.common import limits
 
@@ -27,6 +27,14 @@ def _as_pair(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value, value]
 
 
+def _flag_or_auto(value: Any) -> Any:
+    try:
+        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError("should be auto, true or false") from None
+
+
+FlagOrAuto = Annotated[bool | Literal["auto"], BeforeValidator(_flag_or_auto)]
 OneOrMore = BeforeValidator(_as_list)
 Real = Annotated[float, BeforeValidator(_not_a_flag)]
 Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, lt=2**63)]

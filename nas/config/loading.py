@@ -97,6 +97,8 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"'{override}' is not a setting. Write key=value, such as train.epochs=10.")
+    if key == "data.group_column" and text.lower() not in ("", "null", "false", "true"):
+        return {key: text}
     if key in _TEXT_KEYS and text not in ("", "null"):  # a path is not YAML: it may hold '#' or ': '
         return {key: text}
     return {key: parse_yaml(text, f"The value of {key}").value}

@@ -10,6 +10,7 @@ from nas.common.formats import CONFIG
 from nas.config.fields import (
     Cells,
     Count,
+    FlagOrAuto,
     Fraction,
     NonNegative,
     OneOrMore,
@@ -31,7 +32,7 @@ Engine = Literal["fused", "plain"]
 # Settings that a run fills in from its data when they are left open.
 FROM_DATA = (
     *(f"data.{key}" for key in ("image_size", "classes", "channels", "mean", "std", "crop", "padding")),
-    *(f"data.{key}" for key in ("range", "pages", "channel_axis", "transformed")),
+    *(f"data.{key}" for key in ("range", "pages", "channel_axis", "transformed", "flip", "group_column")),
     *("search.stem", "model.stem"),
 )
 
@@ -57,6 +58,12 @@ def _range(value: Any) -> Any:
     return low, high
 
 
+def _column_or_none(value: Any) -> Any:
+    if value is True or isinstance(value, list | dict):
+        raise ValueError("should be a column's name, false or null")
+    return value if value is None or value is False else str(value)
+
+
 class DataConfig(Section):
     name: str = "fashion_mnist"
     """`fashion_mnist`, `cifar10`, `cifar100`, `imagenet`, `folder` or `torchvision:NAME`. `custom` is from Python."""
@@ -66,6 +73,8 @@ class DataConfig(Section):
     """The column that names or holds the images, where that is ambiguous."""
     label_column: str | None = None
     """The column of the labels, where that is ambiguous."""
+    group_column: Annotated[Literal[False] | str | None, BeforeValidator(_column_or_none)] = None
+    """Images that share its value, such as a patient's, stay on one side of a split. Null finds it; false is none."""
     image_size: Size | None = None
     """The network's input: a side, or `[height, width]`. Null takes it from the data."""
     limit: Annotated[Whole, Field(ge=2)] | None = None
@@ -90,8 +99,8 @@ class DataConfig(Section):
     """`pad`: resize, pad with black and crop at random. `resized`: ImageNet's random resized crop."""
     padding: Annotated[Whole, Field(le=limits.IMAGE_SIDE)] | None = None
     """Pixels added on each side by the `pad` crop. Null is an eighth of the shorter side."""
-    flip: bool = True
-    """Mirror half of the training images."""
+    flip: FlagOrAuto = "auto"
+    """Mirror half of the training images. `auto` does so where that is known, or measured, to be harmless."""
     test_fraction: Share = 0.2
     """The share of each class held out for testing, when the data has no test split."""
     validation_fraction: Fraction = 0.0
@@ -113,25 +122,18 @@ class DataConfig(Section):
         return name
 
 
-def _flag_or_auto(value: Any) -> Any:
-    try:
-        return value if value == "auto" else TypeAdapter(bool).validate_python(value)
-    except ValidationError:
-        raise ValueError("should be auto, true or false") from None
-
-
 class RuntimeConfig(Section):
     ranks: Count | Literal["all"] = 1
     """Processes to start on this machine; `all` is one for each GPU. Ignored under torchrun, and by a study."""
     workers: Annotated[Whole, Field(le=1024)] | None = None
     """Loader processes for each rank, when images stream. Null shares the cores out, up to 12 each."""
-    backend: Literal["auto", "torch", "cpp", "triton"] = "auto"
+    backend: Literal["auto", "torch", "cpp", "triton", "triton_cublas"] = "auto"
     """What runs the fused engine's cells and blocks. `auto` is the fastest that agrees with the plain modules."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is `bfloat16` on cards that have it, `float16` with loss scaling on older ones, else `float32`."""
     deterministic: bool = False
     """Use only deterministic CUDA algorithms. The CPU is always deterministic."""
-    cuda_graphs: Annotated[bool | Literal["auto"], BeforeValidator(_flag_or_auto)] = "auto"
+    cuda_graphs: FlagOrAuto = "auto"
     """Replay each forward and backward pass as a CUDA graph, if that passes its check. `auto`, true or false."""
     pause_after_epochs: Count | None = None
     """Save and exit after this many epochs of one command. Schedules are unchanged."""

@@ -19,6 +19,7 @@ def _facts(side: int, classes: int, mean: tuple[float, ...], std: tuple[float, .
         "pages": "first",
         "channel_axis": "first",
         "transformed": False,
+        "flip": True,
     }
 
 

@@ -30,7 +30,8 @@ def indexed_sources(root: Path, data: DataConfig, index: Path | None, fixed: boo
                 splits[split] = source = FileSource(base_of(root), **arrays)
                 if split == "train":
                     _check_present(source)
-            return Sources(facts["classes"], splits, Notes(**facts["notes"]))
+            groups = {split: tensors[f"{split}.groups"].numpy() for split in splits if f"{split}.groups" in tensors}
+            return Sources(facts["classes"], splits, Notes(**facts["notes"]), facts.get("group_column"), groups)
     sources, visited = read_root(root, data)
     if index is not None and visited:
         tensors = {
@@ -39,7 +40,9 @@ def indexed_sources(root: Path, data: DataConfig, index: Path | None, fixed: boo
             for stored, held in _ARRAYS.items()
             if (array := getattr(source, held)) is not None
         }
+        tensors |= {f"{split}.groups": torch.from_numpy(groups) for split, groups in sources.groups.items()}
         facts = {"classes": sources.classes, "notes": asdict(sources.notes), "visited": visited}
+        facts["group_column"] = sources.group_column
         write_tensors(index, tensors, facts | {"stamp": _stamp(root, data, visited)}, LISTING)
     elif index is not None:
         index.unlink(missing_ok=True)  # of other data, from a command that was refused
@@ -48,7 +51,8 @@ def indexed_sources(root: Path, data: DataConfig, index: Path | None, fixed: boo
 
 def _stamp(root: Path, data: DataConfig, visited: list[str]) -> str:
     """Changes when a file comes to or leaves a folder, or a table changes."""
-    state = str(root), data.image_column, data.label_column, [file_stamp(base_of(root) / path) for path in visited]
+    columns = data.image_column, data.label_column, data.group_column
+    state = str(root), columns, [file_stamp(base_of(root) / path) for path in visited]
     return hashlib.sha256(repr(state).encode()).hexdigest()
 
 

@@ -41,7 +41,9 @@ def open_data(
         raise InputError("The data has one class, and classifying needs at least 2.")
     splits = _splits(config.data, sources)
     facts = NAMED_SETS.get(config.data.name) or _facts(config.data, sources, splits)
-    config = with_facts(config, facts | {"classes": len(sources.classes)})
+    config = with_facts(
+        config, facts | {"classes": len(sources.classes), "group_column": sources.group_column or False}
+    )
     data = Data(config.data, sources.classes, splits, device, workers, sources.notes)
     if datasets is not None:
         scored = splits["test"].source
@@ -88,7 +90,7 @@ def _facts(data: DataConfig, sources: Sources, splits: dict[str, Split]) -> dict
     chosen = (data.image_size, data.channels, data.mean, data.std, data.crop, data.range, data.pages, data.channel_axis)
     is_open = None in chosen or "auto" in chosen
     found = survey(data, splits["train"], sum(map(len, splits.values())), sources.notes) if is_open else {}
-    return found | {"transformed": data.transformed}
+    return found | {"transformed": data.transformed, "flip": True}
 
 
 def _check_datasets(config: Config, splits: dict[str, Split]) -> None:

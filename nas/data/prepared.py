@@ -49,7 +49,7 @@ class Data:
         """A supernet gets only the data's own crop and flip."""
         padding = self.config.padding if self.config.crop == "pad" else 0
         more = (train.color_jitter, train.cutout, train.trivial_augment) if train else ()
-        return Augmentation(Normalisation(self.config, self.device), padding or 0, self.config.flip, *more)
+        return Augmentation(Normalisation(self.config, self.device), padding or 0, self.config.flip is True, *more)
 
     def hold_in_memory(self, names: Sequence[str]) -> None:
         """Decode these splits once and keep them on the device. If they must stream, pack the training images."""

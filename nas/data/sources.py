@@ -42,10 +42,16 @@ class Sources:
     classes: list[str]
     splits: dict[str, Source]  # some of `SPLITS`
     notes: Notes = field(default_factory=Notes)
+    group_column: str | None = None  # its name as the data spells it
+    # For each split that has that column, each image's group: a number from 0 that means the same in all splits,
+    # or -1 where the cell is empty.
+    groups: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if "test" not in self.splits and "validation" in self.splits:  # the only held-out split is the test split
             self.splits["test"] = self.splits.pop("validation")
+            if "validation" in self.groups:
+                self.groups["test"] = self.groups.pop("validation")
 
 
 @dataclass(frozen=True)
