@@ -6,15 +6,22 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from nas.engine.backends.triton.tiles import WIDEST_BLOCK
 from nas.ops.plan import Factors, Plan
 
 OLDEST_CARD = 7, 5
 
 
-def runner(plan: Plan) -> Callable[[Sequence[torch.Tensor], Factors], torch.Tensor]:
+def runner(plan: Plan, cublas: bool = False) -> Callable[[Sequence[torch.Tensor], Factors], torch.Tensor]:
+    """`cublas` gives it the wide products, with separate passes for ReLU and BN around them."""
     from nas.engine.backends.triton.cells import TritonCell  # Triton may be missing
 
     return TritonCell(plan)
+
+
+def has_wide_products(plan: Plan) -> bool:
+    """Whether `cublas` can make a difference, on any card and in any type."""
+    return any(max(stage.filters, stage.out_channels) > WIDEST_BLOCK for stage in plan.stages if stage.pointwise)
 
 
 def obstacle(device: torch.device, precision: torch.dtype) -> str | None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+WIDEST_BLOCK = 32  # that every card takes in every type
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -55,7 +57,7 @@ def card_tiles(capability: int, dtype: torch.dtype) -> Tiles:
     """`capability` is 90 for sm_90. Triton uses tensor cores from sm_80; without them, wide blocks spill."""
     if capability >= 80 and dtype.itemsize == 2:
         return Tiles(rows=4, span=512, blocks=(16, 64), product_area=2048)
-    return Tiles(rows=4, span=512, blocks=(16, 32), product_area=1024)
+    return Tiles(rows=4, span=512, blocks=(16, WIDEST_BLOCK), product_area=1024)
 
 
 def _power_of_two(least: int) -> int:
