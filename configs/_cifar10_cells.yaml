@@ -11,6 +11,7 @@ model:
   cells: 20
   channels: 36
 train:
+  settle_bn: false
   epochs: 600
   batch_size: 96
   lr: 0.025

@@ -17,6 +17,7 @@ model:
     - {channels: 256, blocks: 3, stride: 2}
   head_channels: 1280
 train:
+  settle_bn: false
   epochs: 50
   batch_size: 256
   lr: 0.1

@@ -29,6 +29,7 @@ model:
     - {channels: 320}
   head_channels: 1280
 train:
+  settle_bn: false
   epochs: 300
   batch_size: 512
   lr: 0.2

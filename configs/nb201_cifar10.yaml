@@ -20,6 +20,7 @@ model:
   cells: 15
   channels: 16
 train:
+  settle_bn: false
   epochs: 200
   batch_size: 256
   lr: 0.1

@@ -25,6 +25,7 @@ model:
   cells: 13
   channels: 48
 train:
+  settle_bn: false
   epochs: 250
   batch_size: 512
   lr: 0.25

@@ -6,6 +6,7 @@ model:
   family: resnet_cifar
   depth: 20
 train:
+  settle_bn: false
   epochs: 200
   batch_size: 128
   lr: 0.1

@@ -6,6 +6,7 @@ model:
   family: resnet_imagenet
   depth: 18
 train:
+  settle_bn: false
   epochs: 90
   batch_size: 256
   lr: 0.1

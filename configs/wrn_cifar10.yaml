@@ -7,6 +7,7 @@ model:
   depth: 28
   width: 10
 train:
+  settle_bn: false
   epochs: 200
   batch_size: 128
   lr: 0.1

@@ -116,13 +116,12 @@ def test_the_recipes_give_the_published_table_5(depth, resnet, o_resnet):
     ("settings", "expected"),
     [
         ([], ("adamw", 0.01, 0.05)),
-        (["train.lr=0.02"], ("sgd", 0.02, 5e-4)),
-        (["train.weight_decay=1e-4"], ("sgd", 0.05, 1e-4)),
-        (["train.optimizer=sgd"], ("sgd", 0.05, 5e-4)),
-        (["train.lr=0.02", "train.optimizer=adamw"], ("adamw", 0.02, 0.05)),
+        (["train.lr=0.02"], ("adamw", 0.02, 0.05)),
+        (["train.weight_decay=1e-4"], ("adamw", 0.01, 1e-4)),
+        (["train.optimizer=sgd"], ("sgd", 0.01, 0.05)),
     ],
 )
 @pytest.mark.parametrize("recipe", ["folder", "cifar10_cpu"])
-def test_a_rate_that_was_written_for_sgd_stays_with_it(recipe, settings, expected):
+def test_setting_one_key_of_the_optimiser_changes_no_other(recipe, settings, expected):
     train = nas.load_config(recipe, ["data.root=images", *settings]).train
     assert (train.optimizer, train.lr, train.weight_decay) == expected

@@ -60,12 +60,13 @@ def _keep_reading_bytes(config: Content) -> Content:
     return config | {"data": released | data}
 
 
-def _keep_the_splits(config: Content) -> Content:
-    """Version 2 split image by image. With other splits, a run would be scored on images that it trained on."""
+def _keep_splits_and_statistics(config: Content) -> Content:
+    """Version 2 split image by image, and kept BN's running statistics. Other splits would score training images."""
     if not _is_of_a_run(config):
         return config
-    released = {"group_column": False, "flip": True}
-    return config | {"data": released | config["data"]}
+    data = {"group_column": False, "background": 255, "edition": 1} | config["data"]
+    train = config.get("train") or {}
+    return config | {"data": data, "train": {"settle_bn": False} | train if isinstance(train, dict) else train}
 
 
 def _without_notes(listing: Content) -> Content:
@@ -73,7 +74,7 @@ def _without_notes(listing: Content) -> Content:
     return listing | {"notes": {}, "visited": []}
 
 
-CONFIG = Format([_keep_reading_bytes, _keep_the_splits])
+CONFIG = Format([_keep_reading_bytes, _keep_splits_and_statistics])
 GENOTYPE = Format()
 EPOCH = Format()  # α and β after a search epoch, beside a genotype of `genotype_version`
 METRICS = Format()  # one line
@@ -85,6 +86,7 @@ DIVERGED = Format()
 LEDGER = Format()
 REVIEW = Format()
 PLAN = Format()
+CLOCK = Format()
 TIMINGS = Format()
 CHECKPOINT = Format()  # these two reach a migration as their header, with their `tensors` added
 LISTING = Format([_without_notes])

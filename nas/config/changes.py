@@ -27,6 +27,7 @@ _FREE = (
     "train.sync_bn",
     "train.baseline",
     "train.shown_mistakes",
+    "train.test_every",
 )
 
 
@@ -52,10 +53,12 @@ def refused_changes(stored: Config, requested: Config, stages_begun: Collection[
         fixed += ("model.", "train.")
     if "study" in stages_begun:
         fixed += ("search.", "model.", "train.", "study.")
+    raisable = ["study.searches"] + (["search.max_latency_ms"] if set(stages_begun) == {"search"} else [])
     before = stored.flat()
-    return [
+    changes = [
         Change(key, before[key], value)
         for key, value in requested.flat().items()
         # The genotype is compared by its cells, wherever it is read from.
         if key.startswith(fixed) and not key.startswith((*_FREE, "model.genotype")) and value != before[key]
     ]
+    return [own for own in changes if not (own.key in raisable and own.before and (own.after or 0) > own.before)]

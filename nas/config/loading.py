@@ -28,7 +28,6 @@ _TEXT_KEYS = {
     *("data.root", "data.cache", "data.image_column", "data.label_column", "model.genotype", "train.init_from"),
     *("search.table", "search.table_column", "search.latency_table", "study.table_column"),
 }
-_SGD = {"optimizer": "sgd", "lr": 0.05, "weight_decay": 5e-4}
 
 
 def recipe_names() -> list[str]:
@@ -46,6 +45,7 @@ def load_in_edition(source: ConfigSource, overrides: Overrides, edition: int) ->
     layers = _Layers(edition)
     if isinstance(source, Config):
         layers.add(source.model_dump(), "the config")
+        layers.written = set(source.written)
     elif isinstance(source, Mapping):
         layers.add_with_parent(dict(source), "the config", {}, Path(), ())
     else:
@@ -97,7 +97,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"'{override}' is not a setting. Write key=value, such as train.epochs=10.")
-    if key == "data.group_column" and text.lower() not in ("", "null", "false", "true"):
+    if key in ("data.group_column", "data.split_column") and text.lower() not in ("", "null", "false", "true"):
         return {key: text}
     if key in _TEXT_KEYS and text not in ("", "null"):  # a path is not YAML: it may hold '#' or ': '
         return {key: text}
@@ -114,7 +114,7 @@ class _Layers:
         self.chosen_for_data: set[KeyPath] = set()  # by an earlier run; other data needs other choices
         self.set_by_user: dict[str, int] = {}  # the number of the last layer that has each key, if that is no recipe
         self.count = 0
-        self.recipe_has_adamw = False
+        self.written: set[str] = set()
 
     def add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         if path.resolve() in children or len(children) > limits.NESTING:
@@ -131,6 +131,8 @@ class _Layers:
             if is_a_runs or (os.path.exists(beside) and not genotype.isidentifier()):
                 model["genotype"] = os.path.abspath(beside)
         self.add_with_parent(values, str(path), document.lines, path.parent, (*children, path.resolve()))
+        if is_a_runs or self.written >= _KEYS:  # a list of every key was made by a program, and chooses none
+            self.written.clear()
         if is_a_runs:
             self.chosen_for_data = {
                 tuple(key.split(".")) for key in ("data.root", "data.image_column", "data.label_column", *FROM_DATA)
@@ -161,8 +163,7 @@ class _Layers:
                 self._set(path, os.fspath(value) if isinstance(value, os.PathLike) else value)
                 if Path(origin).parent != shipped("configs"):
                     self.set_by_user[".".join(path)] = self.count
-                elif path == ("train", "optimizer"):
-                    self.recipe_has_adamw = value == "adamw"
+                    self.written.add(".".join(path[:2]))
 
     def _set(self, path: KeyPath, value: Any) -> None:
         self.chosen_for_data.discard(path)
@@ -179,20 +180,12 @@ class _Layers:
         holder[path[-1]] = value
 
     def validate(self) -> Config:
-        self._return_to_sgd()
         try:
-            return self._with_open_keys(Config.model_validate(self.values))
+            return self._with_open_keys(Config.model_validate(self.values).with_written(self.written))
         except ValidationError as error:
             # A union reports once for each of its members; the first is enough.
             problems = {detail["loc"][:2]: self._describe(detail) for detail in reversed(error.errors())}
             raise InputError("\n".join(list(reversed(problems.values()))[:10])) from None
-
-    def _return_to_sgd(self) -> None:
-        """A rate or a decay that names no optimiser was written for SGD, and AdamW's would not suit SGD."""
-        if self.recipe_has_adamw and isinstance(train := self.values["train"], dict):
-            own = {key: train.get(key) for key in _SGD if f"train.{key}" in self.set_by_user}
-            if own and own.get("optimizer", "sgd") == "sgd":
-                train |= _SGD | own
 
     def _with_open_keys(self, config: Config) -> Config:
         """Only here is it known which values are the user's own. One that comes after a list of open keys leaves it."""

@@ -1,9 +1,11 @@
 """Every config key. The docstrings are the source of `docs/config.md`."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationError, field_validator, model_validator
 
 from nas.common import limits
 from nas.common.formats import CONFIG
@@ -33,6 +35,7 @@ Engine = Literal["fused", "plain"]
 FROM_DATA = (
     *(f"data.{key}" for key in ("image_size", "classes", "channels", "mean", "std", "crop", "padding")),
     *(f"data.{key}" for key in ("range", "pages", "channel_axis", "transformed", "flip", "group_column")),
+    *(f"data.{key}" for key in ("split_column", "no_label", "labels", "background", "edition", "packed")),
     *("search.stem", "model.stem"),
 )
 
@@ -42,6 +45,7 @@ CHOOSABLE = (
     *("search.weight_fraction", "search.arch_fraction", "train.epochs", "train.ramp_epochs"),
 )
 
+DATA_EDITION = 2
 DATA_NAMES = ("fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "custom")
 TORCHVISION = "torchvision:"
 
@@ -64,6 +68,9 @@ def _column_or_none(value: Any) -> Any:
     return value if value is None or value is False else str(value)
 
 
+OptionalColumn = Annotated[Literal[False] | str | None, BeforeValidator(_column_or_none)]
+
+
 class DataConfig(Section):
     name: str = "fashion_mnist"
     """`fashion_mnist`, `cifar10`, `cifar100`, `imagenet`, `folder` or `torchvision:NAME`. `custom` is from Python."""
@@ -73,8 +80,14 @@ class DataConfig(Section):
     """The column that names or holds the images, where that is ambiguous."""
     label_column: str | None = None
     """The column of the labels, where that is ambiguous."""
-    group_column: Annotated[Literal[False] | str | None, BeforeValidator(_column_or_none)] = None
+    group_column: OptionalColumn = None
     """Images that share its value, such as a patient's, stay on one side of a split. Null finds it; false is none."""
+    split_column: OptionalColumn = None
+    """The column that gives each image's split. Null finds it, and false is none."""
+    no_label: Annotated[tuple[str, ...], OneOrMore] | None = None
+    """Labels that mean that an image has none, such as `NA` or `-1`. Once it is set, every other label is a class."""
+    labels: Literal["auto", "folders", "subfolders"] = "auto"
+    """Where that is ambiguous: the classes are the `folders`, whatever a table says, or the `subfolders` in those."""
     image_size: Size | None = None
     """The network's input: a side, or `[height, width]`. Null takes it from the data."""
     limit: Annotated[Whole, Field(ge=2)] | None = None
@@ -89,6 +102,8 @@ class DataConfig(Section):
     """`all` reads a TIFF's pages and bands as channels. `first` reads the picture that a viewer shows."""
     channel_axis: Literal["auto", "first", "last"] = "auto"
     """Where an array has its channels, if its shape does not tell."""
+    background: Literal["auto"] | Annotated[Whole, Field(le=255)] = "auto"
+    """The grey level behind what is transparent. `auto` is white, unless that would hide a picture."""
     transformed: bool | None = None
     """Whether images from Python went through a transform that files would miss. Null finds out."""
     mean: Annotated[tuple[Real, ...], OneOrMore] | None = None
@@ -109,10 +124,12 @@ class DataConfig(Section):
     """Decides which images `limit` keeps and which are held out, so that runs of any `seed` share them."""
     memory_mb: NonNegative = 2048
     """Image files that fit in this many megabytes, once resized, are held in memory. Others stream."""
-    packed: bool = False
-    """Stream the training images from a cache of shrunken copies, which is built once."""
+    packed: FlagOrAuto = False
+    """Stream the training images from a cache of shrunken copies. `auto` does so if they stream, and it fits."""
     cache: str | None = None
     """The folder for packed images, and for what large Parquet and `.npz` files hold. Null is the user's cache."""
+    edition: Annotated[Count, Field(le=DATA_EDITION)] | None = None
+    """The rules by which images are read and split. Null is the latest, and a run keeps those that it began with."""
 
     @field_validator("name")
     @classmethod
@@ -126,7 +143,7 @@ class RuntimeConfig(Section):
     ranks: Count | Literal["all"] = 1
     """Processes to start on this machine; `all` is one for each GPU. Ignored under torchrun, and by a study."""
     workers: Annotated[Whole, Field(le=1024)] | None = None
-    """Loader processes for each rank, when images stream. Null shares the cores out, up to 12 each."""
+    """Loader processes for each rank, when images stream. Null shares the cores out, as far as memory allows."""
     backend: Literal["auto", "torch", "cpp", "triton", "triton_cublas"] = "auto"
     """What runs the fused engine's cells and blocks. `auto` is the fastest that agrees with the plain modules."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -197,6 +214,8 @@ class SearchConfig(StageConfig):
     """A CSV file with an `arch` column, in which trials and proxies are looked up."""
     table_column: str | None = None
     """Its column of the trials' scores."""
+    table_better: Literal["auto", "higher", "lower"] = "auto"
+    """Which of its scores are better. `auto` is lower for a column named as a loss or an error, and else higher."""
     space: str | tuple[str, ...] = "full"
     """The ops to choose among: one of the family's lists from `nas list spaces`, or a list of op names."""
     channels: Width = 16
@@ -247,8 +266,8 @@ class SearchConfig(StageConfig):
     """What it is timed on, wherever the search runs. `cuda` needs the runtime `torch`."""
     latency_table: str | None = None
     """Timings that `nas latency` made on another device. Null takes them on this machine, and caches them."""
-    budget_weight: NonNegative = 1.0
-    """Weight of the penalty on the expected cost's relative excess over a budget."""
+    budget_weight: NonNegative = 0.0
+    """Weight of a penalty on the expected cost's excess over a budget. At 0, only derivation applies the budget."""
 
     @field_validator("methods", mode="before")
     @classmethod
@@ -359,6 +378,8 @@ class TrainConfig(StageConfig):
     """Change the learning rate with every step, not once an epoch."""
     average_decay: Fraction = 0.0
     """Score and export a moving average of the weights, with this decay for each step. 0 keeps none."""
+    settle_bn: bool = True
+    """After the last epoch, take BN's statistics anew from the final weights, on training images."""
     balance_classes: bool = False
     """Draw all classes equally often. Trials are then judged by balanced accuracy."""
     mixup: Annotated[NonNegative, Field(le=1000)] = 0.0
@@ -382,9 +403,9 @@ class TrainConfig(StageConfig):
     baseline: bool = False
     """Then train a ResNet of the same MACs in the same way, and report which won."""
     shown_mistakes: Annotated[Whole, Field(le=1000)] = 16
-    """The report shows this many of the test images on which the network is furthest off."""
+    """`mistakes.html` shows this many of the test images on which the network is furthest off."""
     init_from: str | None = None
-    """A trained run whose weights start this one, under a new classifier."""
+    """A trained run whose weights start this one. Its classifier is kept if the classes are the same."""
     sync_bn: bool = False
     """Share BN statistics between ranks, on CUDA."""
     compile: bool = False
@@ -420,6 +441,13 @@ class StudyConfig(Section):
     """Trials that run at once. Null is one on each local GPU, or one on the CPU."""
 
 
+@dataclass(frozen=True)
+class _Origin:
+    """Configs of the same values are equal, wherever those came from."""
+
+    written: frozenset[str] | None = field(default=None, compare=False)
+
+
 class Config(Section):
     version: Whole = Field(default_factory=lambda: CONFIG.version)
     """The config format's version."""
@@ -439,6 +467,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     study: StudyConfig = StudyConfig()
     runtime: RuntimeConfig = RuntimeConfig()
+    _origin: _Origin = PrivateAttr(default_factory=_Origin)
 
     @field_validator("version")
     @classmethod
@@ -466,6 +495,20 @@ class Config(Section):
         """Those that the time limit may choose."""
         return self.time_limit_chooses or ()
 
+    @property
+    def written(self) -> frozenset[str]:
+        """The keys that the user gave, and not a recipe, a default or an earlier run."""
+        if self._origin.written is not None:
+            return self._origin.written
+        given = self.model_dump(exclude_unset=True)
+        sections = {name: own for name, own in given.items() if isinstance(own, dict)}
+        return frozenset(given.keys() - sections | {f"{name}.{key}" for name, own in sections.items() for key in own})
+
+    def with_written(self, keys: Iterable[str]) -> "Config":
+        copy = self.model_copy()
+        copy._origin = _Origin(frozenset(keys))
+        return copy
+
     def settings_of(self, stage: Stage) -> StageConfig:
         return {"search": self.search, "train": self.train}[stage]
 
@@ -485,4 +528,4 @@ class Config(Section):
         for key, value in changes.items():
             section, _, name = key.rpartition(".")
             (values[section] if section else values)[name] = value
-        return Config.model_validate(values)
+        return Config.model_validate(values).with_written(self.written)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nas.config import Config
-from nas.config.schema import FROM_DATA
+from nas.config.schema import DATA_EDITION, FROM_DATA
 from nas.errors import InputError
 
 
@@ -20,6 +20,7 @@ def _facts(side: int, classes: int, mean: tuple[float, ...], std: tuple[float, .
         "channel_axis": "first",
         "transformed": False,
         "flip": True,
+        "background": 255,
     }
 
 
@@ -49,7 +50,7 @@ def with_facts(config: Config, facts: dict[str, Any]) -> Config:
     assert data.image_size is not None
     stem = "small" if max(data.image_size) <= 48 else "medium" if max(data.image_size) < 96 else "large"
     sized = {"data.padding": min(data.image_size) // 8, "search.stem": stem, "model.stem": stem}
-    return _fill(config.updated(changes), sized)
+    return _fill(config.updated(changes), sized | {"data.edition": DATA_EDITION})
 
 
 def _fill(config: Config, values: dict[str, Any]) -> Config:

@@ -51,7 +51,7 @@ def indexed_sources(root: Path, data: DataConfig, index: Path | None, fixed: boo
 
 def _stamp(root: Path, data: DataConfig, visited: list[str]) -> str:
     """Changes when a file comes to or leaves a folder, or a table changes."""
-    columns = data.image_column, data.label_column, data.group_column
+    columns = data.image_column, data.label_column, data.group_column, data.split_column, data.no_label, data.labels
     state = str(root), columns, [file_stamp(base_of(root) / path) for path in visited]
     return hashlib.sha256(repr(state).encode()).hexdigest()
 

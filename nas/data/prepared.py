@@ -56,7 +56,7 @@ class Data:
         decoder = Decoder.of(self.config)
         size = sum(map(len, self.splits.values())) * decoder.image_bytes
         if decoder.crop == "resized" or size > self.config.memory_mb * 2**20 or self._augments_itself():
-            if self.config.packed and "train" in names:
+            if self.config.packed is True and "train" in names:
                 self._pack()
             return
         for name in self.splits.keys() & names:

@@ -10,7 +10,7 @@ import torch
 
 from nas.common.plugins import load_plugins
 from nas.config import Config, ConfigSource, Overrides, load_config
-from nas.config.editions import EDITION
+from nas.config.editions import EDITION, with_earlier_defaults
 from nas.config.loading import load_in_edition, without_recipe_changes
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.opening import open_data
@@ -53,11 +53,13 @@ def _as_begun(source: ConfigSource, overrides: Overrides, folder: RunFolder) -> 
     if isinstance(source, Config) and edition < EDITION:
         begun = without_recipe_changes(source, folder.config(), edition)
     config = load_in_edition(begun, overrides, edition)
+    if edition < EDITION:
+        config = with_earlier_defaults(config, folder.config(), edition)
     with suppress(InputError):  # today's recipe need not suit these overrides
         latest = load_config(source, overrides).flat() if edition < EDITION else {}
         if changed := [key for key, value in config.flat().items() if latest.get(key, value) != value]:
             log.warning(
-                f"The recipe has changed since {folder.path} began. The run's stored settings stand: "
+                f"The recipe or its defaults have changed since {folder.path} began. The run's stored settings stand: "
                 f"{', '.join(changed)}."
             )
     return config
