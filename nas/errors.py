@@ -1,13 +1,37 @@
-"""The errors that reach users as a message instead of a traceback."""
+"""The errors that reach users as a message instead of a traceback. They, and the log, escape what they quote."""
 
 import difflib
+import logging
+import re
 from collections.abc import Iterable
+from pathlib import Path
+
+# Control characters, line and paragraph separators, what reverses the direction of writing, and undecodable bytes.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Users' text, such as a file's name, made safe for a terminal."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("nas").addFilter(_escape)
 
 
 class NasError(Exception):
-    """Base of the errors that the command line prints plainly."""
+    """Base of the errors that the command line prints plainly. Each argument is a line."""
 
     exit_status = 1
+    run: Path | None = None  # the folder, if the same command continues there
+
+    def __str__(self) -> str:
+        going_on = f" To go on, run the same command with --out {self.run}." if self.run else ""
+        return "\n".join(map(printable, self.args)) + printable(going_on)
 
 
 class InputError(NasError, ValueError):

@@ -113,6 +113,7 @@ def test_the_classes_and_mistakes_shown_are_those_that_predict_gives(cli, browse
     right, guessed = pairs.count(("dog", "dog")), sum(guess == "dog" for _, guess in pairs)
     scores = [f"{100 * value:.2f}" for value in (right / 4, right / guessed, 2 * right / (4 + guessed))]
     assert page.locator("tr:has(td:text-is('dog')) td").all_inner_texts() == ["dog", "4", *scores]
+    page.goto((tmp_path / "run" / "mistakes.html").as_uri())
     sources = [image.get_attribute("src") for image in page.locator(".mistakes img").all()]
     pictures = [Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))) for source in sources]
     assert {own.tobytes() for own in pictures} == {Image.open(own).tobytes() for own in root.glob("test/*/stray*")}

@@ -40,6 +40,7 @@ from nas.searching.problem import Problem
 from nas.selfcheck import Job
 from nas.selfcheck.agreement import disagreement
 from nas.spaces.families import check_genotype, families, space_of
+from nas.store.run_folder import RunFolder
 
 STAGES = "[{channels: 6, block: mb1_3x3}, {channels: 8, blocks: 2, stride: 2}, {channels: 10}]"
 FAMILIES = {
@@ -295,7 +296,9 @@ def test_two_ranks_that_are_stopped_continue_to_the_same_bits(family, tmp_path):
 
 def test_a_search_cannot_continue_in_another_shape(whole, tmp_path, cli):
     run = shutil.copytree(whole[1], tmp_path / "run")
-    (run / "checkpoints/train.safetensors").unlink()
+    (run / "checkpoints/train.safetensors").unlink()  # with the next two, as it stood after the search
+    (run / "result.json").unlink()
+    RunFolder(run).write_metrics("train", [])
     said = cli("search", "quickstart", *settings(whole[0], "model.family=cells"), "--out", run, status=2).err
     assert "model.family was" in said or "Unknown op" in said
     assert "model.stem_channels was" in cli("search", run, "model.stem_channels=9", "--out", run, status=2).err

@@ -4,13 +4,14 @@ import atexit
 import gc
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from itertools import islice
 
 from nas.cli import inspecting, running, using
 from nas.cli.app import app
-from nas.errors import NasError, Paused
+from nas.errors import NasError, Paused, printable
 
 __all__ = ["inspecting", "main", "running", "using"]
 
@@ -33,6 +34,14 @@ def _plugins_first(arguments: Sequence[str]) -> list[str]:
     return plugins + others
 
 
+def _continuing(arguments: Sequence[str], error: NasError) -> str:
+    """A line with the command that continues. Without its --out, it would start afresh."""
+    if error.run is None:
+        return ""
+    has_out = any(word.partition("=")[0] == "--out" for word in arguments)
+    return "\n  " + printable(shlex.join(["nas", *arguments, *([] if has_out else ["--out", str(error.run)])]))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # Importing torch makes a million objects, which the collector would walk over and over, and again at exit.
     gc.set_threshold(100_000)
@@ -41,11 +50,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log = logging.getLogger("nas")
     log.handlers, log.propagate = [_StandardError()], False
     log.setLevel(logging.INFO if rank == "0" else logging.ERROR)
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(_plugins_first(sys.argv[1:] if arguments is None else arguments), prog_name="nas")
+        app(_plugins_first(arguments), prog_name="nas")
     except Paused as pause:
-        log.info(pause)
+        if rank == "0":
+            print(f"{pause}{_continuing(arguments, pause)}", file=sys.stderr)
         sys.exit(pause.exit_status)
     except (NasError, OSError) as error:
-        print(f"Error{'' if rank == '0' else f' on rank {rank}'}: {error}", file=sys.stderr)
+        said = f"{error}{_continuing(arguments, error)}" if isinstance(error, NasError) else printable(error)
+        print(f"Error{'' if rank == '0' else f' on rank {rank}'}: {said}", file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))

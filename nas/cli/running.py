@@ -18,6 +18,7 @@ from nas.cli.app import (
     named_genotype,
     print_json,
 )
+from nas.errors import printable
 from nas.reporting.machine import bench_text, plan_text
 from nas.reporting.tables import study_table
 
@@ -80,7 +81,7 @@ def study(
 ) -> None:
     """Search with several seeds, against random cells, and retrain the winner."""
     result = nas.study(config, settings or (), genotypes=genotype or (), names=name or (), out=out)
-    print_json(result) if json else print(study_table(result).text(), *result["verdicts"], sep="\n")
+    print_json(result) if json else print(study_table(result).text(), *map(printable, result["verdicts"]), sep="\n")
 
 
 @command(rich_help_panel=_PANEL)

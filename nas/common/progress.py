@@ -10,9 +10,11 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from nas.errors import printable
+
 log = logging.getLogger("nas")
 
-_SECONDS_BETWEEN_LINES = 60
+_SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 5, 60
 
 
 def clock(seconds: float) -> str:
@@ -27,19 +29,19 @@ def progress_bar(title: str, total: int | None, done: int = 0) -> Iterator[Calla
         label = TextColumn("{task.description}", markup=False)
         columns = (label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("left"))
         with Progress(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2) as bar:
-            task = bar.add_task(title, total=total, completed=done)
+            task = bar.add_task(printable(title), total=total, completed=done)
             yield lambda amount: bar.advance(task, amount)
         return
 
     first, started = done, time.monotonic()
-    reported = started
+    due = started + _SECONDS_TO_FIRST_LINE
 
     def advance(amount: int) -> None:
-        nonlocal done, reported
+        nonlocal done, due
         done += amount
-        if total and done > first and (now := time.monotonic()) - reported > _SECONDS_BETWEEN_LINES:
-            left = (now - started) / (done - first) * (total - done)
-            log.info(f"{title}: {done / total:.0%}, {clock(left)} left")
-            reported = now
+        if done > first and (now := time.monotonic()) > due:
+            left = (now - started) / (done - first) * ((total or 0) - done)
+            log.info(f"{title}: {done / total:.0%}, {clock(left)} left" if total else f"{title}: {done:,} so far")
+            due = now + _SECONDS_BETWEEN_LINES
 
     yield advance

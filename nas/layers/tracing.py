@@ -1,6 +1,7 @@
 """A network as a graph, for other runtimes."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,22 +17,33 @@ def check_onnx(purpose: str, *more: str) -> None:
 def traced(network: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
     """For any number of images. An example of one image would be taken as fixed."""
     try:
-        return torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
-    except RuntimeError as error:  # in a user's own network or op
+        program = torch.export.export(network, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    except Exception as error:  # in a user's own network or op
         raise InputError(
             f"torch.export cannot trace this network for any number of images: {str(error).partition(chr(10))[0]} "
             "In `forward`, write x.shape[0] for len(x), and do not branch on values. Or export as safetensors."
         ) from error
+    for module in program.graph_module.modules():  # the branches of a `torch.cond` are graphs too
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has this machine's paths, and lines of the user's code
+    return program
 
 
 def as_onnx(network: nn.Module, example: Tensor, description: str = "") -> bytes:
-    program = torch.onnx.export(
-        traced(network, example),
-        input_names=["images"],
-        output_names=["logits"],
-        dynamic_shapes=({0: "batch"},),
-        verbose=False,
-    )
+    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"], "dynamic_shapes": ({0: "batch"},)}
+    try:
+        program = torch.onnx.export(traced(network, example), verbose=False, **names)
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise InputError(
+            f"ONNX cannot express this network: {str(cause).partition(chr(10))[0][:300].rstrip('.')}. "
+            "Replace that operation, or stay with PyTorch: export as pt2, and time with search.latency_runtime=torch."
+        ) from error
     assert program is not None
+    for graph in (program.model.graph, *program.model.functions.values()):
+        for node in graph.all_nodes():
+            node.metadata_props.clear()  # the exporter's notes on where each came from
     program.model.metadata_props["nas"] = description
     return program.model_proto.SerializeToString()

@@ -42,5 +42,10 @@ def classes_section(folder: RunFolder) -> dict[str, Any] | None:
         "count": len(worst_first),
         "table": Table(header, [row(label) for label in sorted(worst_first[:_MOST_ROWS])]),
         "matrix": [(names[label], squares(label)) for label in in_matrix],
-        "mistakes": [own | {"label": names[own["label"]], "guess": names[own["guess"]]} for own in record["mistakes"]],
     }
+
+
+def worst_mistakes(folder: RunFolder) -> list[dict[str, Any]]:
+    mistakes = folder.read("review.json").get("mistakes", [])
+    names = folder.classes() if mistakes else []
+    return [own | {"label": names[own["label"]], "guess": names[own["guess"]]} for own in mistakes]

@@ -7,13 +7,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nas.common.files import write_atomically
-from nas.config import STAGES
 from nas.reporting import candidates, sections
 from nas.reporting.baseline import baseline_section
-from nas.reporting.charts import line_chart
-from nas.reporting.classes import classes_section
+from nas.reporting.classes import classes_section, worst_mistakes
+from nas.reporting.comparison import results_table, status, training_curves
 from nas.reporting.flattery import flattery_warning
-from nas.reporting.tables import Table
 from nas.spaces.genotypes import stored_genotype
 from nas.store.run_folder import RunFolder
 
@@ -23,19 +21,24 @@ _TEMPLATES = Environment(
 
 
 def write_report(folder: RunFolder, path: Path) -> None:
-    """Works from whatever the run has written so far."""
+    """Works from whatever the run has written so far. People pass it on, so their images go to a page beside it."""
+    title, mistakes = folder.path.resolve().name, worst_mistakes(folder)
+    beside = path.with_name("mistakes.html" if path.name == "report.html" else f"{path.stem}-mistakes.html")
+    if mistakes:
+        _write_page(beside, "mistakes.html", title=title, status="images of the test split", mistakes=mistakes)
     epochs, result = folder.epochs(), folder.read("result.json")
     genotypes = list(map(stored_genotype, epochs))
     _write_page(
         path,
         "run.html",
-        title=folder.path.resolve().name,
-        status=f"{folder.config().data.name} · {_status(folder)}",
+        title=title,
+        status=f"{folder.config().data.name} · {status(folder)}",
         headline=sections.headline(result),
         warning=flattery_warning(result),
         study=sections.study(folder.read("study.json")),
         baseline=baseline_section(folder),
         classes=classes_section(folder),
+        mistakes_page=beside.name if mistakes else None,
         trials=candidates.trials(folder),
         cells=sections.cells(folder.genotype(), genotypes),
         training=sections.training_charts(folder.metrics("train")),
@@ -46,51 +49,9 @@ def write_report(folder: RunFolder, path: Path) -> None:
     )
 
 
-def write_comparison(folders: Sequence[RunFolder], path: Path, csv_path: Path) -> None:
-    keys = ("top1", "top1_std", "top5", "val_top1", "parameters", "macs", "search_seconds", "train_seconds")
-    names, rows = distinct_names(folders), []
-    for name, folder in zip(names, folders, strict=True):
-        config, result = folder.config(), folder.read("result.json")
-        rows.append((name, config.data.name, config.seed, _status(folder), *(result.get(key) for key in keys)))
-    table = Table(("run", "data", "seed", "progress", *keys), rows)
-    charts = [
-        line_chart(
-            title,
-            {
-                name: [(line["epoch"], line[key]) for line in folder.metrics("train") if key in line]
-                for name, folder in zip(names, folders, strict=True)
-            },
-        )
-        for key, title in (
-            ("loss", "Training loss"),
-            ("val_top1", "Validation top-1 (%)"),
-            ("test_top1", "Test top-1 (%)"),
-        )
-    ]
-    status = f"{len(folders)} runs"
-    _write_page(path, "comparison.html", title="Comparison", status=status, results=table, training=charts)
-    write_atomically(csv_path, table.csv().encode(errors="replace"))
-
-
-def distinct_names(folders: Sequence[RunFolder]) -> list[str]:
-    names = [folder.path.resolve().name for folder in folders]
-    return names if len(set(names)) == len(names) else [str(folder.path) for folder in folders]
-
-
-def _status(folder: RunFolder) -> str:
-    if study := folder.read("study.json"):
-        return "study, finished" if study["finished"] else "study, under way"
-    config, parts = folder.config(), []
-    for stage in STAGES:
-        if lines := folder.metrics(stage):
-            stopped = ", stopped early" if lines[-1].get("stopped") else ""
-            parts.append(f"{stage}: {len(lines)} of {config.settings_of(stage).epochs} epochs{stopped}")
-        if stage == "search" and (ledger := folder.ledger()).has_begun:
-            scored = sum(bool(candidate.outcomes) for candidate in ledger.candidates)
-            parts.append(f"{config.search.strategy}: {scored} candidate(s) tried{', so far' * (not ledger.finished)}")
-    return "; ".join(parts) or (
-        "imported" if "imported_from" in folder.read("result.json") else "no epoch has ended yet"
-    )
+def write_comparison(folders: Sequence[RunFolder], path: Path) -> None:
+    content = {"results": results_table(folders), "training": training_curves(folders)}
+    _write_page(path, "comparison.html", title="Comparison", status=f"{len(folders)} runs", **content)
 
 
 def _write_page(path: Path, template: str, **content: Any) -> None:

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nas.errors import printable
+
 Result = dict[str, Any]
+
+# A bracket or a star at a row's start would be read as an argument of the line break before it.
+_LATEX = str.maketrans(
+    {letter: rf"\{letter}" for letter in "&%$#_{}"}
+    | {letter: f"{{{letter}}}" for letter in "[*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
 
 
 @dataclass(frozen=True)
@@ -16,7 +26,7 @@ class Table:
 
     def text(self) -> str:
         """Markdown, which also reads well in a terminal."""
-        cells = [list(map(_printable, row)) for row in self.shown()]
+        cells = [[printable(cell).replace("|", "\\|") for cell in row] for row in self.shown()]
         widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * width for width in widths])
         return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
@@ -30,15 +40,17 @@ class Table:
         csv.writer(text).writerows([map(_never_a_formula, row) for row in (self.header, *self.rows)])
         return text.getvalue()
 
+    def latex(self) -> str:
+        """A `tabular` that needs no package."""
+        header, *rows = (" & ".join(printable(cell).translate(_LATEX) for cell in row) + r" \\" for row in self.shown())
+        lines = [rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", header, r"\hline", *rows, r"\end{tabular}"]
+        return "\n".join(lines) + "\n"
+
 
 def _shown(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.2f}"
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text).replace("|", "\\|")
 
 
 def _never_a_formula(value: Any) -> Any:

@@ -103,10 +103,7 @@ def check_exits(statuses: list[int | None], subject: str) -> int:
     """Raises for a child that failed. Returns the stop signal that the children obeyed, or 0."""
     for status in statuses:
         if status is not None and status < 0:
-            raise RunError(
-                f"{subject} was killed by {signal.Signals(-status).name}. "
-                "Run the same command again to go on from the last checkpoint."
-            )
+            raise RunError(f"{subject} was killed by {signal.Signals(-status).name}.")
     if failures := [status for status in statuses if status and status <= 128]:
         raise ChildFailed(f"{subject} ended with the error above.", max(failures))
     return max((status - 128 for status in statuses if status), default=0)

@@ -24,6 +24,7 @@ from nas.runs.children import local_ranks, run_on_ranks
 from nas.runs.latency import accepted_genotype, keeping_timings, latency_result
 from nas.runs.planning.deadline import Deadline
 from nas.runs.searching import checked_pool, finish, search_with_images
+from nas.runs.stopping import continuable
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import choose_device
 from nas.runtime.logbook import Logbook
@@ -40,6 +41,7 @@ from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
 from nas.store.checkpoints import is_finished, read_position, stage_is_finished
+from nas.store.outputs import check_run_apart_from_data
 from nas.store.run_folder import RunFolder
 from nas.training.stage import TrainStage
 
@@ -58,11 +60,25 @@ def execute(
     given: GenotypeSource | None = None,
     given_hooks: Hook | Iterable[Hook] = (),
 ) -> dict[str, Any]:
-    hooks, started = Hooks(given_hooks), time.monotonic()
     folder = RunFolder.named(out, preparing.recipe_name(source))
+    with continuable(folder):
+        return _execute(stages, source, overrides, folder, datasets, given, Hooks(given_hooks))
+
+
+def _execute(
+    stages: tuple[Stage, ...],
+    source: ConfigSource,
+    overrides: Overrides,
+    folder: RunFolder,
+    datasets: Datasets | None,
+    given: GenotypeSource | None,
+    hooks: Hooks,
+) -> dict[str, Any]:
+    started = time.monotonic()
     config = preparing.prepare_config(source, overrides, "search" in stages, folder)
     if datasets is not None:
         config = preparing.for_datasets(config, datasets)
+    check_run_apart_from_data(folder, config.data)
     genotype = None
 
     def searches(space: Space) -> bool:
@@ -191,7 +207,7 @@ def _train_baseline(session: Session, chooser: Chooser, macs: int) -> None:
             _train(own, chooser, None)
             session.ranks.from_leader(lambda: _conclude(folder, own.space, None, own.hooks, "The baseline: "))
     except Paused as pause:
-        raise Paused(f"Paused in the baseline's training. {session.folder.how_to_go_on}", pause.signal) from None
+        raise Paused("Paused in the baseline's training.", pause.signal) from None
 
 
 def _is_complete(folder: RunFolder, last: Stage, config: Config) -> bool:

@@ -64,7 +64,7 @@ def search_with_images(session: Session, choose: Choose) -> None:
             genotype = search.run()
     except Paused as pause:
         done = sum(len(candidate.outcomes) for candidate in search.ledger.candidates)
-        raise Paused(f"The search has paused after {done} trial(s). {folder.how_to_go_on}", pause.signal) from None
+        raise Paused(f"The search has paused after {done} trial(s).", pause.signal) from None
     ranks.from_leader(lambda: finish(search, genotype, folder))
 
 

@@ -65,7 +65,7 @@ class TrialRunner:
                 for trial in waiting:
                     self._here(trial)
         except Paused as pause:
-            raise Paused(f"The study has paused. {self.folder.how_to_go_on}", pause.signal) from None
+            raise Paused("The study has paused.", pause.signal) from None
         reasons = [trial.folder.read("diverged.json")["message"] for trial in trials if trial.diverged]
         if trials and len(reasons) == len(trials):
             for trial in trials:

@@ -50,8 +50,7 @@ class Checkpointer:
                 write_checkpoint(self.path, state, at, self.steps_per_epoch, skipped)
             except OSError as error:
                 raise RunError(
-                    f"Cannot write {self.path}: {error.strerror}. {self._survivor()} "
-                    "Free some space, then run the same command again."
+                    f"Cannot write {self.path}: {error.strerror}. {self._survivor()} Free some space."
                 ) from error
             self.session.folder.write_metrics(self.stage, at.history)
         self.saved_step = at.step

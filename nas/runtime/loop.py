@@ -87,7 +87,7 @@ def run_stage(stage: StageWork, session: Session, passing: str | None = None) ->
         except Paused as pause:
             checkpoints.save(at)
             place = f"at step {at.step:,} of {total:,} of the {stage.name} stage"
-            raise Paused(f"{pause} {place}. {session.folder.how_to_go_on}", pause.signal) from None
+            raise Paused(f"{pause} {place}.", pause.signal) from None
     return at.history
 
 

@@ -124,7 +124,4 @@ def _contact() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RunError(
-            f"Lost contact with another rank ({str(error).splitlines()[0][:200]}). "
-            "Run the same command again to go on from the last checkpoint."
-        ) from error
+        raise RunError(f"Lost contact with another rank ({str(error).splitlines()[0][:200]}).") from error

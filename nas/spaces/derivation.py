@@ -1,6 +1,9 @@
 """From scores to picks: by the usual rule, or as near to it as a cap and the budgets allow."""
 
-from collections.abc import Sequence
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,7 +83,10 @@ def _within(scores: np.ndarray, decisions: Decisions, limits: Sequence[Limit]) -
     while True:
         budgets = LinearConstraint(amounts // units[:, None], ub=room // units - margins)
         options = {"mip_rel_gap": 0, "presolve": False}
-        found = milp(-gains, integrality=1, bounds=Bounds(0, allowed), constraints=[*rule, budgets], options=options)
+        with _without_standard_output():
+            found = milp(
+                -gains, integrality=1, bounds=Bounds(0, allowed), constraints=[*rule, budgets], options=options
+            )
         if found.status == _INFEASIBLE:
             return None
         if not found.success:
@@ -89,3 +95,18 @@ def _within(scores: np.ndarray, decisions: Decisions, limits: Sequence[Limit]) -
         if not (is_over := amounts @ kept > room).any():
             return kept.reshape(scores.shape)
         margins[is_over] = 2 * margins[is_over] + 1  # it took a value such as 0.9999999 for 1
+
+
+@contextmanager
+def _without_standard_output() -> Iterator[None]:
+    """The solver, HiGHS, prints some remarks from C whatever its options say."""
+    flush, original = ctypes.CDLL(None).fflush, os.dup(1)
+    flush(None)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        flush(None)
+        os.dup2(original, 1)
+        os.close(original)

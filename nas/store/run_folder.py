@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 from nas.common import formats
 from nas.common.files import PathLike, write_atomically, write_json
+from nas.common.locks import Busy, leased
 from nas.config import STAGES, Config, Stage, dump_config, load_config
 from nas.config.editions import EDITION
 from nas.config.loading import RUN_HEADER
@@ -23,9 +24,11 @@ from nas.store.ledger import Ledger
 
 _CHECKPOINTS: dict[Stage, str] = {"search": "search.safetensors", "train": "train.safetensors"}
 _LEDGER = "checkpoints/trials.json"
-_FILES = (
+PAGES = ("report.html", "mistakes.html")
+SUBFOLDERS = ("checkpoints", "epochs", "cells", "tensorboard", "baseline", "trials", "export")
+FILES = (
     *("config.yaml", "genotype.json", "metrics.jsonl", "candidates.jsonl"),
-    *("result.json", "data.json", "study.json", "review.json", "plan.json", "latency.json", "report.html"),
+    *("result.json", "data.json", "study.json", "review.json", "plan.json", "latency.json", *PAGES),
 )
 _FORMATS = {
     "result.json": formats.RESULT,
@@ -77,10 +80,6 @@ class RunFolder:
     @property
     def timings_file(self) -> Path:
         return self.path / "latency.json"
-
-    @property
-    def how_to_go_on(self) -> str:
-        return f"To go on, run the same command with --out {self.path}."
 
     @property
     def baseline(self) -> "RunFolder":
@@ -218,49 +217,64 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Keeps other processes out. A folder in which no run was set up is not left behind."""
         self._check_ours()
+        self._check_whole()
         lock, is_new = self.path / ".lock", not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = lock.open("w")
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
-        with file:
+        with file, ExitStack() as lease:
             try:
-                # Unlike flock, this is not inherited by loader workers, which outlive a killed run for a while.
-                os.lockf(file.fileno(), os.F_TLOCK, 0)
-            except (BlockingIOError, PermissionError):
+                try:
+                    # Unlike flock, this is not inherited by loader workers, which outlive a killed run for a while.
+                    os.lockf(file.fileno(), os.F_TLOCK, 0)
+                except (BlockingIOError, PermissionError):
+                    raise Busy from None
+                except OSError:  # some cluster file systems have no locks
+                    lease.enter_context(leased(lock, f"running in {self.path}", wait=False))
+            except Busy:
                 raise InputError(f"Another process is running in {self.path}. Wait, or choose another --out.") from None
-            except OSError:
-                pass  # some cluster file systems have no locks
             try:
                 yield
             finally:
+                lease.close()
                 if is_new and not self.config_file.exists():
                     lock.unlink()
                     self.index_file.unlink(missing_ok=True)
                     with suppress(OSError):
                         self.path.rmdir()
 
+    def _check_whole(self) -> None:
+        """A stage without its checkpoint would count as not begun, and its records would be written over."""
+        for folder in (self, self.baseline, *map(RunFolder, sorted(self.path.glob("trials/*/")))):
+            if lost := folder._lost_checkpoint():
+                reuse = f", with --genotype {self.path} to retrain its network" * self.genotype_file.exists()
+                raise InputError(
+                    f"{self.path} holds results that would be overwritten, since {lost} is gone and the run cannot "
+                    f"continue. Restore that file, or choose another --out{reuse}."
+                )
+
+    def _lost_checkpoint(self) -> Path | None:
+        result, ledger = self.read("result.json"), self.path / _LEDGER
+        if self.read("study.json"):
+            return None  # its trials have them
+        is_trained = result.keys() & {"train_seconds", "imported_from"} or self.baseline.config_file.exists()
+        needed = {
+            self.checkpoint("train"): is_trained or self.metrics("train"),
+            self.checkpoint("search"): self.metrics("search"),
+            ledger: (result or self.metrics("train")) and (self.path / "candidates.jsonl").exists(),
+        }
+        return next((path for path, is_needed in needed.items() if is_needed and not path.exists()), None)
+
     def _check_ours(self) -> None:
         if os.path.isfile(self.config_file) and self.config_file.read_bytes().startswith(RUN_HEADER.strip().encode()):
             return
-        for name in _FILES:
+        for name in FILES:
             if os.path.exists(self.path / name):
                 raise InputError(
                     f"{self.path} is not a run folder, and its {name} would be lost. Choose another --out."
                 )
-
-
-def output_file(out: PathLike, default_name: str) -> Path:
-    """The file that an `--out` names, or `default_name` in the folder that it names. Never a run's own."""
-    path = Path(out).expanduser()
-    path = path / default_name if path.is_dir() or not path.suffix else path
-    parent = path.resolve().parent
-    in_store = parent.name in ("checkpoints", "epochs")
-    is_own = in_store or path.name in {*_FILES, "files.safetensors"} - {"report.html"}
-    if is_own and RunFolder(parent.parent if in_store else parent).config_file.exists():
-        raise InputError(f"{path} is one of a run's own files. Choose another --out.")
-    return path
 
 
 def _without_genotype(record: dict[str, Any]) -> dict[str, Any]:

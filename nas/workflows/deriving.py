@@ -23,7 +23,8 @@ from nas.searching.problem import Problem
 from nas.selfcheck import Chooser, Job
 from nas.spaces.families import space_of
 from nas.store.checkpoints import is_finished, restore
-from nas.store.run_folder import RunFolder, output_file
+from nas.store.outputs import output_file
+from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
 

@@ -2,12 +2,17 @@
 
 from pathlib import Path
 
-from nas.common.files import PathLike, Paths, as_paths, writing_output
+from nas.common.files import PathLike, Paths, as_paths, write_atomically, writing_output
 from nas.errors import InputError
+from nas.reporting.comparison import results_table
 from nas.reporting.diagram import render_cells
 from nas.reporting.page import write_comparison, write_report
+from nas.reporting.tables import Table
 from nas.spaces.genotypes import GenotypeSource, load_genotype
-from nas.store.run_folder import RunFolder, output_file
+from nas.store.outputs import output_file
+from nas.store.run_folder import RunFolder
+
+_TABLE_FORMATS = {".csv": Table.csv, ".md": Table.text, ".tex": Table.latex}
 
 
 def render(genotype: GenotypeSource, out: PathLike, format: str = "svg") -> list[Path]:
@@ -16,7 +21,10 @@ def render(genotype: GenotypeSource, out: PathLike, format: str = "svg") -> list
 
 
 def report(runs: Paths, *, out: PathLike | None = None) -> list[Path]:
-    """Write one run's page; or for several, a comparison with a CSV beside it. Returns what it wrote."""
+    """Write one run's page; or for several, a comparison with a CSV beside it. Returns what it wrote.
+
+    An `out` that ends in .csv, .md or .tex gets the table of results alone, in that format.
+    """
     folders = [RunFolder.existing(run) for run in as_paths(runs)]
     if not folders:
         raise InputError("Give at least one run folder to report on.")
@@ -25,17 +33,26 @@ def report(runs: Paths, *, out: PathLike | None = None) -> list[Path]:
         if len(folders) == 1
         else output_file(out or ".", "comparison.html")
     )
-    page, table = path.with_suffix(".html"), path.with_suffix(".csv")
+    if (suffix := path.suffix.lower()) not in (".html", *_TABLE_FORMATS):
+        raise InputError(f"--out is {path}, but a report is written as .html, .csv, .md or .tex. End its name so.")
     with writing_output():
+        if suffix != ".html":
+            return [_write_table(folders, path)]
         if len(folders) == 1:
-            write_report(folders[0], page)
-            return [page]
-        if table != path and table.is_file() and not table.read_bytes().startswith(b"run,data,seed,"):
+            write_report(folders[0], path)
+            return [path]
+        table = path.with_suffix(".csv")
+        if table.is_file() and not table.read_bytes().startswith(b"run,data,seed,"):
             raise InputError(
                 f"The comparison's table would replace {table}, which nas did not write. Choose another --out."
             )
-        write_comparison(folders, page, table)
-        return [page, table]
+        write_comparison(folders, path)
+        return [path, _write_table(folders, table)]
+
+
+def _write_table(folders: list[RunFolder], path: Path) -> Path:
+    write_atomically(path, _TABLE_FORMATS[path.suffix.lower()](results_table(folders)).encode(errors="replace"))
+    return path
 
 
 def draw_kernels(out: PathLike, layout: str = "even") -> Path:

@@ -24,7 +24,7 @@ from nas.errors import InputError
 from nas.reporting.flattery import flattery_warning
 from nas.reporting.tables import prediction_sheet
 from nas.runs.trained_run import TrainedRun
-from nas.store.run_folder import output_file
+from nas.store.outputs import check_file_apart_from_data, output_file
 from nas.training.scoring import SCORING_BATCH
 
 log = logging.getLogger("nas")
@@ -69,6 +69,8 @@ def predict(
     if sheet and sheet.suffix.lower() != ".csv":
         raise InputError(f"--out is {sheet}, but predictions are written as CSV. End its name with .csv.")
     trained = TrainedRun(run, {"device": device})
+    if sheet:
+        check_file_apart_from_data(sheet, trained.config.data)
     decoded = _decode(images, trained)
     predictions: list[dict[str, Any]] = []
     while chunk := list(islice(decoded, SCORING_BATCH)):
@@ -95,14 +97,16 @@ def _decode(images: Any, trained: TrainedRun) -> Iterator[tuple[str, Tensor]]:
     """An unreadable file is skipped if it was found in a folder, and refused if it was named."""
     settings, has_met_file = trained.config.data, False
     decoder, told = Decoder.of(settings), Data(settings, trained.classes, {}, trained.device)
-    for name, picture, is_named in named_pictures(images, settings):
-        check_kind(picture, name, settings)
-        if is_file(picture) and not has_met_file:
-            has_met_file = True
-            trained.warn_of_unknown_origin()
-        try:
-            yield name, decoder(picture, remark=partial(told.remark, name))
-        except Unreadable as error:
-            if is_named:
-                raise InputError(f"Cannot read {name}: {error}.") from None
-            told.skip(name, str(error))
+    with progress_bar("predicting", None) as advance:
+        for name, picture, is_named in named_pictures(images, settings):
+            check_kind(picture, name, settings)
+            if is_file(picture) and not has_met_file:
+                has_met_file = True
+                trained.warn_of_unknown_origin()
+            try:
+                yield name, decoder(picture, remark=partial(told.remark, name))
+            except Unreadable as error:
+                if is_named:
+                    raise InputError(f"Cannot read {name}: {error}.") from None
+                told.skip(name, str(error))
+            advance(1)

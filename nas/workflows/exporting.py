@@ -18,7 +18,8 @@ from nas.data.decoding import CENTRE_SHARE
 from nas.errors import InputError, suggest
 from nas.layers.tracing import as_onnx, check_onnx, traced
 from nas.spaces.families import space_of
-from nas.store.run_folder import RunFolder, output_file
+from nas.store.outputs import output_file
+from nas.store.run_folder import RunFolder
 from nas.training.stored import load_model, trained_setup
 
 log = logging.getLogger("nas")
@@ -65,6 +66,8 @@ def _preprocessing(data: DataConfig) -> dict[str, Any]:
         "centre_crop": CENTRE_SHARE if data.crop == "resized" else None,
         "image_size": data.image_size,
         "interpolation": "bilinear",
+        "antialias": True,
+        "jpeg_draft": True,  # a large JPEG is decoded at a half, a quarter or an eighth of its size
         "channels": data.channels,
         "scale": 1 / (high - low),
         "mean": [mean + low / (high - low) for mean in data.mean],

@@ -24,6 +24,7 @@ from nas.spaces.darts.space import DartsSpace
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import GenotypeSource
 from nas.store.checkpoints import WEIGHTS, Position, write_checkpoint
+from nas.store.outputs import check_run_apart_from_data
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
@@ -47,6 +48,7 @@ def import_checkpoint(
     fill_network(network, weights, path)
 
     folder = RunFolder.named(out, path.stem)
+    check_run_apart_from_data(folder, config.data)
     with folder.claimed():
         if folder.stages_begun():
             raise InputError(f"{folder.path} already holds a run. Choose another --out.")

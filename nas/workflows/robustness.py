@@ -21,9 +21,10 @@ from nas.data.distortion import rotate, shear
 from nas.data.prepared import Data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
-from nas.reporting.page import distinct_names
+from nas.reporting.comparison import distinct_names
 from nas.reporting.robustness_plot import robustness_plot
 from nas.runs.trained_run import TrainedRun
+from nas.store.outputs import check_file_apart_from_data
 from nas.training.stored import trained_setup
 
 log = logging.getLogger("nas")
@@ -52,6 +53,8 @@ def robustness(
     trained = [TrainedRun(run, overrides) for run in paths]
     data = [run.test_data(datasets=datasets) for run in trained]
     folder = Path(out).expanduser() if out else trained[0].folder.path if len(paths) == 1 else Path("robustness")
+    for run in trained:
+        check_file_apart_from_data(folder / "robustness.png", run.config.data)
     with writing_output():
         folder.mkdir(parents=True, exist_ok=True)
     names = distinct_names([run.folder for run in trained])

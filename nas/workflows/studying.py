@@ -13,6 +13,7 @@ from nas.genotype import AnyGenotype
 from nas.runs import preparing
 from nas.runs.latency import keeping_timings
 from nas.runs.searching import checked_pool
+from nas.runs.stopping import continuable
 from nas.runs.study import Study, strategy_configs
 from nas.runs.table_study import TableJudge
 from nas.runtime.ranks import launched_ranks
@@ -23,6 +24,7 @@ from nas.searching.trials.strategy import strategy_named
 from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource, load_genotype
+from nas.store.outputs import check_run_apart_from_data
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
@@ -44,8 +46,20 @@ def study(
     `names` picks from the first of them, when that has several. `datasets` is as in `run`. Returns `study.json`.
     """
     folder = RunFolder.named(out, f"{preparing.recipe_name(config)}-study")
+    with continuable(folder):
+        return _study(config, overrides, _labelled(genotypes, names), folder, datasets)
+
+
+def _study(
+    config: ConfigSource,
+    overrides: Overrides,
+    genotypes: list[tuple[str, GenotypeSource]],
+    folder: RunFolder,
+    datasets: Datasets | None,
+) -> dict[str, Any]:
     settings = preparing.prepare_config(config, overrides, not genotypes, folder)
     settings = settings if datasets is None else preparing.for_datasets(settings, datasets)
+    check_run_apart_from_data(folder, settings.data)
     if launched_ranks() > 1:
         raise InputError("A study spreads its trials over the local GPUs itself. Start it without torchrun.")
     if settings.train.init_from or settings.train.test_every is None:
@@ -55,7 +69,7 @@ def study(
     if settings.time_limit_minutes:
         raise InputError("time_limit_minutes sizes one run, and a study's must all be alike. Set its epochs instead.")
     space = space_of(settings)
-    given = [(label, preparing.choose_genotype(space, source)) for label, source in _labelled(genotypes, names)]
+    given = [(label, preparing.choose_genotype(space, source)) for label, source in genotypes]
     if not given and space.is_settled and space.has_decisions:
         Problem(space)  # refuses unknown ops and methods before the data is opened
     strategies = {} if given else strategy_configs(settings)

@@ -11,7 +11,7 @@ from nas.searching.latency.prediction import latency_limit
 from nas.searching.latency.table import Timings
 from nas.spaces.derivation import best_picks
 from nas.spaces.families import space_of
-from nas.store.run_folder import output_file
+from nas.store.outputs import output_file
 
 
 def latency(config: ConfigSource, overrides: Overrides = (), *, out: PathLike | None = None) -> dict[str, Any]:

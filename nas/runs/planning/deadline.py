@@ -96,7 +96,7 @@ class Deadline:
         try:
             yield Rehearsal(session, chooser, min(share * 60 * self.minutes, _MOST_TIMED_SECONDS))
         except Paused as pause:
-            raise Paused(f"{pause} while steps were timed. {session.folder.how_to_go_on}", pause.signal) from None
+            raise Paused(f"{pause} while steps were timed.", pause.signal) from None
 
     def _stored(self, session: Session, stage: Stage, fit: Fit) -> Config:
         folder, before = session.folder, session.config.flat()
