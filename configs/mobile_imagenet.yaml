@@ -1,6 +1,7 @@
 # A mobile network of ProxylessNAS's size on ImageNet, within 600M MACs. Needs data.root.
 data:
   name: imagenet
+  packed: auto
   flip: true
 search:
   space: full

@@ -1,6 +1,7 @@
 # PC-DARTS-Circle, searched on ImageNet and retrained in the mobile setting. Needs data.root.
 data:
   name: imagenet
+  packed: auto
   flip: true
 search:
   space: circle

@@ -1,6 +1,7 @@
 # ResNet on ImageNet. Set model.depth to 18 or 50, and model.kernel. Needs data.root.
 data:
   name: imagenet
+  packed: auto
   flip: true
 model:
   family: resnet_imagenet

@@ -2,6 +2,7 @@
 extends: resnet_cifar10
 data:
   name: imagenet
+  packed: auto
   image_size: 40
   crop: pad
   padding: 4

@@ -1,5 +1,7 @@
 """Splits, the order of the data, and augmentation."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 import torch
@@ -9,14 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import CPU, TINY, metrics
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 from torchvision import transforms
 
 import nas
 from nas.common.seeds import uniform_draws
 from nas.config import DataConfig
-from nas.data.augmentation import DRAWS, Augmentation, Normalisation, jitter_colors
+from nas.data.augmentation import DRAWS, Augmentation, Normalisation
 from nas.data.batches import Sharing, Stream, evaluation_batches
+from nas.data.color_jitter import jitter_colors
 from nas.data.decoding import CROP_DRAWS, Decoder
 from nas.data.opening import open_data
 from nas.data.sources import ArraySource
@@ -132,11 +136,13 @@ def test_cutout_is_a_square_centred_anywhere_after_normalising():
     assert {image.numpy().tobytes() for image in results} == expected
 
 
-def test_colour_jitter_equals_torchvisions():
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("count", [1, 48])
+def test_colour_jitter_equals_torchvisions(channels, count):
     torch.manual_seed(0)
-    images, strengths = torch.rand(24, 3, 6, 6), 2 * torch.rand(24, 4) - 1
-    images[0] = 0.5  # grey has no hue
-    order = uniform_draws(0, np.arange(24), 4).argsort(axis=1)
+    images, strengths = torch.rand(count, channels, 6, 5), 2 * uniform_draws(0, np.arange(count), 4) - 1
+    images[0, :, 0] = 0.5  # grey has no hue
+    order = np.array([*permutations(range(4))] * 2)[:count]
     changes = [vision.adjust_brightness, vision.adjust_contrast, vision.adjust_saturation, vision.adjust_hue]
     for ours, image, strength, kinds in zip(
         jitter_colors(images, strengths, order), images, strengths.tolist(), order, strict=True
@@ -144,6 +150,23 @@ def test_colour_jitter_equals_torchvisions():
         for kind in kinds:
             image = changes[kind](image, 0.2 * strength[kind] if kind == 3 else 1 + 0.4 * strength[kind])
         torch.testing.assert_close(ours, image, atol=1e-3, rtol=0)
+
+
+def test_colour_jitter_takes_a_fixed_number_of_launches_and_never_reads_the_device():
+    class Counted(TorchDispatchMode):
+        launches = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            self.launches += not operator.is_view
+            return operator(*args, **(kwargs or {}))
+
+    counts = set()
+    for size in (4, 128, 512):
+        images, draws = torch.empty(size, 3, 8, 8, device="meta"), uniform_draws(0, np.arange(size), 8)
+        with Counted() as counted:  # the meta device has no values to read
+            jitter_colors(images, draws[:, :4], draws[:, 4:].argsort(axis=1))
+        counts.add(counted.launches)
+    assert len(counts) == 1 and counts.pop() <= 50
 
 
 def gradient_image(width, height):

@@ -1,16 +1,19 @@
 """The packed cache: built once, resumable, and shared."""
 
 import json
+import shutil
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from data_forms import BRIEF, train_on
+from data_forms import BRIEF, coloured, stripes, train_on, write_npz
 from PIL import Image
 from support import CPU, NAS, assert_same_bits, make_images
 
 import nas
 from nas.common.seeds import uniform_draws
+from nas.config import recipe_names
 from nas.data import packing
 from nas.data.decoding import CROP_DRAWS, Decoder
 from nas.data.opening import open_data
@@ -86,6 +89,36 @@ def test_a_cache_that_is_cleared_during_a_run_changes_nothing(root):
 def test_a_cache_that_cannot_be_written_is_explained(root, cli):
     (root.parent / "cache").write_text("a file")
     assert "data.cache" in train_on(cli, root, *settings(root), status=2).said
+
+
+def test_the_imagenet_recipes_pack_where_they_can():
+    recipes = [nas.load_config(name).data for name in recipe_names()]
+    assert {(data.name == "imagenet", data.packed) for data in recipes} == {(True, "auto"), (False, False)}
+
+
+def test_auto_packs_unless_the_disk_is_full_and_the_run_keeps_its_choice(root, cli, monkeypatch):
+    auto, usage = [*settings(root), "data.packed=auto"], shutil.disk_usage
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    unpacked = train_on(cli, root, *auto)
+    assert unpacked.data.packed is False and "not packed" in unpacked.said and not shards(root)
+    assert "data.cache" in train_on(cli, root, *settings(root), status=2).said
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    assert train_on(cli, root, *auto, out=unpacked.run).data.packed is False
+    assert train_on(cli, root, *auto).data.packed is True and len(shards(root)) == 5
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    assert train_on(cli, root, *auto).data.packed is True  # what is built needs no room
+
+
+def test_packing_is_obeyed_or_refused(root, tmp_path, cli):
+    small = [*settings(root, "pad"), "data.memory_mb=100"]
+    assert train_on(cli, root, *small, "data.packed=auto").data.packed is False and not shards(root)
+    assert train_on(cli, root, *small).data.packed is True and shards(root)
+    values, labels = stripes(12)
+    arrays = write_npz(tmp_path / "arrays", {"train": (coloured(values), labels)})
+    assert "can be packed" in train_on(cli, arrays, *settings(root), status=2).said
+    assert train_on(cli, arrays, *settings(root), "data.packed=auto").data.packed is False
 
 
 @pytest.mark.slow

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from nas.common.seeds import derive_seed, uniform_draws
 from nas.config import DataConfig
-from nas.data.decoding import luminance
+from nas.data.color_jitter import jitter_colors
 from nas.data.transfer import to_device
 from nas.data.trivial_augment import TRIVIAL_DRAWS, trivial_augment
 
 # Columns of an image's draws.
 _SHIFT, _FLIP, _CUTOUT, _STRENGTHS, _ORDER = 0, 2, 3, 5, 9
 DRAWS = 13
-
-_JITTER, _HUE_JITTER = 0.4, 0.2
 
 
 def to_unit_range(images: Tensor) -> Tensor:
@@ -68,7 +66,7 @@ class Augmentation:
         if self.flip:
             images = torch.where(chance[:, _FLIP].view(-1, 1, 1, 1) < 0.5, images.flip(3), images)
         if self.color_jitter:
-            strengths = 2 * chance[:, _STRENGTHS:_ORDER].float() - 1
+            strengths = 2 * draws[:, _STRENGTHS:_ORDER] - 1
             images = jitter_colors(to_unit_range(images), strengths, draws[:, _ORDER:DRAWS].argsort(axis=1))
         if self.trivial:
             images = trivial_augment(to_unit_range(images), draws[:, DRAWS:], self.normalise.on_black)
@@ -91,40 +89,3 @@ def _cut_out(images: Tensor, side: int, chance: Tensor) -> Tensor:
         return (offsets >= 0) & (offsets < side)
 
     return images.masked_fill(covered(0)[:, None, :, None] & covered(1)[:, None, None, :], 0)
-
-
-def jitter_colors(images: Tensor, strengths: Tensor, order: np.ndarray) -> Tensor:
-    """Each image's brightness, contrast, saturation and hue, changed in its own order by strengths in ±1."""
-    changes = (_brightness, _contrast, _saturation, _hue)[: 4 if images.shape[1] == 3 else 2]
-    images = images.clone()
-    for turn in order.T:
-        for kind, change in enumerate(changes):
-            if len(chosen := np.flatnonzero(turn == kind)):
-                index = to_device(torch.from_numpy(chosen), images.device)
-                images[index] = change(images[index], strengths[index, kind].view(-1, 1, 1, 1)).clamp_(0, 1)
-    return images
-
-
-def _brightness(images: Tensor, strength: Tensor) -> Tensor:
-    return images * (1 + _JITTER * strength)
-
-
-def _contrast(images: Tensor, strength: Tensor) -> Tensor:
-    grey = luminance(images) if images.shape[1] == 3 else images
-    return images + _JITTER * strength * (images - grey.mean(dim=(1, 2, 3), keepdim=True))
-
-
-def _saturation(images: Tensor, strength: Tensor) -> Tensor:
-    return images + _JITTER * strength * (images - luminance(images))
-
-
-def _hue(images: Tensor, strength: Tensor) -> Tensor:
-    red, green, blue = images.split(1, dim=1)
-    value = images.amax(dim=1, keepdim=True)
-    chroma = value - images.amin(dim=1, keepdim=True)
-    around = torch.where(
-        value == red, green - blue, torch.where(value == green, 2 * chroma + blue - red, 4 * chroma + red - green)
-    )
-    sixths = around / chroma.clamp(min=1e-12) + 6 * _HUE_JITTER * strength
-    sector = torch.cat([sixths + 5, sixths + 3, sixths + 1], dim=1) % 6
-    return value - chroma * torch.minimum(sector, 4 - sector).clamp_(0, 1)

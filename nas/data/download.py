@@ -14,8 +14,8 @@ from pathlib import Path
 from urllib.error import HTTPError, URLError
 
 import tenacity
-from filelock import FileLock, Timeout
 
+from nas.common.locks import locked
 from nas.common.progress import progress_bar
 
 log = logging.getLogger("nas")
@@ -44,17 +44,12 @@ def download(url: str, path: Path, md5: str) -> None:
 @contextmanager
 def _sole_writer(path: Path) -> Iterator[None]:
     lock_file = path.with_name(f".{path.name}.lock")
-    lock = FileLock(lock_file)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info(f"Waiting for another run, which is downloading {path}.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock_file.unlink(missing_ok=True)  # before the release, after which it may be another run's
-        lock.release()
+    with locked(lock_file, f"downloading {path}"):
+        try:
+            yield
+        finally:
+            if not path.with_name(f".{path.name}.partial").exists():  # those who go on with it need the same lock
+                lock_file.unlink(missing_ok=True)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from nas.config.schema import TORCHVISION
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.cifar import RELEASES, cifar_sources
 from nas.data.file_index import indexed_sources
+from nas.data.packing import choose_packing
 from nas.data.prepared import Data
 from nas.data.readers.python import Datasets, DatasetSource, dataset_sources
 from nas.data.readers.vision import torchvision_sources
@@ -45,6 +46,11 @@ def open_data(
         config, facts | {"classes": len(sources.classes), "group_column": sources.group_column or False}
     )
     data = Data(config.data, sources.classes, splits, device, workers, sources.notes)
+    if config.data.packed == "auto" or (config.data.packed and not fixed):
+        config = config.updated(
+            {"data.packed": choose_packing(splits["train"], data.config, data.streams(), data.notes)}
+        )
+        data.config = config.data
     if datasets is not None:
         scored = splits["test"].source
         is_known = isinstance(scored, DatasetSource) and scored.is_transparent()

@@ -1,6 +1,9 @@
 """The packed cache: training images shrunk once, so that each pass decodes far less."""
 
 import io
+import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +21,15 @@ from nas.data.blobs import build_once, cached_path, file_stamp, read_blob
 from nas.data.decoding import CENTRE_SHARE, Decoder
 from nas.data.pictures import Remark, opened, seen_shape
 from nas.data.readers.parquet import ParquetSource
-from nas.data.sources import FileSource, Picture, Unreadable
+from nas.data.sources import FileSource, Notes, Picture, Unreadable
 from nas.data.splits import Split
+from nas.errors import InputError
 
 _SHARD = 1024  # images; a stop loses at most one shard for each thread
 _QUALITY = 90
+_JPEG_SHARE = 0.2  # of the input's bytes: a photograph took 25 kB, for an input of 150 kB
+_DISK_SHARE = 0.9  # of what is free; the run's checkpoints need some too
+_UNPACKABLE = "only 8-bit pictures from files, tars and Parquet can be packed. Give the data as those"
 
 
 @dataclass(frozen=True)
@@ -56,11 +63,50 @@ def can_pack(split: Split, data: DataConfig) -> bool:
     return isinstance(split.source, FileSource | ParquetSource) and (data.range, data.pages) == ("bytes", "first")
 
 
+def choose_packing(split: Split, data: DataConfig, streams: bool, notes: Notes) -> bool:
+    """Settles `auto`, and refuses a `true` that cannot be obeyed."""
+    if not data.packed or (data.packed == "auto" and not streams):
+        return False
+    obstacle = _lack_of_room(split, data) if can_pack(split, data) else _UNPACKABLE
+    if obstacle and data.packed is True:
+        raise InputError(f"data.packed is true, but {obstacle}. Or set data.packed=false.")
+    if obstacle:
+        notes.warnings.append(f"The training images are not packed, and may load slowly: {obstacle}.")
+    return not obstacle
+
+
+def _lack_of_room(split: Split, data: DataConfig) -> str | None:
+    decoder, folder = Decoder.of(data), cached_path(data, "packed", None).parent
+    each = decoder.image_bytes * (_JPEG_SHARE if decoder.crop == "resized" else 1)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        free = shutil.disk_usage(folder).free
+    except OSError as error:  # a cache that others built may still serve
+        free, lack = 0, f"cannot be written ({error.strerror})"
+    else:
+        lack = f"has {free / 1e9:,.1f} GB free"
+    needed = each * len(split)
+    if needed > _DISK_SHARE * free:
+        needed = each * sum(len(group) for group in _shards(split) if not os.path.exists(_path(split, group, data)))
+    if needed <= _DISK_SHARE * free:
+        return None
+    return f"the cache needs about {needed / 1e9:,.1f} GB, and {folder} {lack}. Set data.cache to another folder"
+
+
+def _shards(split: Split) -> list[np.ndarray]:
+    return np.split(split.indices, range(_SHARD, len(split), _SHARD))
+
+
+def _path(split: Split, group: np.ndarray, data: DataConfig) -> Path:
+    decoder = Decoder.of(data)
+    settings = (decoder.size, decoder.channels, decoder.crop, _QUALITY)
+    return cached_path(data, "packed", (settings, [_stamp(split, index) for index in group]))
+
+
 def packed(split: Split, data: DataConfig, threads: int, remark: Callable[[str, str], None]) -> Split:
     """Builds the shards that are missing. Runs that want the same ones share the work."""
-    decoder = Decoder.of(data)
-    groups = np.split(split.indices, range(_SHARD, len(split), _SHARD))
-    settings = (decoder.size, decoder.channels, decoder.crop, _QUALITY)
+    decoder, groups = Decoder.of(data), _shards(split)
 
     def contents(group: np.ndarray) -> Iterator[bytes]:
         for index in group:
@@ -70,7 +116,7 @@ def packed(split: Split, data: DataConfig, threads: int, remark: Callable[[str, 
                 yield b""  # it is named when a step asks for it
 
     def try_shard(group: np.ndarray) -> Path:
-        path = cached_path(data, "packed", (settings, [_stamp(split, index) for index in group]))
+        path = _path(split, group, data)
         build_once(path, partial(contents, group), wait=False)
         return path
 

@@ -51,14 +51,19 @@ class Data:
         more = (train.color_jitter, train.cutout, train.trivial_augment) if train else ()
         return Augmentation(Normalisation(self.config, self.device), padding or 0, self.config.flip is True, *more)
 
+    def streams(self) -> bool:
+        decoder = Decoder.of(self.config)
+        is_large = sum(map(len, self.splits.values())) * decoder.image_bytes > self.config.memory_mb * 2**20
+        is_packed = any(isinstance(split.source, PackedSource) for split in self.splits.values())
+        return decoder.crop == "resized" or is_large or is_packed or self._augments_itself()
+
     def hold_in_memory(self, names: Sequence[str]) -> None:
         """Decode these splits once and keep them on the device. If they must stream, pack the training images."""
-        decoder = Decoder.of(self.config)
-        size = sum(map(len, self.splits.values())) * decoder.image_bytes
-        if decoder.crop == "resized" or size > self.config.memory_mb * 2**20 or self._augments_itself():
-            if self.config.packed is True and "train" in names:
-                self._pack()
+        if self.config.packed is True and "train" in names and can_pack(self.splits["train"], self.config):
+            self.splits["train"] = packed(self.splits["train"], self.config, self.workers, self.remark)
+        if self.streams():
             return
+        decoder = Decoder.of(self.config)
         for name in self.splits.keys() & names:
             split, source = self.splits[name], self.splits[name].source
             if isinstance(source, ArraySource) and source.prepared:
@@ -89,14 +94,6 @@ class Data:
         if loss not in self.remarks:
             self.remarks.add(loss)
             log.warning(f"{name} {loss}. The same goes for any other such image.")
-
-    def _pack(self) -> None:
-        if isinstance(self.splits["train"].source, PackedSource):
-            return
-        if not can_pack(self.splits["train"], self.config):
-            log.warning("data.packed is ignored: only 8-bit pictures from files, tars and Parquet can be packed.")
-            return
-        self.splits["train"] = packed(self.splits["train"], self.config, self.workers, self.remark)
 
     def _decode(self, name: str) -> tuple[Tensor, np.ndarray]:
         split, parts = self.splits[name], []
