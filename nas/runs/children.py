@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from nas.common.machine import usable_cores
 from nas.common.plugins import loaded_plugins
 from nas.config import Config, RuntimeConfig, dump_config
 from nas.errors import ChildFailed, InputError, RunError
@@ -42,8 +43,9 @@ class Children:
         arguments = [*python_module("nas"), command, str(config_file), "--out", str(folder.path)]
         if genotype is not None:
             arguments += ["--genotype", genotype.to_json()]
-        threads = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // self.share_of_cores, 1))}
-        environment = threads | child_environment() | {PARENT: str(os.getpid())} | variables
+        threads = max(min(torch.get_num_threads(), usable_cores()) // self.share_of_cores, 1)
+        variables |= {PARENT: str(os.getpid()), "LOCAL_WORLD_SIZE": str(self.share_of_cores)}
+        environment = {"OMP_NUM_THREADS": str(threads)} | child_environment() | variables
         self.processes.append(subprocess.Popen(arguments, env=environment, stdout=subprocess.DEVNULL))
         return self.processes[-1]
 
@@ -91,7 +93,7 @@ def local_ranks(settings: RuntimeConfig, device: str) -> int:
 def run_on_ranks(command: str, config: Config, genotype: AnyGenotype | None, folder: RunFolder, ranks: int) -> int:
     """Returns the stop signal that the ranks obeyed, or 0."""
     with children(ranks) as group:
-        shared = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), RENDEZVOUS: f"file://{group.scratch}/meet"}
+        shared = {"WORLD_SIZE": str(ranks), RENDEZVOUS: f"file://{group.scratch}/meet"}
         for rank in map(str, range(ranks)):
             group.start(command, config, genotype, folder, RANK=rank, LOCAL_RANK=rank, **shared)
         group.wait_until(lambda: group.all_ended() or any(process.poll() for process in group.processes))

@@ -24,7 +24,7 @@ from nas.data.transforms import check_split, scale_warning
 from nas.engine import build_engine
 from nas.errors import InputError
 from nas.runs.reopening import stored_config, stored_data
-from nas.runtime.hardware import loader_workers
+from nas.runtime.hardware import workers_for
 from nas.selfcheck import Chooser, Job
 from nas.store.run_folder import RunFolder
 from nas.training.scoring import SCORING_BATCH, Classifier, Scores, classifier, score
@@ -96,7 +96,7 @@ class TrainedRun:
         return sum(self.facts["images"].values()) == len(labels)
 
     def _checked(self, sources: Sources) -> Data:
-        split, workers = Split.whole(next(iter(sources.splits.values()))), loader_workers(self.config.runtime.workers)
+        split, workers = Split.whole(next(iter(sources.splits.values()))), workers_for(self.config)
         check_split(split, self.config.data)
         tell(sources.notes)
         data = Data(self.config.data, sources.classes, {"test": split}, self.device, workers)

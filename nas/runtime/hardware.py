@@ -1,23 +1,31 @@
 """The device, and the process-wide settings that a run needs."""
 
+import logging
+import math
 import os
 import platform
 import resource
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
 
 import nas
-from nas.config import RuntimeConfig
+from nas.common.machine import shared_bytes, usable_bytes, usable_cores
+from nas.config import Config, RuntimeConfig
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError
 from nas.runtime.cards import card_count, driver_version, missing_code
 from nas.runtime.ranks import launched_ranks
 
-_MOST_WORKERS = 12
+log = logging.getLogger("nas")
+
+_STREAMS, _BATCHES_AHEAD = 2, 3  # a worker has two batches ready, and one that is on its way to the device
+_WORKER_BYTES = 100 * 2**20  # allowed for what it does not share with its parent
+_OPEN_SIZE = 224, 224  # the largest that a run takes from its data
 
 
 def choose_device(name: str) -> torch.device:
@@ -38,11 +46,35 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def workers_for(config: Config) -> int:
+    """Each rank's loader processes: its share of the cores, as far as memory holds their batches."""
+    if config.runtime.workers is not None:
+        return config.runtime.workers
+    data, neighbours = config.data, int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    image = (
+        (data.channels or 3) * math.prod(data.image_size or _OPEN_SIZE) * (4 if isinstance(data.range, tuple) else 1)
+    )
+    # A search reads two streams at once, and scoring reads one beside the training's.
+    batches = _STREAMS * _BATCHES_AHEAD * image * max(config.search.batch_size, config.train.batch_size)
+    batches = -(-batches // launched_ranks())
+    by_cores = usable_cores() // neighbours
+    by_memory = usable_bytes() // (2 * neighbours * (batches + _STREAMS * _WORKER_BYTES))
+    by_shared_memory = shared_bytes() // (neighbours * batches)
+    if data.image_size and by_shared_memory < min(by_cores, by_memory):
+        _advise(by_shared_memory, math.ceil(neighbours * min(by_cores, by_memory) * batches / 2**30))
+    return min(by_cores, by_memory, by_shared_memory)
+
+
+@cache
+def _advise(workers: int, gigabytes: int) -> None:
+    log.info(
+        f"/dev/shm holds the batches of only {workers} loader worker(s). If images stream, more of it "
+        f"is faster: in a container, pass --shm-size={gigabytes}g."
+    )
+
+
 def loader_workers(requested: int | None) -> int:
-    if requested is not None:
-        return requested
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS)
+    return min(usable_cores(), 12) if requested is None else requested
 
 
 def synchronise(device: torch.device) -> None:
@@ -85,6 +117,9 @@ def tuned_for(settings: RuntimeConfig, device: torch.device) -> Iterator[None]:
     """Sets PyTorch up for a run, and leaves its settings and the caller's random state as they were."""
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([device.index] if device.type == "cuda" else []))
+        if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():  # it ignores a CPU quota
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(usable_cores())
         if device.type == "cuda":
             undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = not settings.deterministic

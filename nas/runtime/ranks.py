@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 RENDEZVOUS = "NAS_RENDEZVOUS"  # set by our own launcher, in place of torchrun's address and port
 _TIMEOUT = timedelta(hours=2)  # the others wait while the leader downloads or lists the data
+_CARD_TIMEOUT = timedelta(minutes=10)  # NCCL's, which waits only for the cards' own work
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,10 @@ class Ranks:
         return outcome
 
     def _group_for(self, tensor: Tensor) -> Any:
-        return self.host_group() if tensor.is_cpu else None
+        if tensor.is_cpu:
+            return self.host_group()
+        self.greatest(0)  # a rank that is still loading, saving or drawing is waited for here, and not by NCCL
+        return None
 
 
 def launched_ranks() -> int:
@@ -109,7 +113,7 @@ def _start_default_group(device: torch.device) -> None:
             init_method=os.environ.get(RENDEZVOUS),
             rank=int(os.environ["RANK"]),
             world_size=launched_ranks(),
-            timeout=_TIMEOUT,
+            timeout=_CARD_TIMEOUT if device.type == "cuda" else _TIMEOUT,
         )
         atexit.register(_leave)
 

@@ -15,7 +15,7 @@ from nas.runs.children import local_ranks
 from nas.runs.planning.deadline import AROUND_SECONDS, Deadline, split_sizes
 from nas.runs.planning.fitting import fit_search, fit_training, rounded_up
 from nas.runs.planning.rehearsing import Rehearsal
-from nas.runtime.hardware import choose_device, describe_device, loader_workers, peak_bytes, tuned_for
+from nas.runtime.hardware import choose_device, describe_device, peak_bytes, tuned_for, workers_for
 from nas.runtime.ranks import Ranks
 from nas.runtime.session import Session, memory_advice
 from nas.runtime.stopping import Stopper
@@ -50,7 +50,7 @@ def plan(
     cards = local_ranks(settings.runtime, settings.device) if device.type == "cuda" else 1
     shares = {f"{own}.batch_size": max(getattr(settings, own).batch_size // cards, 2) for own in ("search", "train")}
     with tuned_for(settings.runtime, device), memory_advice(), tempfile.TemporaryDirectory() as scratch:
-        workers = loader_workers(settings.runtime.workers)
+        workers = workers_for(settings)
         settings, data = open_data(settings.updated(shares), device, workers, None, False, datasets)
         summary.announce(settings, data)
         data.hold_in_memory(list(data.splits))
