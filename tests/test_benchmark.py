@@ -53,6 +53,7 @@ def test_bench_times_retraining_and_scoring_without_the_compiler():
 
 @pytest.mark.slow
 def test_the_compiled_rival_takes_the_textbooks_step_in_whole_channels_last_blocks(monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.disable", False)  # it reads TORCH_COMPILE_DISABLE once, at its import
     layouts, compile = [], torch.compile
 
     def backend(graph, inputs):
@@ -65,9 +66,9 @@ def test_the_compiled_rival_takes_the_textbooks_step_in_whole_channels_last_bloc
     config, searches = resolved("pc_darts_circle_cifar10", *SMALL, *changes), []
     images, labels = random_batch(config, 7).pieces[0][:2]
     batch = images.to(memory_format=torch.channels_last), labels
-    for kind in (TextbookSearch, CompiledSearch):
+    for kind, how in ((TextbookSearch, CPU.device), (CompiledSearch, CPU)):
         torch.manual_seed(0)
-        searches.append(search := kind(space_of(config), CPU.device))
+        searches.append(search := kind(space_of(config), how))
         search.update_architecture(batch, batch)
         search.update_weights(batch)
     assert len(layouts) > 10

@@ -21,8 +21,8 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-class _Weights:
-    def __init__(self, network: nn.Module, settings: StageConfig) -> None:
+class Weights:
+    def __init__(self, network: nn.Module, settings: StageConfig, fused: bool = False) -> None:
         self.tensors, self.settings = list(network.parameters()), settings
         self.optimiser = torch.optim.SGD(
             self.tensors,
@@ -30,27 +30,36 @@ class _Weights:
             settings.momentum,
             weight_decay=settings.weight_decay,
             nesterov=settings.nesterov,
-            foreach=True,
+            foreach=not fused,
+            fused=fused,
         )
 
     def descend(self, loss: Tensor) -> None:
         self.optimiser.zero_grad()
         loss.backward()
+        self.clip()
+        self.optimiser.step()
+
+    def clip(self) -> None:
         if self.settings.grad_clip:
             nn.utils.clip_grad_norm_(self.tensors, self.settings.grad_clip)
-        self.optimiser.step()
 
 
 class TextbookSearch:
-    def __init__(self, space: Space, device: torch.device) -> None:
+    def __init__(self, space: Space, device: torch.device, fused: bool = False) -> None:
         self.settings = settings = space.search
         self.decisions = decisions = Problem(space).decisions
         self.network = space.supernet(decisions).to(device)
-        self.weights = _Weights(self.network, settings)
+        self.weights = Weights(self.network, settings)
         shapes = [decisions.shape, decisions.shape[:2]][: 1 + bool(decisions.edge_groups)]
         self.architecture = [(1e-3 * torch.randn(shape, device=device)).requires_grad_() for shape in shapes]
         self.adam = torch.optim.Adam(
-            self.architecture, settings.arch_lr, (0.5, 0.999), weight_decay=settings.arch_weight_decay
+            self.architecture,
+            settings.arch_lr,
+            (0.5, 0.999),
+            weight_decay=settings.arch_weight_decay,
+            fused=fused or None,
+            capturable=fused,
         )
 
     def loss(self, batch: Pair) -> Tensor:
@@ -93,13 +102,16 @@ class TextbookTraining:
         network = space.network(genotype, settings.auxiliary_weight > 0).to(device)
         assert isinstance(network, FixedNetwork)
         self.network, self.settings = network, settings
-        self.weights = _Weights(self.network, settings)
+        self.weights = Weights(self.network, settings)
         self.drop_path = torch.tensor(settings.drop_path / 2, device=device) if settings.drop_path else None
 
     def update_weights(self, training: Pair) -> None:
-        (images, labels), smoothing = training, self.settings.label_smoothing
+        self.weights.descend(self.loss(training))
+
+    def loss(self, batch: Pair) -> Tensor:
+        (images, labels), smoothing = batch, self.settings.label_smoothing
         logits, auxiliary = self.network.training_logits(images, drop_path=self.drop_path)
         loss = F.cross_entropy(logits, labels, label_smoothing=smoothing)
         if auxiliary is not None:
             loss = loss + self.settings.auxiliary_weight * F.cross_entropy(auxiliary, labels, label_smoothing=smoothing)
-        self.weights.descend(loss)
+        return loss

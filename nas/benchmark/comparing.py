@@ -3,13 +3,16 @@
 import json
 import logging
 import subprocess
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from statistics import median
 from typing import Any
 
 from nas.benchmark.launches import count_launches
 from nas.engine.backends.triton import triton_version
 from nas.errors import RunError
+from nas.runtime.graphs import EAGER_CALLS, Replayer
 from nas.runtime.processes import child_environment, python_module
 from nas.selfcheck import Chooser, Job
 
@@ -30,24 +33,28 @@ def launches_on_card(job: Job) -> dict[str, int] | None:
 
 def compare(job: Job, chooser: Chooser, sides: list[str], steps: int) -> dict[str, Any]:
     compute = chooser.compute(job)
-    how = {"backend": compute.backend, "cuda_graphs": compute.replayer is not None}
+    can_replay = Replayer.works_on(chooser.device)
+    replays = {"product": compute.replayer is not None, "compiled": can_replay and bool(job.config.runtime.cuda_graphs)}
     # Untimed: the first step makes plans or compiles; on CUDA, later ones tune cuDNN and capture graphs.
-    warm_up = 3 if chooser.device.type == "cuda" else 0
+    warm_up = EAGER_CALLS + 2 if can_replay else 1
     with ExitStack() as stack:
-        workers = {side: _Worker(stack, {"side": side, "job": job.to_dict(), **how}) for side in sides}
+        workers, case = {}, {"job": job.to_dict(), "backend": compute.backend}
         for side in sides:
-            try:
-                workers[side].ask("step")
-            except RunError:
-                if side != "compiled":
-                    raise
-                log.warning("torch.compile failed with the error above, so that side is left out.")
-                del workers[side]
-        rounds = [{side: worker.ask("step") for side, worker in workers.items()} for _ in range(warm_up + steps)]
+            start = partial(_Worker, stack, case | {"side": side}, warm_up)
+            replay = replays.get(side, False)
+            if worker := _compiled_worker(start, replay) if side == "compiled" else start(replay):
+                workers[side] = worker
+        rounds = [{side: worker.ask("step") for side, worker in workers.items()} for _ in range(steps)]
         timed = {
-            side: _timing([times[side] for times in rounds[warm_up:]], job) | worker.ask("finish")
+            side: _timing([times[side] for times in rounds], job) | worker.ask("finish")
             for side, worker in workers.items()
         }
+    if "compiled" in timed:
+        timed["compiled"]["graph_problem"] = None
+        if replays["compiled"] and not timed["compiled"]["cuda_graphs"]:
+            timed["compiled"]["graph_problem"] = problem = "its capture failed, or had no memory"
+            log.warning(f"The compiled side ran without CUDA graphs, which flatters ours: {problem}.")
+    how = {"backend": compute.backend, "cuda_graphs": timed["product"]["cuda_graphs"]}
     product, baseline = timed["product"], timed["baseline"]
     ratios = {
         "speedup": baseline["seconds"] / product["seconds"],
@@ -57,7 +64,16 @@ def compare(job: Job, chooser: Chooser, sides: list[str], steps: int) -> dict[st
     return {"batch_size": job.batch_size, **how, **ratios, **timed}
 
 
-def _timing(steps: list[list[float]], job: Job) -> dict[str, float]:
+def _compiled_worker(start: Callable[[bool], "_Worker"], replay: bool) -> "_Worker | None":
+    """A broken capture spoils its process, so a new one runs without graphs."""
+    for attempt in dict.fromkeys([replay, False]):
+        with suppress(RunError):
+            return start(attempt)
+    log.warning("torch.compile failed with the error above, so that side is left out.")
+    return None
+
+
+def _timing(steps: list[list[float]], job: Job) -> dict[str, Any]:
     """The recipe's time takes the same seconds per image. Warm-up epochs have only a step's last half."""
     settings, totals = job.settings, [sum(halves) for halves in steps]
     images = _IMAGES[job.config.data.name]["test" if job.stage == "score" else "train"]
@@ -68,14 +84,16 @@ def _timing(steps: list[list[float]], job: Job) -> dict[str, float]:
 
 
 class _Worker:
-    def __init__(self, stack: ExitStack, case: dict[str, Any]) -> None:
+    def __init__(self, stack: ExitStack, case: dict[str, Any], warm_up: int, replay: bool) -> None:
         self.side = case["side"]
         command = python_module("nas.benchmark.worker")
         self.process = stack.enter_context(
             subprocess.Popen(command, env=child_environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         )
         stack.callback(self.process.kill)
-        print(json.dumps(case), file=self.process.stdin, flush=True)
+        print(json.dumps(case | {"cuda_graphs": replay}), file=self.process.stdin, flush=True)
+        for _ in range(warm_up):
+            self.ask("step")
 
     def ask(self, request: str) -> Any:
         assert self.process.stdout is not None
@@ -83,6 +101,7 @@ class _Worker:
             print(request, file=self.process.stdin, flush=True)
             return json.loads(self.process.stdout.readline())
         except (BrokenPipeError, json.JSONDecodeError):
+            self.process.kill()  # it may hang as it exits, and holds the card's memory
             raise RunError(
                 f"The {self.side}'s process ended early. If it ran out of memory, "
                 "lower search.batch_size or train.batch_size."

@@ -4,20 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nas.benchmark.baseline import TextbookSearch, TextbookTraining
-from nas.benchmark.compiled import CompiledSearch, compile_network
+from nas.benchmark.compiled import CompiledSearch, CompiledTraining, compile_network
 from nas.layers import fold_convolutions
 from nas.ops.plan import plain_engine
 from nas.runtime.compute import Compute
+from nas.runtime.graphs import Replayer
 from nas.selfcheck.jobs import Halves, Job
-from nas.training.scoring import classifier
+from nas.training.scoring import Classifier, classifier
 
 
-def rival(job: Job, device: torch.device, compiled: bool) -> Halves:
-    """The textbook baseline; or its compiled form, which also has the product's mixed precision."""
-    config, size = job.config, job.batch_size
+def rival(job: Job, compute: Compute, compiled: bool) -> Halves:
+    """The textbook baseline; or its compiled form, which also takes the precision and the replayer of `compute`."""
+    config, size, device = job.config, job.batch_size, compute.device
     layout = torch.channels_last if compiled else torch.contiguous_format
     training, held_out = (
         (
@@ -28,28 +30,40 @@ def rival(job: Job, device: torch.device, compiled: bool) -> Halves:
     )
     halves: Halves
     if job.stage == "search":
-        search = (CompiledSearch if compiled else TextbookSearch)(job.space, device)
+        search = CompiledSearch(job.space, compute) if compiled else TextbookSearch(job.space, device)
         halves = [lambda: search.update_architecture(training, held_out), lambda: search.update_weights(training)]
     elif job.stage == "train":
         assert job.genotype is not None
-        textbook = TextbookTraining(job.space, job.genotype, config.train, device)
-        if compiled:
-            compile_network(textbook.network)
-        halves = [lambda: textbook.update_weights(training)]
+        given = job.space, job.genotype, config.train
+        trainer = CompiledTraining(*given, compute) if compiled else TextbookTraining(*given, device)
+        halves = [lambda: trainer.update_weights(training)]
     else:
         network = fold_convolutions(job.space.network(job.genotype).eval()).to(device)
-        if compiled:
-            compile_network(network)
-        halves = [lambda: classifier(network, plain_engine)(training[0])]
-    return [_lowered(half, Compute(device, "torch", job.precision(device))) for half in halves] if compiled else halves
+        classify = _compiled_classifier(network, compute) if compiled else classifier(network, plain_engine)
+        halves = [lambda: classify(training[0])]
+    return [_replayed(half, compute.replayer) for half in halves] if compiled and compute.replayer else halves
 
 
-def _lowered(half: Callable[[], Any], compute: Compute) -> Callable[[], None]:
-    def run() -> None:
+def _compiled_classifier(network: nn.Module, compute: Compute) -> Classifier:
+    compile_network(network)
+
+    @torch.no_grad()
+    def classify(images: Tensor) -> Tensor:
         with compute.autocast():
-            half()
+            return network(images)
 
-    return run
+    return classify
+
+
+def _replayed(half: Callable[[], Any], replayer: Replayer) -> Callable[[], Tensor]:
+    """The whole half, with its optimiser. Its images stay where they are, and it has no result to copy out."""
+    nothing = torch.empty(0, device=replayer.device)
+
+    def run() -> Tensor:
+        half()
+        return nothing
+
+    return replayer.wrap(run)
 
 
 class OperatorCounter(TorchDispatchMode):

@@ -12,9 +12,11 @@ import torch
 
 from nas.benchmark.sides import OperatorCounter, rival
 from nas.common.plugins import load_plugins
+from nas.engine import PLAIN
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, peak_bytes, synchronise, tuned_for
+from nas.runtime.precision import choose_precision
 from nas.selfcheck.jobs import Halves, Job
 
 
@@ -24,13 +26,14 @@ def serve() -> None:
     load_plugins(job.config.plugins)
     device = choose_device(job.config.device)
     with tuned_for(job.config.runtime, device):
-        if case["side"] == "product":
-            replayer = Replayer(device) if case["cuda_graphs"] else None
+        side, replayer = case["side"], Replayer(device) if case["cuda_graphs"] else None
+        if side == "product":
             halves = job.workload(Compute(device, case["backend"], job.precision(device), replayer=replayer)).halves
         else:
-            halves = rival(job, device, compiled=case["side"] == "compiled")
+            precision = choose_precision(job.config.runtime.precision, device)  # for scoring too, unlike ours
+            halves = rival(job, Compute(device, PLAIN, precision, replayer=replayer), compiled=side == "compiled")
         for request in sys.stdin:
-            answer = _step(halves, device) if request.strip() == "step" else _finish(halves, device, case["side"])
+            answer = _step(halves, device) if request.strip() == "step" else _finish(halves, device, side, replayer)
             print(json.dumps(answer), flush=True)
 
 
@@ -44,13 +47,13 @@ def _step(halves: Halves, device: torch.device) -> list[float]:
     return seconds
 
 
-def _finish(halves: Halves, device: torch.device, side: str) -> dict[str, Any]:
-    peak = peak_bytes(device)
+def _finish(halves: Halves, device: torch.device, side: str, replayer: Replayer | None) -> dict[str, Any]:
+    facts = {"peak_mb": round(peak_bytes(device) / 2**20), "cuda_graphs": bool(replayer and replayer.replays)}
     if side == "compiled":  # counting would turn the compiler off
-        return {"peak_mb": round(peak / 2**20)}
+        return facts
     with OperatorCounter() as counter:
         _step(halves, device)
-    return {"peak_mb": round(peak / 2**20), "operators": counter.count}
+    return facts | {"operators": counter.count}
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ def bench_text(result: Result) -> str:
             (
                 *(case["name"], case["backend"] + " with graphs" * case["cuda_graphs"], case["batch_size"]),
                 *(_seconds(case["product"]), _seconds(case["baseline"]), f"{case['speedup']:.1f}×"),
-                *((_seconds(case["compiled"]), f"{case['compiled_speedup']:.1f}×") if "compiled" in case else ("", "")),
+                *((_rival(case["compiled"]), f"{case['compiled_speedup']:.1f}×") if "compiled" in case else ("", "")),
             )
             for case in cases
         ],
@@ -77,6 +77,10 @@ def _joined(title: str, *tables: Table) -> str:
 
 def _seconds(side: Result) -> str:
     return "{seconds:.3f} ({fastest:.3f}–{slowest:.3f})".format(**side)
+
+
+def _rival(side: Result) -> str:
+    return _seconds(side) + " with graphs" * side["cuda_graphs"] + " WITHOUT graphs" * bool(side["graph_problem"])
 
 
 def _both(case: Result, key: str, style: str) -> str:

@@ -58,7 +58,7 @@ def bench(
     chosen = {name: CASES[name] for name in cases or CASES if name in CASES}
     first = next(iter(chosen.values()), CASES["retrain_imagenet"])
     chooser = Chooser(choose_device(prepare_config(first.recipe, overrides).device))
-    jobs = {name: _job(case, overrides, on_card=chooser.device.type == "cuda") for name, case in chosen.items()}
+    jobs = {name: case_job(case, overrides, on_card=chooser.device.type == "cuda") for name, case in chosen.items()}
     sides = ["product", "baseline", *["compiled"] * compiled]
     results, loading = [], {}
     if not cases or _LOADING in cases:
@@ -67,13 +67,13 @@ def bench(
         loading[_LOADING] = time_loading(imagenet.data, steps)
     for name, job in jobs.items():
         log.info(f"Timing {name}" + ". The first time, torch.compile takes many minutes (see --no-compiled)" * compiled)
-        on_card = launches_on_card(_job(chosen[name], overrides, on_card=True))
+        on_card = launches_on_card(case_job(chosen[name], overrides, on_card=True))
         results.append({"name": name, **compare(job, chooser, sides, steps), "on_card": on_card})
     hardware = f"{describe_device(chooser.device)}, torch {torch.__version__}"
     return BENCH.stamped({"hardware": hardware, "cases": results, **loading})
 
 
-def _job(case: Case, overrides: Overrides, on_card: bool) -> Job:
+def case_job(case: Case, overrides: Overrides, on_card: bool) -> Job:
     config, section = load_config(case.recipe, case.changes), "search" if case.stage == "search" else "train"
     sized = config.updated({f"{section}.batch_size": case.cuda_batch if on_card else case.cpu_batch})
     requested = load_config(sized, overrides)
