@@ -1,5 +1,7 @@
 """CUDA and NCCL. Run them alone with: pytest -m gpu"""
 
+import re
+
 import pytest
 import torch
 from support import (
@@ -87,9 +89,30 @@ def test_half_precision_gradients_point_the_same_way(precision, backend):
 
 def test_every_back_end_and_its_replay_pass_the_self_check():
     checks = nas.doctor("quickstart", ["device=cuda"])["checks"]
-    assert {check["backend"] for check in checks} == set(BACKENDS)
+    assert {check["backend"] for check in checks} - {"triton_cublas"} == set(BACKENDS)
     assert [check for check in checks if check["problem"] or check["replay_problem"]] == []
     assert all(check["replay_seconds"] for check in checks if check["stage"] != "score")
+    assert all(check["replays_scoring"] for check in checks if check["stage"] == "train")
+
+
+def test_wide_products_are_checked_and_timed_both_ways(tmp_path, caplog):
+    caplog.set_level("INFO", "nas")
+    nas.train("quickstart", [*TINY, "device=cuda", "model.channels=36"], genotype="darts_v2", out=tmp_path)
+    assert "failed its check" not in caplog.text
+    assert re.search(r"a step: triton \S+ ms, torch \S+ ms, triton_cublas \S+ ms", caplog.text)
+
+
+@pytest.mark.parametrize("precision", ["auto", "float16"])
+def test_the_compiled_rival_replays_its_whole_step(precision):
+    small = ["search.cells=3", "search.nodes=1", "search.space=[skip_connect, dil_conv_3x3]", "search.batch_size=8"]
+    small += ["model.cells=3", "model.channels=8", "train.batch_size=8", "runtime.backend=torch", "device=cuda"]
+    cases = ["pc_darts_circle", "second_order", "retrain_cifar", "score_cifar"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_COMPILE_DISABLE", "1")  # generating the code takes many minutes
+        result = nas.bench(cases, [*small, f"runtime.precision={precision}"], steps=1)
+    assert [(case["compiled"]["cuda_graphs"], case["compiled"]["graph_problem"]) for case in result["cases"]] == [
+        (True, None)
+    ] * len(cases)
 
 
 def test_the_probes_have_no_tf32():

@@ -1,5 +1,7 @@
 """How `auto` chooses a back end. The CPU stands in for a card."""
 
+import copy
+import inspect
 import json
 import os
 from dataclasses import replace
@@ -15,10 +17,13 @@ from nas.common import plugins
 from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS
 from nas.ops import registry
+from nas.ops.plan import plain_engine
 from nas.runtime.graphs import Replayer
 from nas.selfcheck import Chooser, Job, choosing, verdicts, worker
 from nas.selfcheck.agreement import disagreement
+from nas.selfcheck.replaying import ComparingReplayer
 from nas.selfcheck.verdicts import Check, Verdict
+from nas.training.scoring import classifier
 
 SMALL = (*TINY, "search.nodes=1", "search.space=[skip_connect, dil_conv_3x3]", "data.image_size=8", "search.epochs=1")
 SEARCH = Job("search", resolved("quickstart", *SMALL))
@@ -154,7 +159,33 @@ def out_of_memory(function, inputs):
 )
 def test_replay_goes_through_the_check(capture, finding, recorded_replay):
     recorded_replay(capture)
-    assert next(iter(worker._check_replay(TRAIN, CPU, lambda: None))) == finding
+    found = findings_of(TRAIN)
+    assert list(found)[:2] == ["seconds", finding]
+    assert found.get("replays_scoring", False) == (finding == "replay_seconds")
+
+
+def findings_of(job):
+    compute = replace(CPU, replayer=ComparingReplayer(CPU.device))
+    parts = worker._findings(job, job.workload(compute), compute, False, lambda: None)
+    return {key: value for part in parts for key, value in part.items()}
+
+
+def stale_when_scoring(stale):
+    """A pass that scores takes no labels."""
+    return lambda function, inputs: stale(function, inputs) if len(inputs) == 1 else function
+
+
+def frozen_weights(function, inputs):
+    """As if BN had been folded into the convolutions once, at the capture."""
+    network = inspect.getclosurevars(function.__wrapped__).nonlocals["network"]
+    return classifier(copy.deepcopy(network), plain_engine)
+
+
+@pytest.mark.parametrize("stale", [frozen_inputs, frozen_weights, out_of_memory])
+def test_scoring_that_replays_wrongly_stays_eager_while_the_steps_replay(stale, recorded_replay):
+    recorded_replay(stale_when_scoring(stale))
+    found = findings_of(TRAIN)
+    assert (found["replay_seconds"] > 0, found["replays_scoring"]) == (True, False)
 
 
 def test_without_memory_for_one_graph_all_are_given_back(recorded_replay):
@@ -236,6 +267,9 @@ def test_a_verdict_is_kept_until_what_it_depends_on_changes(monkeypatch, tmp_pat
     assert is_fresh()
     assert not is_fresh(**{"seed": 3, "search.epochs": 9})
     assert is_fresh(**{"search.channels": 6})
+    pools = {"search.space": ["max_pool_3x3", "dil_conv_3x3"]}
+    assert (is_fresh(**pools), is_fresh(**pools, **{"search.pool_norm": False})) == (True, True)
+    assert not is_fresh(**{"search.pool_norm": False, "model.cells": 7})  # neither shows in this supernet
     assert is_fresh(**{"runtime.precision": "float16"})
     for name in versions:
         versions[name] = "2"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from nas.engine.backends import BACKENDS, Runner
+from nas.engine.backends import Runner, runner
 from nas.ops.plan import Engine, Factors, Fusible, Mixing, Plan, Running, plain_engine
 
 PLAIN = "plain"  # in place of a back end: the modules' own forward passes
@@ -33,18 +33,14 @@ class FusedEngine:
         key = module, backend
         if not isinstance(argument, Mixing) or argument.running is None:
             if key not in self.runners:
-                self.runners[key] = _runner_of(module.plan(), backend)
+                self.runners[key] = runner(backend, module.plan())
             return self.runners[key]
         if module not in self.plans:
             self.plans[module] = module.plan()
         if key not in self.narrowed or self.narrowed[key][0] != argument.running:
             plan = self.plans[module].narrowed(argument.running, argument.ops.shape[1])
-            self.narrowed[key] = argument.running, _runner_of(plan, backend)
+            self.narrowed[key] = argument.running, runner(backend, plan)
         return self.narrowed[key][1]
-
-
-def _runner_of(plan: Plan, backend: str) -> Runner:
-    return BACKENDS[backend if plan.suits_kernels else "torch"].runner(plan)
 
 
 class Recomputing:
@@ -58,6 +54,13 @@ class Recomputing:
 
     def _alone(self, *arguments: Any) -> Tensor:
         return self.engine(*arguments).clone()  # the output may be a view that would keep the whole cell's memory
+
+
+def switch_backend(engine: Engine, backend: str) -> None:
+    """For an engine that has one, to another that takes images in the same layout."""
+    fused = engine.engine if isinstance(engine, Recomputing) else engine
+    assert isinstance(fused, FusedEngine)
+    fused.backend = backend
 
 
 def build_engine(backend: str, recompute: bool = False) -> Engine:

@@ -189,7 +189,10 @@ def _train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> 
         _draw(session, genotype)
     if not session.ranks.from_leader(lambda: is_finished(session.folder.checkpoint("train"))):
         session.data.hold_in_memory(list(session.data.splits))
-        compute = _choose(session, chooser, "train", Job("train", session.config, genotype, session.ranks.size))
+        in_study = (session.folder.path.parent.parent / "study.json").exists()
+        compute = _choose(
+            session, chooser, "train", Job("train", session.config, genotype, session.ranks.size, in_study)
+        )
         run_stage(TrainStage(session, genotype, compute), session)
 
 

@@ -85,10 +85,11 @@ def _compute_of_trials(session: Session, pool: Pool, choose: Choose) -> Callable
     """One check, of a network with every op, serves all candidates."""
     checked = session.space.with_every_op(pool.decisions)
     config = session.config.updated({"train.compile": False, "train.sync_bn": False})
-    chosen = choose("trials", Job("train", config, checked))
+    job = Job("train", config, checked, shared=True)
+    chosen, ops = choose("trials", job), {op for own in job.stand_ins for op in own.ops} | checked.ops
 
     def for_candidate(genotype: AnyGenotype) -> Compute:
-        replays = chosen.replayer is not None and genotype.ops <= checked.ops
+        replays = chosen.replayer is not None and genotype.ops <= ops
         return replace(chosen, ranks=Ranks(), replayer=Replayer(chosen.device) if replays else None)
 
     return for_candidate

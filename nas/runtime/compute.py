@@ -20,6 +20,7 @@ class Compute:
     precision: torch.dtype = torch.float32
     ranks: Ranks = field(default_factory=Ranks)
     replayer: Replayer | None = None
+    replays_scoring: bool = False  # whether the replayer has also passed its check on scoring
 
     @cached_property
     def loss_scale(self) -> LossScale | None:

@@ -1,4 +1,4 @@
-"""Replaying a forward and backward pass as a CUDA graph.
+"""Replaying a forward and backward pass, or a pass that scores, as a CUDA graph.
 
 Only the pass is captured. Seeding, collectives and the optimisers' few operators on flat vectors stay
 outside, so rates, the end of warm-up and resuming need no care here. What changes inside a pass (drop-path's
@@ -30,6 +30,7 @@ class Replayer:
         self.failed = False
         self.pool = torch.cuda.graph_pool_handle()  # safe to share, as each result is copied out at once
         self.stream = torch.cuda.Stream(device)
+        self.calls: Counter[tuple] = Counter()
         self.replays: dict[tuple, Pass] = {}
 
     @staticmethod
@@ -37,14 +38,12 @@ class Replayer:
         return device.type == "cuda"
 
     def wrap(self, function: Pass) -> Pass:
-        calls: Counter[tuple] = Counter()
-
         def run(*inputs: Tensor) -> Tensor:
             shapes = tuple(tensor.shape for tensor in inputs)
-            calls[shapes] += 1
+            self.calls[function, shapes] += 1
             if self.failed:
                 return function(*inputs)
-            if calls[shapes] <= EAGER_CALLS:
+            if self.calls[function, shapes] <= EAGER_CALLS:
                 return self._warm_up(function, inputs)
             if (function, shapes) not in self.replays:
                 self._capture_or_fall_back(function, shapes, inputs)

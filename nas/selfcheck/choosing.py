@@ -1,12 +1,13 @@
 """Which back end a stage takes, and whether it replays its passes as graphs."""
 
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from nas.engine import PLAIN
-from nas.engine.backends import BACKENDS
+from nas.engine.backends import BACKENDS, CUBLAS, base_of, triton
 from nas.engine.backends.cpp.library import SWITCHED_OFF
 from nas.errors import InputError
 from nas.runtime.compute import Compute
@@ -28,8 +29,14 @@ def obstacles(device: torch.device, precision: torch.dtype) -> dict[str, str | N
     return {name: backend.obstacle(device, precision) for name, backend in BACKENDS.items()}
 
 
+def worth_checking(job: Job, blocked: Container[str]) -> list[str]:
+    """The back ends that can run, and Triton's variant if it would run this job in another way."""
+    names = [name for name in BACKENDS if name not in blocked]
+    return [*names, CUBLAS] if "triton" in names and any(map(triton.has_wide_products, job.plans)) else names
+
+
 def check_named_backend(name: str, device: torch.device, precision: torch.dtype) -> None:
-    if name != "auto" and (obstacle := BACKENDS[name].obstacle(device, precision)):
+    if name != "auto" and (obstacle := BACKENDS[base_of(name)].obstacle(device, precision)):
         raise _refusal(name, obstacle)
 
 
@@ -47,16 +54,17 @@ class Chooser:
         check_named_backend(job.config.runtime.backend, self.device, precision)
         forced = self._without_choice(job)
         names, reason = ([forced[0]], forced[1]) if forced else self._candidates(job, precision)
-        backend, replay = names[0], self._wants_replay(job)
+        backend, replay, scoring = names[0], self._wants_replay(job), False
         if not is_proven(self.device) and (replay or not forced):
-            verdicts = [self._verdict(Check(job, self.device, name, not forced, replay)) for name in names]
+            checks = [Check(job, self.device, name, not forced, replay) for name in names]
+            verdicts = [self._shared_verdict(check) for check in _with_variants(checks)]
             chosen = self._choose(job, verdicts, compared=not forced)
-            backend, replay = chosen.backend, chosen.replay_seconds is not None
+            backend, replay, scoring = chosen.backend, chosen.replay_seconds is not None, chosen.replays_scoring
             reason = reason if forced else _standing(verdicts, chosen)
         how = precision_name(precision) + (", replayed as CUDA graphs" if replay else "")
         route = "the plain modules" if backend == PLAIN else f"the {backend} back end"
         log.info(f"To {job.stage}: {route}, in {how}, since {reason}.")
-        return Compute(self.device, backend, precision, self.ranks, Replayer(self.device) if replay else None)
+        return Compute(self.device, backend, precision, self.ranks, Replayer(self.device) if replay else None, scoring)
 
     def _without_choice(self, job: Job) -> tuple[str, str] | None:
         """What a job runs on, and why, if it has no use for kernels."""
@@ -64,7 +72,7 @@ class Chooser:
             return PLAIN, f"{'search' if job.stage == 'search' else 'train'}.engine is plain"
         if obstacle := job.space.kernel_obstacle(frozenset(job.ops)):
             return "torch", obstacle
-        if job.changes_path and (self.device.type == "cuda" or job.config.runtime.backend == "triton"):
+        if job.changes_path and (self.device.type == "cuda" or base_of(job.config.runtime.backend) == "triton"):
             return "torch", "each pass takes another path, and Triton's tables are made for one"
         if job.stage == "train" and job.config.train.compile:
             return "torch", "torch.compile does its own fusing"
@@ -82,7 +90,7 @@ class Chooser:
             own["triton"] = "its interpreter is for tests"
         blocked = {name: why for rank in self.ranks.gather(own) for name, why in rank.items() if why}
         native = "triton" if self.device.type == "cuda" else "cpp"
-        names = [name for name in BACKENDS if name not in {*blocked, *self.failed}] or ["torch"]
+        names = [name for name in worth_checking(job, blocked) if name not in self.failed] or ["torch"]
         if blocked.get(native) == SWITCHED_OFF:
             return names, SWITCHED_OFF
         if native in blocked:
@@ -106,14 +114,18 @@ class Chooser:
             log.info("Steps run eagerly: CUDA graphs need a CUDA device, and cannot hold synchronised BN.")
         return possible
 
+    def _shared_verdict(self, check: Check) -> Verdict:
+        """That of the job's stand-ins, if they pass. Their trouble may come of an op that the job lacks."""
+        if stand_ins := check.job.stand_ins:
+            verdict = max((self._verdict(replace(check, job=job)) for job in stand_ins), key=_badness)
+            stands_for_all = check.job.genotype in [job.genotype for job in stand_ins]
+            if stands_for_all or not (verdict.problem or verdict.replay_problem):
+                return verdict
+        return self._verdict(check)
+
     def _verdict(self, check: Check) -> Verdict:
         """Each rank checks its own card, and the worst verdict stands for all."""
-
-        def badness(verdict: Verdict) -> tuple:
-            is_at_fault = verdict.conclusive and bool(verdict.problem)
-            return is_at_fault, bool(verdict.problem), bool(verdict.replay_problem), verdict.best_seconds
-
-        return max(self.ranks.gather(check.verdict()), key=badness)
+        return max(self.ranks.gather(check.verdict()), key=_badness)
 
     def _choose(self, job: Job, verdicts: list[Verdict], compared: bool) -> Verdict:
         passed = [verdict for verdict in verdicts if not verdict.problem]
@@ -137,6 +149,19 @@ class Chooser:
         if message not in self.warnings:
             self.warnings.add(message)
             log.warning(message)
+
+
+def _with_variants(checks: list[Check]) -> Iterator[Check]:
+    """One child serves a back end and its variants, whose own checks then find their verdicts kept."""
+    for check in checks:
+        others = (other.backend for other in checks if other is not check)
+        yield replace(check, variants=tuple(name for name in others if base_of(name) == check.backend))
+
+
+def _badness(verdict: Verdict) -> tuple:
+    is_at_fault = verdict.conclusive and bool(verdict.problem)
+    troubles = is_at_fault, bool(verdict.problem), bool(verdict.replay_problem), not verdict.replays_scoring
+    return *troubles, verdict.best_seconds
 
 
 def _standing(verdicts: list[Verdict], chosen: Verdict) -> str:

@@ -1,7 +1,7 @@
 """A stage's work on random images: what is checked, timed, counted and compiled."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 from typing import Any, Literal, NamedTuple
@@ -13,7 +13,9 @@ from nas.common.plugins import loaded_plugins
 from nas.config import Config, StageConfig
 from nas.data.batches import Batch, Piece, Sharing
 from nas.engine import build_engine
+from nas.errors import InputError
 from nas.genotype import AnyGenotype
+from nas.ops.plan import Engine, Plan
 from nas.runtime.compute import Compute
 from nas.runtime.precision import choose_precision
 from nas.searching.oneshot.gdas import GumbelSampling
@@ -21,7 +23,9 @@ from nas.searching.oneshot.phases import last_progression
 from nas.searching.oneshot.searcher import Searcher
 from nas.searching.oneshot.single_path import PathTrainer
 from nas.searching.problem import Problem
+from nas.selfcheck.description import described, plans_of
 from nas.spaces.base import Space
+from nas.spaces.decisions import Decisions
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import stored_genotype
 from nas.training.scoring import SCORING_BATCH, classifier
@@ -29,19 +33,18 @@ from nas.training.trainer import Trainer
 
 Halves = list[Callable[[], Any]]  # of one step: the architecture's update, if there is one, then the rest
 
-# Settings that change which kernels run, or on what shapes.
-_SHAPING = {
-    "search": (
-        *("space", "channels", "cells", "nodes", "stem", "channel_divisor", "edge_normalization", "target_channels"),
-        *("strategy", "order", "methods", "recompute", "engine", "batch_size", "accumulation"),
-    ),
-    "train": ("auxiliary_weight", "drop_path", "mixup", "cutmix", "compile", "engine", "batch_size", "accumulation"),
+# What changes a step, and shows in neither the modules nor the plans.
+_STEP_KEYS = {
+    "search": {"batch_size", "accumulation", "order", "methods", "recompute", "edge_normalization"},
+    "train": {"batch_size", "accumulation", "drop_path", "mixup", "cutmix", "compile"},
+    "score": set(),
 }
 
 
 class Workload(NamedTuple):
     network: nn.Module
     halves: Halves
+    engine: Engine
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Job:
     config: Config  # with nothing left to the data
     genotype: AnyGenotype | None = None
     ranks: int = 1
+    shared: bool = False  # it is one of many genotypes of the search space, which one check is to serve
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Job":
@@ -95,15 +99,40 @@ class Job:
     def shares_statistics(self, device: torch.device) -> bool:
         return self.stage == "train" and self.config.train.sync_bn and self.ranks > 1 and device.type == "cuda"
 
-    def facts(self) -> dict[str, Any]:
-        """All that a verdict depends on. Genotypes with the same ops share one, as a study trains many."""
-        config, section = self.config, "search" if self.stage == "search" else "train"
-        shape_of_supernet = config.model.model_dump(include={"family", "stages", "stem_channels", "head_channels"})
-        return {
-            "job": [self.stage, self.ranks, self.ops, self.space.task.input_shape, config.runtime.deterministic],
-            "settings": self.settings.model_dump(include=set(_SHAPING[section])),
-            "model": config.model.model_dump(exclude={"genotype"}) if section == "train" else shape_of_supernet,
-        }
+    @cached_property
+    def stand_ins(self) -> list["Job"]:
+        """For a `shared` job: those that between them hold every op of the search space, and so all of its own."""
+        if not self.shared or self.genotype is None:
+            return []
+        try:
+            genotypes = _with_every_op(self.space, Problem(self.space).decisions)
+        except InputError:  # a study of given genotypes needs no sound search
+            return []
+        if not self.space.kernel_obstacle(self.genotype.ops):  # an op is checked only where the kernels run it
+            genotypes = [genotype for genotype in genotypes if not self.space.kernel_obstacle(genotype.ops)]
+        is_covered = all(any(op in genotype.ops for genotype in genotypes) for op in self.genotype.ops)
+        return [replace(self, genotype=genotype, shared=False) for genotype in genotypes if is_covered]
+
+    @cached_property
+    def plans(self) -> list[Plan]:
+        return plans_of(self._unweighted_network)
+
+    @cached_property
+    def facts(self) -> str:
+        """All that a verdict depends on."""
+        job = self.stage, self.ranks, self.is_single_path, self.space.task, self.config.runtime.deterministic
+        step = self.settings.model_dump(include=_STEP_KEYS[self.stage])
+        return repr((job, step)) + described(self._unweighted_network, self.plans)
+
+    @cached_property
+    def _unweighted_network(self) -> nn.Module:
+        # A user's network may read values as it is built, which the `meta` device lacks.
+        place = "cpu" if self.space.kernel_obstacle(frozenset(self.ops)) else "meta"
+        problem = Problem(self.space) if self.stage == "search" else None
+        with torch.random.fork_rng(devices=[]), torch.device(place):
+            if problem:
+                return self.space.supernet(problem.decisions, problem.has_extra_skip)
+            return self.space.network(self.genotype, self.stage == "train" and self.config.train.auxiliary_weight > 0)
 
     def batch(self, device: torch.device) -> Batch:
         """One rank's share."""
@@ -118,20 +147,34 @@ class Job:
         if self.stage == "score":
             network = self.space.network(self.genotype).to(compute.device).eval()
             images = torch.randn(self.batch_size, *self.space.task.input_shape, device=compute.device)
-            classify = classifier(network, build_engine(compute.backend), self.space.channels_last)
-            return Workload(network, [lambda: classify(images)])
+            engine = build_engine(compute.backend)
+            classify = classifier(network, engine, self.space.channels_last)
+            return Workload(network, [lambda: classify(images)], engine)
         training = self.batch(compute.device)
         if self.stage == "train":
             trainer = Trainer(self.space, self.genotype, config.train, config.seed, compute)
-            return Workload(trainer.network, [lambda: trainer.step(training, 0, settings.epochs // 2)])
+            return Workload(trainer.network, [lambda: trainer.step(training, 0, settings.epochs // 2)], trainer.engine)
         problem = Problem(self.space)
         if self.is_single_path:
             paths, steps = PathTrainer(problem, config.seed, compute), count()
-            return Workload(paths.supernet.network, [lambda: paths.step(training, next(steps), settings.lr)])
+            supernet = paths.supernet
+            return Workload(supernet.network, [lambda: paths.step(training, next(steps), settings.lr)], supernet.engine)
         searcher = Searcher(problem, config.seed, compute, progression=last_progression(problem))
         held_out = self.batch(compute.device)
         halves: Halves = [
             lambda: searcher.architecture.step(searcher.architecture_gradient(training, held_out, settings.lr)[0]),
             lambda: searcher.step(training, None, settings.lr),
         ]
-        return Workload(searcher.network, halves)
+        return Workload(searcher.network, halves, searcher.engine)
+
+
+def _with_every_op(space: Space, decisions: Decisions) -> list[AnyGenotype]:
+    """One genotype, unless it has fewer places than the space has ops."""
+    genotypes: list[AnyGenotype] = []
+    missing = set(decisions.ops) - decisions.barred
+    while missing & (genotype := space.with_every_op(decisions)).ops:
+        genotypes.append(genotype)
+        missing -= genotype.ops
+        rows = tuple(tuple(sorted(row, key=missing.__contains__)) for row in decisions.options)
+        decisions = replace(decisions, options=rows)  # the last of a row are taken first
+    return genotypes

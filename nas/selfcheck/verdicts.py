@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Verdict:
     seconds: float | None = None  # of a step
     replay_problem: str | None = None
     replay_seconds: float | None = None
+    replays_scoring: bool = False
     check_seconds: float = 0.0
     conclusive: bool = True  # false if the machine was at fault, not the back end
 
@@ -54,6 +55,7 @@ class Check:
     backend: str
     compare: bool  # with the plain engine
     replay: bool
+    variants: tuple[str, ...] = ()  # of the back end. The same child goes on to them, and keeps those that pass
 
     def verdict(self) -> Verdict:
         """The one kept from before, or else a fresh one."""
@@ -66,7 +68,13 @@ class Check:
         start = time.monotonic()
         with tempfile.TemporaryDirectory() as scratch:
             findings, ending = self._run(Path(scratch))
-        verdict = self._judge(findings, ending, round(time.monotonic() - start, 1))
+        seconds = round(time.monotonic() - start, 1)
+        for variant in (variant for variant in self.variants if variant in findings):
+            replace(self, backend=variant)._concluded(findings[variant], ending, seconds)
+        return self._concluded(findings, ending, seconds)
+
+    def _concluded(self, findings: dict[str, Any], ending: str, seconds: float) -> Verdict:
+        verdict = self._judge(findings, ending, seconds)
         if verdict.conclusive:
             with suppress(OSError):  # a read-only home only costs the check again
                 write_json(self._cache_file(), asdict(verdict))
@@ -78,7 +86,7 @@ class Check:
         patience *= _COMPILING_PATIENCE if job.stage == "train" and job.config.train.compile else 1
         request, findings, output = (scratch / name for name in ("request.json", "findings.jsonl", "output.txt"))
         settings: dict[str, Any] = {"backend": self.backend, "compare": self.compare, "replay": self.replay}
-        settings |= {"patience": patience, "parent": os.getpid()}
+        settings |= {"variants": self.variants, "patience": patience, "parent": os.getpid()}
         settings["users_methods"] = [name for name in job.config.search.methods if not is_built_in(name)]
         write_json(request, {**settings, "job": job.to_dict(), "ops": job.ops, "device": str(self.device)})
         findings.touch()
@@ -95,6 +103,8 @@ class Check:
                 child.wait(10)
         lines = findings.read_text(encoding="utf-8").splitlines()
         found = {key: value for line in lines for key, value in json.loads(line).items()}
+        if "finished" in found:
+            return found, ""  # how it ended concerns a variant
         if status is None:
             return found, f"it hung for {patience:g} seconds"
         if status < 0:
@@ -117,7 +127,7 @@ class Check:
     def _cache_file(self) -> Path:
         sources = [path for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".h", ".cpp")]
         machine = describe_device(self.device), software_versions(self.device)
-        asked = self.backend, self.compare, self.replay, self.job.precision(self.device), self.job.facts()
+        asked = self.backend, self.compare, self.replay, self.job.precision(self.device), self.job.facts
         digest = hashlib.sha256(repr((machine, asked)).encode())
         for path in (*sources, *plugin_files()):
             digest.update(path.read_bytes())

@@ -8,31 +8,32 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from nas.common.plugins import load_plugins
+from nas.engine.dispatch import switch_backend
 from nas.ops import build_op, op_names, register_op
 from nas.ops.plan import FusibleNetwork
 from nas.runtime.compute import Compute
-from nas.runtime.graphs import EAGER_CALLS, Pass, Replayer
 from nas.runtime.hardware import seed_generators, synchronise, tuned_for
 from nas.searching.oneshot.method import is_built_in, registered_methods
 from nas.searching.problem import Problem
 from nas.selfcheck.agreement import disagreement, images_to_compare
-from nas.selfcheck.jobs import Halves, Job
+from nas.selfcheck.jobs import Halves, Job, Workload
+from nas.selfcheck.replaying import ComparingReplayer, replays_scoring, step_findings
 
 Tell = Callable[..., None]
 
 _TIMED_STEPS, _TIMED_SECONDS = 5, 2.0  # whichever ends first
 _CALM_SCALE = 64.0  # a run's first passes in float16 overflow, and would leave nothing to compare
-_REPLAY_TOLERANCE = 0.02  # cuDNN's backward passes add in any order
 
 
 def main(request_file: str, findings_file: str) -> None:
@@ -62,17 +63,47 @@ def _check(request: dict[str, Any], tell: Tell) -> None:
     torch.ones(1, device=device).item()
     tell(started=True)
 
-    compute = Compute(device, request["backend"], job.precision(device))
+    replayer = ComparingReplayer(device) if request["replay"] and not strangers else None
+    compute = Compute(device, request["backend"], job.precision(device), replayer=replayer)
+    if compute.loss_scale:
+        compute.loss_scale.value.fill_(_CALM_SCALE)
+    excuse = f"a new process cannot load {', '.join(strangers)}; name a module in `plugins`"
+    unloaded = {"replay_problem": excuse} if request["replay"] and strangers else {}
     with tuned_for(job.config.runtime, device):
-        problem = _compare(job, compute, tell) if request["compare"] else None
-        findings = {"problem": problem} if problem else _first_steps(job, compute, tell)
-        tell(**findings)
-        if "problem" in findings or not request["replay"]:
-            return
-        if strangers:
-            tell(replay_problem=f"a new process cannot load {', '.join(strangers)}; name a module in `plugins`")
-        else:
-            tell(**_check_replay(job, compute, tell))
+        workload, found = job.workload(compute), dict[str, Any]()
+        for findings in _findings(job, workload, compute, request["compare"], tell):
+            found |= findings
+            tell(**findings)
+        tell(**unloaded, finished=True)
+        with suppress(MemoryError, torch.OutOfMemoryError):  # which says nothing of the first
+            # A wrong kernel may have spoilt any tensor here. So what fails, and what follows it, is checked anew.
+            for variant in request["variants"] if "problem" not in found else ():
+                switch_backend(workload.engine, variant)
+                parts = _findings(job, workload, replace(compute, backend=variant), request["compare"], tell)
+                found = {key: value for findings in parts for key, value in findings.items()}
+                if "problem" in found:
+                    return
+                tell(**{variant: found | unloaded | {"started": True}})
+
+
+def _findings(job: Job, workload: Workload, compute: Compute, compare: bool, tell: Tell) -> Iterator[dict[str, Any]]:
+    """Of one back end, each as soon as it is known: the next part may end the process."""
+    if compare and (problem := _compare(job, workload.network, compute, tell)):
+        yield {"problem": problem}
+        return
+    *_, scores = (half() for half in workload.halves)
+    if not scores.isfinite().all():
+        yield {"problem": "a whole batch's loss is not finite"}
+        return
+    yield {"seconds": _time(workload.halves, compute.device, tell)}
+    if not isinstance(replayer := compute.replayer, ComparingReplayer):
+        return
+    if trouble := step_findings(workload, replayer, tell):
+        yield trouble
+    else:
+        yield {"replay_seconds": _time(workload.halves, compute.device, tell)}
+        yield {"replays_scoring": job.stage == "train" and replays_scoring(job, workload, replayer, tell)}
+    replayer.start_again()
 
 
 def _with_stand_ins(job: Job, ops: list[str], users_methods: list[str]) -> tuple[Job, list[str]]:
@@ -86,8 +117,7 @@ def _with_stand_ins(job: Job, ops: list[str], users_methods: list[str]) -> tuple
     return replace(job, config=job.config.updated({"search.methods": known})), [*strangers, *methods.keys() - known]
 
 
-def _compare(job: Job, compute: Compute, tell: Tell) -> str | None:
-    network = job.workload(compute).network
+def _compare(job: Job, network: nn.Module, compute: Compute, tell: Tell) -> str | None:
     if not isinstance(network, FusibleNetwork):
         return None  # it runs as plain modules
     seed_generators(0, compute.device)
@@ -97,14 +127,6 @@ def _compare(job: Job, compute: Compute, tell: Tell) -> str | None:
     if not problem and job.stage == "search" and Problem(job.space).progressive:
         return disagreement(network, images, compute, False, tell, pruning=True)
     return problem
-
-
-def _first_steps(job: Job, compute: Compute, tell: Tell) -> dict[str, Any]:
-    halves = job.workload(compute).halves
-    *_, scores = (half() for half in halves)
-    if not scores.isfinite().all():
-        return {"problem": "a whole batch's loss is not finite"}
-    return {"seconds": _time(halves, compute.device, tell)}
 
 
 def _time(halves: Halves, device: torch.device, tell: Tell) -> float:
@@ -118,52 +140,6 @@ def _time(halves: Halves, device: torch.device, tell: Tell) -> float:
         seconds.append(time.perf_counter() - start)
         tell()
     return min(seconds)
-
-
-def _check_replay(job: Job, compute: Compute, tell: Tell) -> dict[str, Any]:
-    replayer = _ComparingReplayer(compute.device)
-    compute = replace(compute, replayer=replayer)
-    if compute.loss_scale:
-        compute.loss_scale.value.fill_(_CALM_SCALE)
-    halves = job.workload(compute).halves
-    for half in (EAGER_CALLS + 3) * halves:
-        half()
-        tell()
-    if replayer.failed:
-        return {"out_of_memory": True}
-    if replayer.diverged:
-        return {"replay_problem": "eager passes gave nothing finite to compare with", "inconclusive": True}
-    if wrong := [error for error in replayer.errors if not error <= _REPLAY_TOLERANCE]:
-        return {"replay_problem": f"a replayed pass is off by {wrong[0]:.0%}"}
-    replayer.comparing = False
-    return {"replay_seconds": _time(halves, compute.device, tell)}
-
-
-class _ComparingReplayer(Replayer):
-    """Also takes each pass eagerly. Images, weights and seed change between passes, as a stale graph must show."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self.comparing, self.diverged = True, False
-        self.errors: list[float] = []
-
-    def wrap(self, function: Pass) -> Pass:
-        replay = super().wrap(function)
-
-        def both(images: Tensor, labels: Tensor) -> Tensor:
-            if not self.comparing:
-                return replay(images, labels)
-            results = []
-            for run in (function, replay):
-                seed_generators(len(self.errors), self.device)
-                results.append(run(torch.randn_like(images), labels))
-            eager, replayed = results
-            self.diverged |= not eager.isfinite().all()
-            for part in (slice(None, -3), slice(-3, -2)):  # the gradient, then the loss
-                self.errors.append(float((replayed - eager)[part].norm() / eager[part].norm().clamp(min=1e-30)))
-            return results[1]
-
-        return both
 
 
 if __name__ == "__main__":

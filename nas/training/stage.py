@@ -34,6 +34,9 @@ class TrainStage:
                 self.trainer.average.restart()
         self.stream = training_stream(data, settings, self.trainer.seed, session.sharing(settings))
         self.steps_per_epoch = self.stream.steps_per_pass
+        self.classify = classifier(self.trainer.network, self.trainer.engine, session.space.channels_last)
+        if compute.replayer and compute.replays_scoring:
+            self.classify = compute.replayer.wrap(self.classify)
 
     def state(self) -> dict[str, Tensor]:
         return self.trainer.state()
@@ -70,9 +73,8 @@ class TrainStage:
 
     def _scores(self, prefix: str, split: str, review: Review | None = None) -> dict[str, Any]:
         session = self.session
-        classify = classifier(self.trainer.network, self.trainer.engine, session.space.channels_last)
         classes, normalise = len(session.data.classes), self.stream.augmentation.normalise
-        scores = score(classify, self._batches(split), normalise, classes, session.device, session.ranks, review)
+        scores = score(self.classify, self._batches(split), normalise, classes, session.device, session.ranks, review)
         return {f"{prefix}_{key}": value for key, value in scores.summary().items()}
 
     def _batches(self, split: str) -> Iterator[tuple[Tensor, Tensor]]:

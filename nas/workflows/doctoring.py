@@ -7,6 +7,7 @@ import torch
 
 from nas.common.formats import DOCTOR
 from nas.config import Config, ConfigSource, Overrides, load_config
+from nas.engine.backends import base_of
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, suggest
 from nas.runs.preparing import configured_genotype, prepare_config, search_problem, with_data_facts
@@ -16,7 +17,7 @@ from nas.runtime.hardware import choose_device, describe_device, software_versio
 from nas.runtime.precision import choose_precision, precision_name
 from nas.selfcheck import Job
 from nas.selfcheck.building import build_kernels
-from nas.selfcheck.choosing import obstacles
+from nas.selfcheck.choosing import obstacles, worth_checking
 from nas.selfcheck.verdicts import Check, forget_failures
 from nas.spaces.families import check_genotype, space_of
 
@@ -60,13 +61,12 @@ def _examine(jobs: list[Job]) -> dict[str, Any]:
     device = choose_device(config.device)
     precision = choose_precision(config.runtime.precision, device)
     blocked = obstacles(device, precision)
-    names = [name for name, obstacle in blocked.items() if not obstacle and config.runtime.backend in ("auto", name)]
     replay = bool(config.runtime.cuda_graphs) and Replayer.works_on(device)
     forget_failures()
     checks = [
         {"stage": job.stage, **asdict(Check(job, device, name, True, replay and job.stage != "score").fresh_verdict())}
         for job in jobs
-        for name in (["torch"] if job.space.kernel_obstacle(frozenset(job.ops)) else names)
+        for name in _backends(job, [name for name, obstacle in blocked.items() if obstacle])
     ]
     return {
         "software": software_versions(device),
@@ -76,6 +76,15 @@ def _examine(jobs: list[Job]) -> dict[str, Any]:
         "backends": [{"name": name, "problem": obstacle} for name, obstacle in blocked.items()],
         "checks": checks,
     }
+
+
+def _backends(job: Job, blocked: list[str]) -> list[str]:
+    named = job.config.runtime.backend
+    if job.space.kernel_obstacle(frozenset(job.ops)):
+        return ["torch"]
+    if named == "auto":
+        return worth_checking(job, blocked)
+    return [] if base_of(named) in blocked else [named]
 
 
 def _devices() -> list[dict[str, Any]]:

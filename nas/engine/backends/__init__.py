@@ -19,3 +19,16 @@ class Backend(Protocol):
 
 
 BACKENDS: dict[str, Backend] = {"triton": triton, "cpp": cpp, "torch": torch}  # the likeliest to be fastest first
+
+CUBLAS = "triton_cublas"  # `triton`, but for its wide products, which cuBLAS takes
+
+
+def base_of(name: str) -> str:
+    """The back end that a name stands for, or is a variant of."""
+    return "triton" if name == CUBLAS else name
+
+
+def runner(name: str, plan: Plan) -> Runner:
+    if not plan.suits_kernels:
+        return BACKENDS["torch"].runner(plan)
+    return triton.runner(plan, cublas=True) if name == CUBLAS else BACKENDS[name].runner(plan)
