@@ -46,6 +46,8 @@ def load_genotype(source: GenotypeSource, name: str | None = None) -> AnyGenotyp
         return retranslated(source) if isinstance(source, Genotype) else source
     if isinstance(source, Mapping) and (found := _of_another_family(source, _GIVEN, name)):
         return found
+    if _is_flat(source) and (found := _of_another_family(repr(source), _GIVEN, name)):  # read as it prints
+        return found
     if isinstance(source, Mapping) or (isinstance(source, tuple) and hasattr(source, "_fields")):
         return _accepted(from_document(source, _GIVEN, name), _GIVEN)
     if not isinstance(source, str | os.PathLike):
@@ -104,6 +106,11 @@ def _of_another_family(source: str | Mapping[str, Any], origin: str, name: str |
         return found
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
+
+
+def _is_flat(source: object) -> bool:
+    values = source.values() if isinstance(source, dict) else source if isinstance(source, list | tuple) else [None]
+    return all(isinstance(value, str | int) for value in values)
 
 
 @cache

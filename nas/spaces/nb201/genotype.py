@@ -1,5 +1,6 @@
-"""A NAS-Bench-201 cell, and the benchmark's string for it."""
+"""A NAS-Bench-201 cell, and the benchmark's string for it, and the forms that other tools write."""
 
+import logging
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +11,17 @@ from nas.genotype import AnyGenotype
 from nas.genotype.cells import brief, checked_op_name
 from nas.genotype.graphs import Arrow, Graph, Node
 
+log = logging.getLogger("nas")
+
 NODES = 4  # the first is the cell's input, and the last its output
 EDGES = [(source, target) for target in range(1, NODES) for source in range(target)]
 
 _EXAMPLE = "|nor_conv_3x3~0|+|none~0|skip_connect~1|+|skip_connect~0|nor_conv_1x1~1|avg_pool_3x3~2|"
 _EDGE = re.compile(r"([^~]*)~\s*([0-9]{1,9})\s*")
+_AUTODL = re.compile(r"Structure\(\d+ nodes with (\|[\w|~+ ]*+)\)")
+_NASLIB = re.compile(r"(?:array\()?[(\[]\s*+[0-4](?:[\s,]++[0-4]){5}[\s,]*+[)\]]\)?")
+_NNI_EDGE = re.compile(r"""["'](?:[\w/]{0,40}[/_])?(\d)_(\d)["']\s*+:\s*+["']?(\w++)""")
+_NNI_OPS = {"conv_1x1": "nor_conv_1x1", "conv_3x3": "nor_conv_3x3"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,20 @@ class Nb201Genotype(AnyGenotype):
 
     @classmethod
     def from_text(cls, text: str) -> Self | None:
-        if not text.startswith("|") or "~" not in text or "Genotype(" in text:
+        if "Genotype(" in text or "normal_concat" in text or "normal/" in text:  # DARTS's cells
+            return None
+        if _NASLIB.fullmatch(text):
+            raise InputError(
+                f"{brief(text)} looks like NASLib's op indices for a NAS-Bench-201 cell. Those are not read, as tools "
+                f"number the ops and edges differently. Give the benchmark's string, such as {_EXAMPLE}."
+            )
+        if text.startswith("{") and (edges := _NNI_EDGE.findall(text)):
+            return cls(_nni_ops(edges))
+        if printed := list(_AUTODL.finditer(text)):
+            if len(printed) > 1:
+                log.info("Took the last Structure, on line %d.", text.count("\n", 0, printed[-1].start()) + 1)
+            text = printed[-1][1].strip()
+        if not text.startswith("|") or "~" not in text:
             return None
         nodes = re.split(r"\|\s*\+\s*\|", text.strip("|"), maxsplit=NODES)
         if len(nodes) != NODES - 1:
@@ -70,6 +90,15 @@ def _ops_into(node: int, text: str) -> list[str]:
             "Write `none` for an edge that is not there."
         )
     return [checked_op_name(f"Node {node}", ops[source]) for source in range(node)]
+
+
+def _nni_ops(edges: list[tuple[str, str, str]]) -> tuple[str, ...]:
+    """NNI exports `0_1`, or `cell/0_1`, for the edge from node 0 to node 1."""
+    ops = {(int(source), int(target)): op for source, target, op in edges}
+    if len(edges) != len(EDGES) or ops.keys() != set(EDGES) or any(map(str.isdecimal, ops.values())):
+        keys = ", ".join(f"{source}_{target}" for source, target in EDGES)
+        raise InputError(f"NNI's dict of a NAS-Bench-201 cell needs an op's name under each of {keys}, once.")
+    return tuple(checked_op_name("NNI's dict", _NNI_OPS.get(ops[edge], ops[edge])) for edge in EDGES)
 
 
 GENOTYPE = Nb201Genotype
