@@ -75,9 +75,15 @@ def test_what_cannot_be_understood_is_questioned(counts, message, tmp_path, cli)
     assert message in train_on(cli, make_images(tmp_path / "data", counts), status=2).said
 
 
-def test_outer_folders_that_hold_the_same_inner_ones_are_doubted(tmp_path, cli):
-    found = train_on(cli, make_images(tmp_path / "data", under("london", TRAIN) | under("paris", TRAIN)))
-    assert "each holds the same folders: cat, dog" in found.said
+@pytest.mark.parametrize("outer", [("london", "paris"), ("part1", "part2")])
+def test_outer_folders_that_hold_the_same_inner_ones_are_asked_about(outer, tmp_path, cli):
+    root = make_images(tmp_path / "data", under(outer[0], TRAIN) | under(outer[1], TRAIN))
+    said = train_on(cli, root, status=2).said
+    assert "data.labels=folders" in said
+    assert "data.labels=subfolders" in said
+    assert train_on(cli, root, "data.labels=folders").classes == list(outer)
+    found = train_on(cli, root, "data.labels=subfolders")
+    assert (found.classes, sum(found.images.values())) == (["cat", "dog"], 18)
 
 
 def test_a_class_of_any_type_that_pillow_reads_is_read(tmp_path, cli):
@@ -204,12 +210,8 @@ def test_a_second_copy_of_the_set_beside_its_classes_is_no_class(place, tmp_path
     assert "holds the classes beside it once more" in found.said
 
 
-@pytest.mark.parametrize(
-    ("folders", "message"),
-    [
-        (["ann/0", "ann/1", "bob/0", "bob/1", "eve/0"], "most hold the same folders: 0, 1"),
-        (["cat/images", "cat/masks", "dog/images", "dog/masks"], "each class's masks are read as images"),
-    ],
-)
-def test_folders_of_patients_and_of_masks_are_doubted(folders, message, tmp_path, cli):
-    assert message in train_on(cli, make_images(tmp_path / "data", dict.fromkeys(folders, 4))).said
+def test_masks_beside_a_classs_images_are_left_out(tmp_path, cli):
+    folders = ["cat/images", "cat/masks", "dog/images", "dog/masks"]
+    found = train_on(cli, make_images(tmp_path / "data", dict.fromkeys(folders, 4)))
+    assert (found.classes, sum(found.images.values())) == (["cat", "dog"], 8)
+    assert "masks are no images of a class" in found.said

@@ -241,14 +241,15 @@ def test_channels_may_be_first_or_last(shape, wrap, tmp_path):
     assert (data.channels, *data.image_size) == expected
 
 
-def test_an_ambiguous_order_is_said_to_be(tmp_path, caplog):
+def test_an_ambiguous_order_is_asked_about(tmp_path):
     images, labels = np.zeros((12, 8, 8, 8), np.uint8), np.arange(12) % 2
     images[..., 0] = 255
     with pytest.raises(nas.InputError, match=r"ambiguous.*data.channel_axis"):
         train(tmp_path / "cube", (images, labels))
     assert train(tmp_path / "cube", (images, labels), "data.channel_axis=last").data.mean == (1, *[0] * 7)
-    assert train(tmp_path / "oblong", (images[:, :7, :, :6], labels)).data.channels == 6
-    assert "ambiguous" in caplog.text
+    for oblong in (images[:, :7, :, :6], torch.from_numpy(images[:, :7, :, :6])):
+        with pytest.raises(nas.InputError, match="7 channels first, or 6 last"):
+            train(tmp_path / "oblong", (oblong, labels))
 
 
 def test_uint16_arrays_are_learnt(tmp_path):

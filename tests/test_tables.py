@@ -222,7 +222,7 @@ def test_a_parquet_file_may_be_a_table_of_names(root):
     assert read(root) == read(root / "t.parquet") == LABELS
 
 
-@pytest.mark.parametrize("folders", [("images_part_1", "images_part_2"), ("monday", "tuesday")])
+@pytest.mark.parametrize("folders", [("images_part_1", "images_part_2"), ("patient_01", "patient_02")])
 def test_folders_that_only_hold_the_files_give_way_to_the_table(folders, tmp_path):
     for folder, names in zip(folders, np.array_split(list(LABELS), 2), strict=True):
         loose(tmp_path / folder, names)
@@ -262,13 +262,15 @@ def test_an_unclear_table_does_not_leave_the_folders_as_classes_in_silence(tmp_p
     loose(root / "HAM_images_part_1", list(LABELS)[:15])
     loose(root / "HAM_images_part_2", list(LABELS)[15:])
     lines = (f"{name},{label},{'ab'[int(name) % 2]}\n" for name, label in LABELS.items())
-    (root / "HAM_metadata.csv").write_text("image_id,dx,dx_type\n" + "".join(lines))
-    assert "each of 'dx', 'dx_type' could be the label" in train_on(cli, root, status=2).said
+    (root / "HAM_metadata.csv").write_text("image_id,dx,category\n" + "".join(lines))
+    assert "each of 'dx', 'category' could be the label" in train_on(cli, root, status=2).said
     assert read(root, "data.label_column=dx") == LABELS
 
     for folder, name in zip(sorted(root.glob("*part*")), ("north", "south"), strict=True):
         folder.rename(root / name)
-    assert "each of 'dx', 'dx_type' could be the label" in train_on(cli, root).said
+    assert "(in 'dx', 'category') label the images differently" in train_on(cli, root, status=2).said
+    assert train_on(cli, root, "data.labels=folders").classes == ["north", "south"]
+    assert read(root, "data.label_column=dx") == LABELS
 
 
 @pytest.mark.parametrize(
@@ -312,10 +314,10 @@ def test_a_number_spelt_another_way_is_the_same_class(odd, root):
     assert read(root) == labels
 
 
-def test_a_full_width_split_is_read_and_a_class_of_minus_one_is_doubted(root, cli):
+def test_a_full_width_split_is_read_and_a_class_of_minus_one_is_asked_about(root, cli):
     wide = "\uff54est"
     lines = (f"{name},{int(name) % 3 - 1},{'train' if int(name) > 5 else wide}\n" for name in LABELS)
     (root / "labels.csv").write_text("id,label,split\n" + "".join(lines))
-    found = train_on(cli, root)
-    assert found.counts == {"train": [8, 8, 8], "test": [2, 2, 2]}
-    assert "-1 is read as a class" in found.said
+    assert "'-1' could be a class, or mean that an image has no label" in train_on(cli, root, status=2).said
+    assert train_on(cli, root, "data.no_label=[]").counts == {"train": [8, 8, 8], "test": [2, 2, 2]}
+    assert train_on(cli, root, "data.no_label=[-1]").counts == {"train": [8, 8], "test": [2, 2]}

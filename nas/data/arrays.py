@@ -1,12 +1,13 @@
 """Which axis of an array holds its channels."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nas.config import DataConfig
 from nas.data.sources import Unreadable
 from nas.errors import InputError
 
@@ -14,32 +15,37 @@ Axis = Literal["first", "last"]
 Shape = tuple[int, ...]
 
 _FEW_CHANNELS = 4
+_LONGEST_PICTURE = 8  # times its shorter side, for an array with no axis of channels
 
 
-class Order(NamedTuple):
-    axis: Axis
-    warning: str = ""
+def refuse_signals(shape: Shape, data: DataConfig, origin: str) -> None:
+    """`shape` is one array's. Resized as a grey picture, a signal's channels would be blended."""
+    if len(shape) == 2 and data.channels is None and max(shape) > _LONGEST_PICTURE * min(shape):
+        channels, length = sorted(shape)
+        raise InputError(
+            f"The arrays of {origin} are shaped (N, {shape[0]}, {shape[1]}): signals of {channels} channel(s), or "
+            f"long grey pictures. Give signals as (N, {channels}, 1, {length}). For pictures, set data.channels=1."
+        )
 
 
-def choose_axis(shapes: Sequence[Shape], channels: int | None, are_tensors: bool) -> Order:
+def choose_axis(shapes: Sequence[Shape], channels: int | None) -> Axis:
     """For a data set, from the shapes of some of its three-dimensional arrays."""
     firsts, middles, lasts = (set(lengths) for lengths in zip(*shapes, strict=True))
     shape = shapes[0]
     signs = [
         (_fits(shape[0], channels), _fits(shape[2], channels)),
+        (middles == {1} and shape[0] < shape[2], middles == {1} and shape[2] < shape[0]),  # a signal is long
         (max(firsts) <= _FEW_CHANNELS, max(lasts) <= _FEW_CHANNELS),
         (len(firsts) == 1, len(lasts) == 1),  # images differ in size, not in channels
         (all(each[1] == each[2] for each in shapes), all(each[0] == each[1] for each in shapes)),  # they are square
     ]
     for is_first, is_last in signs:
         if is_first != is_last:
-            return Order("first" if is_first else "last")
-    problem = f"The order of arrays shaped {shape} is ambiguous: their channels could be first or last."
-    if are_tensors or shape[0] < min(middles | lasts):
-        return Order("first", f"{problem} They are taken to be first; if not, set data.channel_axis=last.")
-    if shape[2] < min(firsts | middles):
-        return Order("last", f"{problem} They are taken to be last; if not, set data.channel_axis=first.")
-    raise InputError(f"{problem} Set data.channel_axis=first or data.channel_axis=last.")
+            return "first" if is_first else "last"
+    raise InputError(
+        f"The order of arrays shaped {shape} is ambiguous: they could have {shape[0]} channels first, or {shape[2]} "
+        "last. Set data.channel_axis=first or data.channel_axis=last."
+    )
 
 
 def channels_first(array: np.ndarray | Tensor, channels: int | None, axis: str) -> np.ndarray | Tensor:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from nas.common.files import cache_folder
+from nas.common.locks import Busy, locked
 from nas.config import DataConfig
 from nas.data.sources import Unreadable
 from nas.errors import InputError
@@ -23,13 +23,13 @@ def cached_path(data: DataConfig, kind: str, key: object) -> Path:
     return folder / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.v{_VERSION}"
 
 
-def file_stamp(path: Path) -> tuple[str, int, int] | None:
-    """Changes when the file does."""
+def file_stamp(path: Path) -> tuple[str, int, int, int] | None:
+    """Changes when the file does, even if a copy of the same size and date replaces it."""
     try:
         status = path.stat()
     except OSError:
         return None
-    return os.path.abspath(path), status.st_size, status.st_mtime_ns
+    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def build_once(path: Path, blobs: Callable[[], Iterable[bytes]], wait: bool = True) -> bool:
@@ -38,15 +38,14 @@ def build_once(path: Path, blobs: Callable[[], Iterable[bytes]], wait: bool = Tr
         return True
     partial = path.with_suffix(".partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock"), timeout=-1 if wait else 0):
+        with locked(path.with_suffix(".lock"), f"filling the cache in {path.parent}", wait):
             if not _is_whole(path):
                 try:
                     _write(partial, blobs())
                     partial.replace(path)
                 finally:
                     partial.unlink(missing_ok=True)
-    except Timeout:
+    except Busy:
         return False
     except OSError as error:
         raise InputError(

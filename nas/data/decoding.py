@@ -13,7 +13,7 @@ from torch import Tensor
 from nas.config import DataConfig
 from nas.data.arrays import as_tensor, channels_first
 from nas.data.deep_files import Planes
-from nas.data.pictures import Remark, opaque, opened, orientation
+from nas.data.pictures import Remark, opaque, opened, orientation, tagged_orientation
 from nas.data.sources import Picture, Unreadable
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the image
@@ -34,11 +34,15 @@ class Decoder:
     range: Range = "bytes"
     pages: str = "first"
     channel_axis: str = "first"
+    background: int = 255
+    edition: int | None = None
 
     @classmethod
     def of(cls, data: DataConfig) -> "Decoder":
         assert data.image_size is not None and data.channels is not None and data.range != "auto"
-        return cls(data.image_size, data.channels, data.crop, data.range, data.pages, data.channel_axis)
+        background = 255 if data.background == "auto" else data.background
+        reading = data.range, data.pages, data.channel_axis, background, data.edition
+        return cls(data.image_size, data.channels, data.crop, *reading)
 
     @property
     def image_bytes(self) -> int:
@@ -57,7 +61,10 @@ class Decoder:
             )
             if isinstance(found, Planes) and len(planes) != self.channels and (found.is_stack or self.channels > 3):
                 raise Unreadable(f"it has {len(planes)} pages or bands, but data.channels is {self.channels}")
-            return self._resize_tensor(self._scaled(as_tensor(planes)), draws)
+            values = self._scaled(as_tensor(planes))
+            if isinstance(found, Planes) and found.alpha is not None and self.edition != 1:
+                values = torch.tensor(self.background / 255).lerp(values, as_tensor(found.alpha))
+            return self._resize_tensor(values, draws)
 
     def _scaled(self, values: Tensor) -> Tensor:
         if values.dtype == torch.uint8:
@@ -79,14 +86,15 @@ class Decoder:
     def _resize_image(self, image: Image.Image, draws: np.ndarray | None) -> Tensor:
         if self.channels not in (1, 3):
             raise Unreadable(f"it is read as 1 (grey) or 3 (RGB) channels, but data.channels is {self.channels}")
+        is_crop_sideways = self.edition == 1 and tagged_orientation(image) > 4  # even for a TIFF, which is upright
         turn = orientation(image)
-        order = -1 if turn > 4 else 1  # these lie on their side
+        order = -1 if turn > 4 or is_crop_sideways else 1  # these lie on their side
         width, height = image.size[::order]
         left, top, right, bottom = self._box(width, height, draws)
         needed = [math.ceil(self.size[1] / (right - left)), math.ceil(self.size[0] / (bottom - top))][::order]
         image.draft(None, (needed[0], needed[1]))  # a JPEG decodes much faster at a half, quarter or eighth
         image = ImageOps.exif_transpose(image) if turn > 1 else image
-        image = opaque(image, "L" if self.channels == 1 else "RGB")
+        image = opaque(image, "L" if self.channels == 1 else "RGB", self.background)
         box = (left * image.width, top * image.height, right * image.width, bottom * image.height)
         pixels = np.array(image.resize((self.size[1], self.size[0]), Image.Resampling.BILINEAR, box))
         return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)

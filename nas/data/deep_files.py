@@ -19,6 +19,7 @@ class Planes:
     values: np.ndarray  # (channels, height, width)
     pages_left_out: bool = False
     is_stack: bool = False  # its channels are pages or bands, not a picture's colours
+    alpha: np.ndarray | None = None  # (1, height, width), from 0 to 1
 
 
 class PlainPicture(Exception):
@@ -53,7 +54,10 @@ def read_tiff(file: IO[bytes], all_pages: bool) -> Planes:
         # Given (height, width, bands) and no more, tifffile writes a page for each row.
         if tiff.is_shaped and first.ndim == 2 and len(values) == values.shape[1] != values.shape[2]:
             values = values.transpose(2, 0, 1)
-        return Planes(_upright(values, first), len(chosen) < len(pages), has_bands or len(chosen) > 1)
+        is_stack = has_bands or len(chosen) > 1
+        has_alpha = not is_stack and _bands(first) < first.samplesperpixel
+        alpha = _upright(_opacity(_samples(first)[-1]), first) if has_alpha else None
+        return Planes(_upright(values, first), len(chosen) < len(pages), is_stack, alpha)
 
 
 def _bands(page: Any) -> int:
@@ -62,11 +66,19 @@ def _bands(page: Any) -> int:
     return page.samplesperpixel - sum(kind in _ALPHAS for kind in page.extrasamples)
 
 
-def _page_values(page: Any) -> np.ndarray:
+def _samples(page: Any) -> np.ndarray:
+    """(samples, depth, height, width)"""
     separate, _, height, width, together = page.shaped
     values = page.asarray(maxworkers=1).reshape(separate, -1, height, width, together)
-    values = np.moveaxis(values, -1, 1).reshape(separate * together, -1, height, width)[: _bands(page)]
-    values = values.reshape(-1, height, width)
+    return np.moveaxis(values, -1, 1).reshape(separate * together, -1, height, width)
+
+
+def _opacity(alpha: np.ndarray) -> np.ndarray:
+    return (alpha / (np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1)).clip(0, 1).astype(np.float32)
+
+
+def _page_values(page: Any) -> np.ndarray:
+    values = np.concatenate(_samples(page)[: _bands(page)])
     if page.photometric == _PALETTE and page.bitspersample <= 8:
         return (page.colormap[:, values[0]] >> 8).astype(np.uint8)
     values = values.astype(np.uint8) * 255 if values.dtype == bool else values
@@ -101,7 +113,8 @@ def read_deep_colour(image: Image.Image, file: IO[bytes]) -> Planes | None:
     if values.dtype == np.uint8:
         return None
     values = np.atleast_3d(values).transpose(2, 0, 1)
-    return Planes(values[: 1 if len(values) < 3 else 3])  # without alpha
+    alpha = _opacity(values[-1:]) if len(values) in (2, 4) else None
+    return Planes(values[: 1 if len(values) < 3 else 3], alpha=alpha)
 
 
 def _check_size(shape: tuple[int, ...]) -> None:

@@ -100,7 +100,7 @@ def _shards(split: Split) -> list[np.ndarray]:
 
 def _path(split: Split, group: np.ndarray, data: DataConfig) -> Path:
     decoder = Decoder.of(data)
-    settings = (decoder.size, decoder.channels, decoder.crop, _QUALITY)
+    settings = (decoder.size, decoder.channels, decoder.crop, decoder.background, decoder.edition, _QUALITY)
     return cached_path(data, "packed", (settings, [_stamp(split, index) for index in group]))
 
 

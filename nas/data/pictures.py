@@ -116,12 +116,21 @@ def _failures_as_unreadable() -> Iterator[None]:
 
 
 def seen_shape(image: Image.Image) -> tuple[int, int, int]:
-    """(channels, height, width), from the header alone."""
-    width, height = image.size[:: -1 if orientation(image) > 4 else 1]  # these lie on their side
+    """(channels, height, width), from the header where that tells."""
+    order = -1 if orientation(image) > 4 else 1  # these lie on their side
+    width, height = image.size[::order]
     return 1 if image.mode in _GREY_MODES else 3, height, width
 
 
 def orientation(image: Image.Image) -> int:
+    """The turn that is still to be made. Pillow turns a TIFF by itself, as it loads it."""
+    if (tag := tagged_orientation(image)) > 1 and image.format == "TIFF":
+        image.load()
+        return 1
+    return tag
+
+
+def tagged_orientation(image: Image.Image) -> int:
     # A PNG would be decoded whole in search of EXIF data that is not in its header.
     if image.format == "PNG" and "exif" not in image.info:
         return 1
@@ -129,12 +138,12 @@ def orientation(image: Image.Image) -> int:
     return tag if tag in range(1, 9) else 1
 
 
-def opaque(image: Image.Image, mode: str) -> Image.Image:
-    """8 bits a channel, with white behind what is transparent."""
+def opaque(image: Image.Image, mode: str, background: int) -> Image.Image:
+    """8 bits a channel, with the grey level `background` behind what is transparent."""
     if _is_deep_grey(image):
         values = np.asarray(image, dtype=np.float32)
         scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
         image = Image.fromarray((values * scale).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = Image.alpha_composite(Image.new("RGBA", image.size, (background,) * 3), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)

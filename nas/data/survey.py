@@ -1,7 +1,7 @@
 """Choosing a size, channels, range and normalisation for images of which nothing is known."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from nas.common.seeds import permutation
 from nas.config import DataConfig
-from nas.data.arrays import as_tensor, channels_first, choose_axis
+from nas.data.arrays import as_tensor, channels_first, choose_axis, refuse_signals
 from nas.data.augmentation import to_unit_range
+from nas.data.backgrounds import WHITE, choose_background
 from nas.data.decoding import Decoder, Range
 from nas.data.deep_files import Planes
 from nas.data.pictures import opened, seen_shape
@@ -96,7 +97,7 @@ def survey(data: DataConfig, train: Split, images: int, notes: Notes) -> dict[st
     pages = data.pages if data.pages != "auto" else _pages(list(looks.values()), data.channels)
     if pages == "first" and any(look.form == "stack" for look in looks.values()):
         looks = sample_looks(train, data, all_pages=False)
-    axis = data.channel_axis if data.channel_axis != "auto" else _channel_axis(list(looks.values()), data, notes)
+    axis = _channel_axis(list(looks.values()), data)
     shapes = [_channels_first(look, data.channels, axis) for look in looks.values()]
     counts = [shape[0] for shape in shapes]
     channels = data.channels or (max(counts) if pages == "first" else max(counts, key=counts.count))
@@ -108,10 +109,17 @@ def survey(data: DataConfig, train: Split, images: int, notes: Notes) -> dict[st
             "the others may look flat. Replace it with one among them."
         )
     decoder = Decoder(size, channels, "pad", range, pages, axis)
+    background = data.background
+    if (
+        background == "auto"
+        and (background := choose_background(decoder, train.source, list(looks)[:_DECODED])) != WHITE
+    ):
+        notes.understood.append(f"White would hide some pictures, so grey level {background} lies behind them.")
+    decoder = replace(decoder, background=int(background))
     streams = images * decoder.image_bytes > data.memory_mb * 2**20
     crop = "resized" if streams and min(size) >= _SMALLEST_RESIZED_CROP else "pad"
     facts = {"channels": channels, "image_size": size, "crop": crop, "range": range, "pages": pages}
-    return facts | {"channel_axis": axis} | _moments(decoder, train, list(looks)[:_DECODED])
+    return facts | {"channel_axis": axis, "background": background} | _moments(decoder, train, list(looks)[:_DECODED])
 
 
 def _pages(looks: list[Look], channels: int | None) -> str:
@@ -120,13 +128,14 @@ def _pages(looks: list[Look], channels: int | None) -> str:
     return "all" if stacks.count(usual) >= _ALIKE * len(looks) else "first"
 
 
-def _channel_axis(looks: list[Look], data: DataConfig, notes: Notes) -> str:
-    arrays = [look for look in looks if look.form in ("array", "tensor") and len(look.shape) == 3]
-    if not arrays:
-        return "first"
-    order = choose_axis([look.shape for look in arrays], data.channels, arrays[0].form == "tensor")
-    notes.warnings += [order.warning] if order.warning else []
-    return order.axis
+def _channel_axis(looks: list[Look], data: DataConfig) -> str:
+    shapes = [look.shape for look in looks if look.form in ("array", "tensor")]
+    if len({min(shape) for shape in shapes}) == 1:  # signals may differ in length, but not in channels
+        refuse_signals(shapes[0], data, "the data")
+    if data.channel_axis != "auto":
+        return data.channel_axis
+    shapes = [shape for shape in shapes if len(shape) == 3]
+    return choose_axis(shapes, data.channels) if shapes else "first"
 
 
 def _channels_first(look: Look, channels: int | None, axis: str) -> tuple[int, ...]:

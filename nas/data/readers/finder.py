@@ -1,18 +1,18 @@
 """Finding the images that a table names, with or without their suffix and folder, among a million."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import takewhile
 
 import numpy as np
 
 from nas.data.readers.names import composed, role
+from nas.data.readers.rows import NO_SPLIT
 from nas.data.readers.tree import Folder, listing
-from nas.data.sources import SPLITS
+from nas.data.sources import SPLITS, FileSource
 
 MISSING, SEVERAL = -1, -2
-NO_SPLIT = len(SPLITS)  # elsewhere, a split is its place in `SPLITS`
 
 _DEEPEST = 4  # of a path's last parts that are looked up; further ones only break ties
 _MOST_TIED = 100
@@ -22,9 +22,14 @@ class Finder:
     """Holds hashes of the paths' last parts. A dict of the paths would take ten times the memory."""
 
     def __init__(self, folder: Folder) -> None:
-        self.files, self.suffixes = listing(folder.tree, [(folder, 0)]), folder.tree.suffixes
+        self.folder, self.suffixes = folder, folder.tree.suffixes
+        self.first_tie: list[str] = []  # two images that one cell could name
         self.base = os.path.abspath(folder.tree.base).rstrip("/") + "/"
         self._index = lru_cache(maxsize=3)(self._build_index)
+
+    @cached_property
+    def files(self) -> FileSource:
+        return listing(self.folder.tree, [(self.folder, 0)])
 
     @cached_property
     def splits(self) -> np.ndarray:
@@ -69,10 +74,12 @@ class Finder:
                 found[rows] = self._look_up(self._index(own, False), hashes, paths, rows)
         return found
 
-    def namesakes(self, cell: str) -> list[str]:
-        keys, order = self._index(1, False)
-        (start,), (count,) = _spans(keys, self._hashes([_path(cell)], 1))
-        return [self.files.name(index) for index in order[start : start + min(count, 2)]]
+    def places(self, names: Iterable[str]) -> np.ndarray:
+        """Of images that are named as `files` names them. It is `MISSING` for others."""
+        ours, theirs = (np.fromiter(map(hash, each), np.int64) for each in (self.files.names(), names))
+        order = np.argsort(ours)
+        starts, counts = _spans(ours[order], theirs)
+        return np.where(counts, order[starts % len(order)], MISSING)
 
     @cached_property
     def _splits_present(self) -> np.ndarray:
@@ -87,6 +94,8 @@ class Finder:
         found[counts == 1] = order[starts[counts == 1]]
         for place in np.flatnonzero((counts > 1) & (counts <= _MOST_TIED)):
             found[place] = self._break_tie(paths[rows[place]], order[starts[place] : starts[place] + counts[place]])
+        if not self.first_tie and len(ties := starts[found == SEVERAL]):
+            self.first_tie = [self.files.name(index) for index in order[ties[0] : ties[0] + 2]]
         return found
 
     def _break_tie(self, path: str, tied: np.ndarray) -> int:

@@ -7,9 +7,11 @@ import numpy as np
 
 from nas.config import DataConfig
 from nas.data.pictures import opened
+from nas.data.readers.groups import cell_key, group_columns, surely_names_groups, with_groups
 from nas.data.readers.imagenet import devkit_labels
+from nas.data.readers.labels import ONE_LABEL_EACH
 from nas.data.readers.layout import FolderLayout, Part
-from nas.data.readers.names import are_numbered_parts, is_container, is_sidecar, listed, speaks_of_pictures, words
+from nas.data.readers.names import is_container, is_masks, is_sidecar, listed, speaks_of_pictures, words
 from nas.data.readers.nearby import held_out_labels
 from nas.data.readers.tree import Folder, listing
 from nas.data.sources import FileSource, Notes, Source, Sources, Unreadable
@@ -22,7 +24,8 @@ _TEXT_SUFFIXES = {"", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", "
 def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
     train, notes = layout.parts["train"], layout.notes
     _check_no_class_is_lost(train, layout)
-    _check_are_classes(train, layout)
+    _check_are_classes(train, data)
+    _leave_out_masks(layout)
     classes = list(dict.fromkeys(name for name, _ in train.classes))
     splits: dict[str, Source] = {"train": (files := _list_classes(train, classes))}
     _check_readable(files, classes)
@@ -48,11 +51,16 @@ def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
     places = [f"{split}: {part.folder}" for split, part in layout.parts.items() if split in splits]
     notes.understood.insert(0, f"Each folder is a class ({'; '.join(places)}).")
     _note_left_out(layout, [part for split, part in layout.parts.items() if split in splits and part.classes])
-    return Sources(classes, splits, notes)
+    sources, parts = Sources(classes, dict(splits), notes), [layout.parts[split] for split in splits]
+    if data.labels != "subfolders" or not group_columns(["folder"], data) or not all(each.classes for each in parts):
+        return sources
+    outer = [(folder, cell_key(folder.location.parent.name)) for part in parts for _, folder in part.classes]
+    return with_groups(sources, {"folder": listing(train.folder.tree, outer).labels}, data, train.folder)
 
 
 def held_out_sources(layout: FolderLayout, data: DataConfig) -> Sources | None:
     """What a trained run is to be scored on: the labelled test or validation split, or else all there is."""
+    _leave_out_masks(layout)
     for split in ("test", "validation", "train"):
         if not (part := layout.parts.get(split)):
             continue
@@ -70,8 +78,13 @@ def held_out_sources(layout: FolderLayout, data: DataConfig) -> Sources | None:
 
 
 def has_class_folders(part: Part) -> bool:
+    """And not `images` and `masks`, or `HAM_part_1` and `HAM_part_2`, or one for each patient."""
     names = [name for name, _ in part.classes]
-    return len(names) > 1 and not all(map(is_container, names)) and not are_numbered_parts(names)
+    if len(names) < 2 or all(is_container(name) or is_masks(name) for name in names):
+        return False
+    first = words(names[0])
+    is_part = first[-1:] in (["part"], ["batch"], ["shard"], ["chunk"]) or surely_names_groups(names[0])
+    return not is_part or any(words(name) != first for name in names)
 
 
 def _list_classes(part: Part, classes: list[str]) -> FileSource:
@@ -101,7 +114,7 @@ def _in_classes(labelled: Sources, classes: list[str], part: Part) -> FileSource
     return replace(source, labels=np.array([labels[name] for name in labelled.classes])[source.labels])
 
 
-def _check_are_classes(train: Part, layout: FolderLayout) -> None:
+def _check_are_classes(train: Part, data: DataConfig) -> None:
     folders = [folder for _, folder in train.classes]
     if len(folders) < 2:
         raise InputError(
@@ -109,27 +122,35 @@ def _check_are_classes(train: Part, layout: FolderLayout) -> None:
             "Arrange the images as ROOT/train/CLASS/image.jpg or ROOT/CLASS/image.jpg, and set data.root=ROOT; "
             "or put a .csv of file names and labels beside them."
         )
+    if data.labels != "auto":
+        return
     inner = [{child.name for child in folder.children} for folder in folders]
-    names = listed(name for name, _ in train.classes)
-    if not has_class_folders(train) and (any(inner) or any(speaks_of_pictures(folder.name) for folder in folders)):
+    names = [name for name, _ in train.classes]
+    if not has_class_folders(train) and (any(inner) or any(map(speaks_of_pictures, names))):
+        masks = f" {ONE_LABEL_EACH}" if any(map(is_masks, names)) else ""
         raise InputError(
-            f"The folders in {train.folder} ({names}) are not named as classes or as splits. Set data.root to the "
-            "one that holds the classes, name them train and test, or put a .csv of labels beside them. "
-            "If they are the classes, rename them."
+            f"The folders in {train.folder} ({listed(names)}) are not named as classes or as splits. Set data.root to "
+            "the one that holds the classes, name them train and test, or put a .csv of labels beside them. Or set "
+            f"data.labels=folders if they are the classes, or data.labels=subfolders if the folders in them are.{masks}"
         )
-    counts = Counter(name for each in inner for name in each)
-    shared = sorted(name for name, count in counts.items() if 2 * count > len(inner))
-    if masks := [name for name in shared if words(name)[-1:] in (["mask"], ["masks"])]:
-        layout.notes.warnings.append(
-            f"The files in each class's {listed(masks)} are read as images of that class. If they are masks, move "
-            "them away."
-        )
-    elif len(shared) > 1:
+    counts = Counter(name for each in inner for name in each if not is_container(name) and not is_masks(name))
+    if len(shared := sorted(name for name, count in counts.items() if 2 * count > len(inner))) > 1:
         how_many = "each holds" if all(each == inner[0] for each in inner) else "most hold"
-        layout.notes.warnings.append(
-            f"The classes are taken to be {names}, though {how_many} the same folders: {listed(shared)}. "
-            f"If those are the classes, name the outer folders train and test, or set data.root={folders[0]}."
+        raise InputError(
+            f"The classes in {train.folder} could be {listed(names)}, but {how_many} the same folders: "
+            f"{listed(shared)}. Set data.labels=folders for the first, or data.labels=subfolders for the second."
         )
+
+
+def _leave_out_masks(layout: FolderLayout) -> None:
+    """Where most classes keep a folder of them beside their images."""
+    for part in layout.parts.values():
+        holders = [folder for _, folder in part.classes if len(folder.children) > 1 or folder.contents.images]
+        masks = {folder: inner for folder in holders for inner in folder.children if is_masks(inner.name)}
+        if 2 * len(masks) > len(part.classes):
+            layout.notes.understood.append(f"Left out, as masks are no images of a class: {listed(masks.values(), 3)}.")
+            for folder, inner in masks.items():
+                folder.children.remove(inner)
 
 
 def _check_no_class_is_lost(part: Part, layout: FolderLayout) -> None:

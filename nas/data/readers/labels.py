@@ -2,70 +2,72 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from nas.common import limits
+from nas.config import DataConfig
 from nas.data.readers.names import composed, listed
 from nas.data.sources import Notes
 from nas.errors import InputError
 
 EMPTY, MULTIPLE = -1, -2
-ONE_LABEL_EACH = "nas trains classifiers that give each image one class. Keep one label for each image."
+ONE_LABEL_EACH = (
+    "nas trains classifiers that give each image one class. Several labels, soft labels and masks are not supported."
+)
+NOTHING = {"", "nan", "na", "n/a", "#n/a", "null", "<na>", "[]"}  # in lower case, what may stand for no value
 
-_NOTHING = {"", "nan", "na", "n/a", "#n/a", "null", "<na>", "[]"}
+_NO_WORDS = {"", "#N/A", "<NA>", "[]"}
+_WORDS_FOR_NOTHING = {"NA", "N/A", "n/a", "nan", "NaN", "null", "NULL"}  # as R, NumPy and databases write it
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
+_NARROWED = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # East Asian keyboards type full-width letters
 _WHOLE = re.compile(r"[+-]?\d{1,18}")
 _WHOLE_AS_FLOAT = re.compile(r"(-?\d+)[.,]0+")
 _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")  # as np.savetxt writes whole numbers
-_NARROWED = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # East Asian keyboards type full-width letters
 _FRACTION = re.compile(r"-?\d*[.,]\d+(e-?\d+)?")
 _BOXED_SYNSET = re.compile(r"(n\d{8})( \d+){4}( \1( \d+){4})*")  # as Kaggle gives ImageNet's
-_BETWEEN_TAGS = re.compile(r"[\s,]+")
+_LIST = re.compile(r".*\S ?[;|] ?\S.*|[\[({].*[, ].*[\])}]|\d+( \d+)+")
 _MOST_NUMBERS = 30  # more fractional labels than this are measurements
 
 
-def tidy(label: str) -> str:
-    """Empty for the ways in which tools write no value."""
-    label = composed(label.strip())
+def spelt(label: str, data: DataConfig) -> str:
+    """Labels that look the same are the same, whatever spaces and line breaks they have."""
+    return composed(label.strip() if data.edition == 1 else " ".join(label.translate(_INVISIBLE).split()))
+
+
+def tidy(label: str, data: DataConfig) -> str:
+    label = spelt(label, data)
     if match := _WHOLE_AS_FLOAT.fullmatch(label) or _BOXED_SYNSET.fullmatch(label):
         return match[1]
-    if _EXPONENT.fullmatch(label) and float(label).is_integer():
-        return str(int(float(label)))
-    return "" if label.lower() in _NOTHING else label
+    return str(int(float(label))) if _EXPONENT.fullmatch(label) and float(label).is_integer() else label
 
 
-def name_classes(
-    labels: Sequence[str], counts: np.ndarray, origin: object, notes: Notes
-) -> tuple[list[str], np.ndarray]:
-    """For the different `labels` and how often each is used: the classes, and each one's, `EMPTY` or `MULTIPLE`.
+def name_classes(used: Counter[str], data: DataConfig, origin: str, notes: Notes) -> tuple[list[str], dict[str, int]]:
+    """From tidy labels and how often each is used: the classes, and each label's, `EMPTY` or `MULTIPLE`.
 
     Classes are in the order of class folders, except that whole numbers are in their own.
     """
-    tidied, used = [tidy(label) for label in labels], Counter[str]()
-    for label, count in zip(tidied, counts.tolist(), strict=True):
-        used[label] += count
-    single = [label for label, _ in used.most_common() if label and not _is_several(label, used)]
-    if _are_tags(single):
-        single = [label for label in single if not _BETWEEN_TAGS.search(label)]
+    codes = dict.fromkeys(_meaning_nothing(used, data), EMPTY)
+    lists = {label: parts for label in used if len(parts := re.split(r" ?[;|] ?", label)) > 1}
+    codes |= {label: MULTIPLE for label, parts in lists.items() if all(part in used for part in parts)}
+    single = {label: count for label, count in used.most_common() if label not in codes}
     check_class_count(len(single), origin)
-    if sum(bool(_FRACTION.fullmatch(label)) for label in single) > _MOST_NUMBERS:
-        raise InputError(f"The labels of {origin} are measurements, such as {single[0]}. Group them into classes.")
+    if len(fractions := list(filter(_FRACTION.fullmatch, single))) > _MOST_NUMBERS:
+        raise InputError(f"The labels of {origin} are measurements, such as {fractions[0]}. {ONE_LABEL_EACH}")
+    if data.no_label is None and data.edition != 1:
+        _ask_about_doubtful(single, origin)
     usual: dict[str, str] = {}  # a letter's case may tell two classes apart, but not a word's
     keys = {label: (label.lower() if len(label) > 2 else label).translate(_NARROWED) for label in single}
     spelling = {label: usual.setdefault(key, label) for label, key in keys.items()}
     if joined := [f"'{label}' as '{kept}'" for label, kept in spelling.items() if label != kept]:
         notes.warnings.append(f"In {origin}, some labels differ only in letter case or width. Read {listed(joined)}.")
     classes = sorted(usual.values())
-    if all(_WHOLE.fullmatch(name) for name in classes):
+    if all(map(_WHOLE.fullmatch, classes)):
         classes.sort(key=int)
-        if classes[:2] == ["-1", "0"]:
-            notes.warnings.append(f"In {origin}, -1 is read as a class. If it means no label, remove those images.")
     numbers = {name: number for number, name in enumerate(classes)}
-    codes = [numbers[spelling[label]] if label in spelling else MULTIPLE if label else EMPTY for label in tidied]
-    return classes, np.array(codes, np.int64)
+    return classes, codes | {label: numbers[kept] for label, kept in spelling.items()}
 
 
 def check_class_count(count: int, origin: object) -> None:
@@ -73,39 +75,64 @@ def check_class_count(count: int, origin: object) -> None:
         raise InputError(f"The labels of {origin} make over {limits.CLASSES:,} classes, the limit. Are they labels?")
 
 
-def _is_several(label: str, all_labels: Counter[str]) -> bool:
-    """`hot dog` is one label, unless `hot` and `dog` are labels too."""
-    if re.search(r"\S\s*[;|]\s*\S", label) or re.fullmatch(r"[\[({].*[, ].*[\])}]|\d+( +\d+)+", label):
-        return True
-    ways = (re.split(r"\s*[,+/&]\s*", label), label.split())
-    return any(len(parts) > 1 and all(part in all_labels for part in parts) for parts in ways)
+def _meaning_nothing(used: Counter[str], data: DataConfig) -> set[str]:
+    if data.no_label is not None:
+        return {"", *(tidy(label, data) for label in data.no_label)}
+    if data.edition == 1:
+        return {label for label in used if label.lower() in NOTHING}
+    are_numbers = all(map(_WHOLE.fullmatch, used.keys() - _NO_WORDS - _WORDS_FOR_NOTHING))
+    return _NO_WORDS | _WORDS_FOR_NOTHING if are_numbers else _NO_WORDS
 
 
-def _are_tags(labels: list[str]) -> bool:
-    """Whether few words make many labels, most of which are another with one word more: `clear forest road`."""
-    sets = {frozenset(_BETWEEN_TAGS.split(label)) for label in labels}
-    longer = sum(any(tags - {tag} in sets for tag in tags) for tags in sets)
-    return len(sets) > len(set().union(*sets)) and 2 * longer > len(sets)
+def _ask_about_doubtful(used: dict[str, int], origin: str) -> None:
+    def stands_out(word: str) -> bool:
+        """`NA` is at home among `EU` and `SA`, and not among `cat` and `dog`."""
+        case = word.isupper(), word.islower()
+        alike = [used[label] for label in used if label != word and (label.isupper(), label.islower()) == case]
+        return not word.isalpha() or not alike or 2 * used[word] < min(alike)
+
+    def is_compound(label: str) -> bool:
+        ways = re.split(r" ?[,+/&] ?", label), label.split()
+        return any(len(parts) > 1 and all(part in used for part in parts) for parts in ways)
+
+    tags = {label: frozenset(re.split(r"[ ,]+", label)) for label in used}
+    sets = set(tags.values())
+    longer = [label for label, own in tags.items() if any(own - {tag} in sets for tag in own)]
+    are_tags = len(sets) > len(set().union(*sets)) and 2 * len(longer) > len(sets)  # as in `clear forest road`
+    if several := longer if are_tags else [label for label in used if _LIST.fullmatch(label) or is_compound(label)]:
+        raise InputError(
+            f"In {origin}, each of {listed(map(repr, several), 5)} could be one class, or several labels. If they are "
+            f"classes, set data.no_label=[]. If not, leave them out by listing them there: {ONE_LABEL_EACH}"
+        )
+    doubtful = sorted(filter(stands_out, used.keys() & _WORDS_FOR_NOTHING))
+    doubtful += ["-1"] * ("-1" in used and "-2" not in used and used.keys() != {"-1", "1"})
+    if doubtful:
+        raise InputError(
+            f"In {origin}, {listed(map(repr, doubtful))} could be a class, or mean that an image has no label. Set "
+            f"data.no_label=[] to keep it as a class, or data.no_label=[{','.join(doubtful)}] to leave such images out."
+        )
 
 
 def plain_label(label: Any, origin: object) -> str | float:
-    """One item's label: a text or a number, bare, in an array of one, or one-hot."""
-    if isinstance(label, str | int | float):
-        return label
+    """One item's label: a text or a number, bare, in an array of one, or one-hot. None is -1."""
+    if label is None or isinstance(label, str | int | float):
+        return -1 if label is None else label
     values = label.detach().cpu().double().numpy() if isinstance(label, Tensor) else np.asarray(label)
-    is_list = isinstance(label, list | tuple)  # [0, 1] may as well be two labels
-    if values.size > 1 and is_list and values.size < 3:
+    if isinstance(label, list | tuple) and values.size == 2:  # [0, 1] may as well be two labels
         raise InputError(f"An image of {origin} has several labels: {label!r}. {ONE_LABEL_EACH}")
-    return flat_labels(values.reshape(1, -1), origin).tolist()[0]
+    return flat_labels(values[None], origin).tolist()[0]
 
 
 def flat_labels(labels: np.ndarray, origin: object) -> np.ndarray:
     """One text or number for each image, from (N,), (N, 1) or one-hot (N, K)."""
-    rows = labels.reshape(len(labels), -1) if labels.size else labels.reshape(len(labels), 0)
+    rows = labels.reshape(len(labels), -1 if labels.size else 0)
     if rows.dtype.kind not in "biufSU" and not all(isinstance(label, str | int | float) for label in rows.flat):
-        raise InputError(f"The labels of {origin} must be texts or whole numbers.")
+        raise InputError(f"The labels of {origin} must be texts or whole numbers. {ONE_LABEL_EACH}")
     if rows.shape[1] == 1:
         return np.char.decode(rows[:, 0], errors="replace") if rows.dtype.kind == "S" else rows[:, 0]
-    if rows.dtype.kind in "biuf" and ((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all():
+    is_mask = rows.shape[1] > max(labels.shape[1:], default=0)
+    if not is_mask and rows.dtype.kind in "biuf" and ((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all():
         return rows.argmax(1)
-    raise InputError(f"The images of {origin} have several labels each, or none. {ONE_LABEL_EACH}")
+    is_soft = rows.dtype.kind == "f" and (rows % 1).any()
+    what = "masks" if is_mask else "soft labels" if is_soft else "several labels each, or none"
+    raise InputError(f"The images of {origin} have {what}. {ONE_LABEL_EACH}")

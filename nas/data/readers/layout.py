@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from nas.config import DataConfig
+from nas.data.readers.labels import spelt
 from nas.data.readers.names import UNLABELLED, is_container, is_only_a_split, is_usual_split, listed, role, without_role
 from nas.data.readers.tree import TABLE_SUFFIXES, Folder
 from nas.data.sources import SPLITS, Notes
@@ -28,8 +30,22 @@ class FolderLayout:
     has_split_folders: bool = True
 
 
-def find_layout(top: Folder, known: list[str] | None = None) -> FolderLayout:
+def find_layout(top: Folder, data: DataConfig, known: list[str] | None = None) -> FolderLayout:
     """With the `known` classes of a trained run, there need be no training split."""
+    layout = _find(top, known)
+    for part in layout.parts.values():
+        # Other data for a run may have its classes one level up.
+        if data.labels == "subfolders" and not {name for name, _ in part.classes} & set(known or ()):
+            part.classes = _named([inner for _, folder in part.classes for inner in folder.children])
+        names = [(spelt(name, data), folder) for name, folder in part.classes]
+        part.classes = sorted(names, key=lambda each: each[0]) if data.labels == "subfolders" else names
+        if unlabelled := [folder for name, folder in part.classes if name in (data.no_label or ())]:
+            layout.notes.understood.append(f"Left out, as data.no_label says: {listed(unlabelled)}.")
+            part.classes = [(name, folder) for name, folder in part.classes if folder not in unlabelled]
+    return layout
+
+
+def _find(top: Folder, known: list[str] | None) -> FolderLayout:
     trail, notes = [top], Notes()
     while True:
         splits, others = _split_folders(trail[-1], notes, known)

@@ -52,10 +52,12 @@ def is_container(name: str) -> bool:
     return bool(words(name)) and set(words(name)) <= _PICTURES | _CONTAINERS
 
 
-def are_numbered_parts(names: Sequence[str]) -> bool:
-    """Such as `HAM_images_part_1` and `HAM_images_part_2`."""
-    first = words(names[0])
-    return first[-1:] in (["part"], ["batch"], ["shard"], ["chunk"]) and all(words(name) == first for name in names)
+def is_masks(name: str) -> bool:
+    return bool(re.fullmatch(r"masks?|annotations?|labels?|segmentations?|gt|groundtruth", "".join(words(name))))
+
+
+def says_labels(name: str) -> bool:
+    return not {"label", "labels", "truth", "groundtruth", "gt", "solution"}.isdisjoint(words(name))
 
 
 def speaks_of_pictures(name: str) -> bool:

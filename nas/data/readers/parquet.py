@@ -16,16 +16,17 @@ import numpy as np
 from nas.common.progress import progress_bar
 from nas.config import DataConfig
 from nas.data.blobs import build_once, cached_path, file_stamp, read_blob
-from nas.data.readers.columns import Columns, choose_columns, column_named, names_labels
+from nas.data.readers.columns import Columns, Row, choice, choose_columns, column_named, label_names
 from nas.data.readers.finder import Finder
-from nas.data.readers.labelled_rows import Batch, labelled_rows
 from nas.data.readers.labels import ONE_LABEL_EACH
 from nas.data.readers.names import is_only_a_split, is_usual_split, listed, role
+from nas.data.readers.rows import Rows
 from nas.data.readers.table_text import Table, with_image_column
 from nas.data.sources import SPLITS, Notes, Sources, Unreadable
 from nas.errors import InputError
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
+_NAMES_A_FILE = b"the file "  # in the cache, in place of a copy that would go stale
 _IMAGES_AT_ONCE, _SAMPLED = 32, 2000
 
 
@@ -36,12 +37,18 @@ class ParquetSource:
     places: np.ndarray  # each image's file and row
     labels: np.ndarray
 
-    def picture(self, index: int, seed: int = 0) -> bytes:
-        if not (content := read_blob(self.file(index), int(self.places[index, 1]))):
+    def picture(self, index: int, seed: int = 0) -> bytes | Path:
+        file, row = self.places[index].tolist()
+        if not (content := read_blob(self.copies[file], row)):
             raise Unreadable("the row holds no image")
-        return content
+        is_named = content.startswith(_NAMES_A_FILE)
+        return self.files[file].parent / content.removeprefix(_NAMES_A_FILE).decode() if is_named else content
 
     def file(self, index: int) -> Path:
+        """Changes when the image does."""
+        with suppress(Unreadable):
+            if isinstance(picture := self.picture(index), Path):
+                return picture
         return self.copies[self.places[index, 0]]
 
     def name(self, index: int) -> str:
@@ -54,52 +61,48 @@ def holds_images(path: Path) -> bool:
         return any(_is_image(field.type) for field in file.schema_arrow)
 
 
+def parquet_header(path: Path) -> list[str]:
+    """The columns that hold texts and numbers."""
+    with _opened(path) as file:
+        import pyarrow.types as types
+
+        return [each.name for each in file.schema_arrow if not types.is_nested(each.type) and not _is_image(each.type)]
+
+
+def parquet_table(path: Path, split: str | None, finder: Finder, image_column: str | None) -> Table:
+    header = parquet_header(path)
+    table = Table(path, split, header, lambda: enumerate(_text_rows(path, header)), _sample(path, header), "row")
+    return with_image_column(table, finder, image_column)
+
+
 def parquet_sources(files: list[Path], data: DataConfig) -> Sources:
-    notes = Notes()
-    splits = _splits(files, notes)
-    files = list(splits)
-    image, columns, names = _understand(files[0], data)
-    notes.understood.append(f"Read {listed(files, 4)}: images in '{image}', {columns.described()}.")
-    read = [_labels_and_splits(path, columns, splits[path], names) for path in files]
-    copies = [cached_path(data, "parquet", (file_stamp(path), image)) for path in files]
-    labels, row_splits = (np.concatenate(parts) for parts in zip(*read, strict=True))
-    places = np.concatenate(
-        [np.stack([np.full(len(own), n), np.arange(len(own))], 1) for n, (own, _) in enumerate(read)]
-    )
-    if unknown := int((row_splits < 0).sum()):
-        notes.warnings.append(f"Left out {unknown:,} row(s) whose split is not train, val or test.")
+    def source(own: np.ndarray, labels: np.ndarray) -> ParquetSource:
+        return ParquetSource(chosen, copies, places[own], labels)
 
-    def source(own: np.ndarray, classes: np.ndarray, rows: np.ndarray) -> ParquetSource:
-        return ParquetSource(files, copies, own[rows], classes)
-
-    batches = [
-        Batch(split, labels[own], partial(source, places[own]), f"the {split} split")
-        for number, split in enumerate(SPLITS)
-        if (own := row_splits == number).any()
-    ]
-    sources = labelled_rows(batches, listed(files, 4), notes, names)
-    used = [each.places[:, 0] for each in sources.splits.values() if isinstance(each, ParquetSource)]
-    needed = np.unique(np.concatenate(used)).tolist()
+    rows = Rows(data, listed(files, 4), lambda own: map(source(np.array(own), np.zeros(0)).name, range(len(own))))
+    splits = _splits(files, data, rows.notes)
+    chosen, starts = list(splits), []
+    image, columns, declared = _understand(chosen[0], data)
+    rows.notes.understood.append(f"Read {listed(chosen, 4)}: images in '{image}', {columns.described()}.")
+    for path, split in splits.items():
+        if _class_names(path).get(columns.header[columns.labels[0]]) not in (declared, None):
+            raise InputError(f"{path} names other classes than the files beside it. Keep one data set in a folder.")
+        starts.append(len(rows))
+        rows.add(columns, split, _text_rows(path, columns.header))
+    numbers = np.searchsorted(starts, np.arange(len(rows)), "right") - 1
+    places = np.stack([numbers, np.arange(len(rows)) - np.array(starts)[numbers]], 1)
+    copies = [cached_path(data, "parquet", (file_stamp(path), image, _NAMES_A_FILE)) for path in chosen]
+    rows.settle(rows.written_splits(), declared)
+    sources = rows.sources(source)
+    needed = np.unique(numbers[rows.kept]).tolist()
     with progress_bar("copying the images out of Parquet", len(needed)) as advance:
         for number in needed:
-            build_once(copies[number], partial(_images, files[number], image))
+            build_once(copies[number], partial(_images, chosen[number], image))
             advance(1)
     return sources
 
 
-def parquet_table(path: Path, finder: Finder, image_column: str | None) -> Table:
-    with _opened(path) as file:
-        header, count = _plain_columns(file.schema_arrow), file.metadata.num_rows
-
-    def rows() -> Iterator[tuple[int, list[str]]]:
-        return enumerate(_text_rows(path, header))
-
-    draw = random.Random(0)
-    sample = [row for _, row in rows() if draw.random() * count < _SAMPLED]
-    return with_image_column(path, header, rows, sample, finder, image_column, unit="row")
-
-
-def _splits(files: list[Path], notes: Notes) -> dict[Path, str]:
+def _splits(files: list[Path], data: DataConfig, notes: Notes) -> dict[Path, str]:
     """The files to read, the training ones first."""
     roles: dict[Path, str | None] = {path: role(path.stem) or role(path.parent.name) for path in files}
     if "train" not in roles.values():  # then a folder such as `blood_test` names no split
@@ -118,74 +121,58 @@ def _splits(files: list[Path], notes: Notes) -> dict[Path, str]:
         if len(folders := sorted({path.parent for path in own})) > 1 and not any("=" in each.name for each in folders):
             raise InputError(f"Each of {listed(folders)} has a {split} split. Set data.root to one of them.")
         if own and (match := _SHARD.match(own[0].stem)) and len(own) < int(match[2]):
-            notes.warnings.append(f"Only {len(own)} of the {int(match[2])} files of the {split} split are read.")
+            lack = f"Only {len(own)} of the {int(match[2])} files of the {split} split are there."
+            if split != "train" and data.edition != 1:  # they may be sorted by class
+                raise InputError(f"{lack} A score on those would not be the split's. Add the rest, or rename these.")
+            notes.warnings.append(lack)
     if not chosen:
         raise InputError(f"None of {listed(files)} is a split with labels.")
     return chosen
 
 
 def _understand(path: Path, data: DataConfig) -> tuple[str, Columns, list[str] | None]:
-    """The column of images, those of labels and splits, and the classes' names if the file has them."""
+    """The column of images, the other columns, and the classes' names if the file has them."""
     with _opened(path) as file:
-        schema, count = file.schema_arrow, file.metadata.num_rows
-    images = [field.name for field in schema if _is_image(field.type)]
+        schema = file.schema_arrow
+    images, header = [field.name for field in schema if _is_image(field.type)], parquet_header(path)
     if data.image_column is not None:
         images = [images[column_named(images, data.image_column, "image_column", path)]]
     if len(images) != 1:
-        raise InputError(f"In {path}, each of {listed(images)} could be the image. Choose with data.image_column.")
-    header, label_column = _plain_columns(schema), data.label_column
+        raise choice(images, "image_column", path, f"If one has masks: {ONE_LABEL_EACH}")
+    named = [data.label_column] if data.label_column else label_names(schema.names, data, images[0])
     nested = [name for name in schema.names if name not in (*header, *images)]
-    wanted = [name for name in nested if name == label_column or (label_column is None and names_labels(name))]
-    if wanted and (label_column or not any(map(names_labels, header))):
-        raise InputError(f"The column '{wanted[0]}' of {path} holds no single label. {ONE_LABEL_EACH}")
-    declared = {name: names for name in header if (names := _class_names(schema, name))}
-    if label_column is None and len(declared) == 1:
-        label_column = next(iter(declared))
-        if not names_labels(label_column) and (rivals := list(filter(names_labels, header))):
-            both = listed(f"'{name}'" for name in (label_column, *rivals))
-            raise InputError(f"In {path}, each of {both} could be the label. Choose one with data.label_column.")
-    draw = random.Random(0)
-    sample = [row for row in _text_rows(path, header) if draw.random() * count < _SAMPLED]
-    columns = choose_columns(header, sample, set(), label_column, path)
+    if nested and (set(named) <= set(nested) if named else not header):
+        raise InputError(f"The column '{(named or nested)[0]}' of {path} holds no single label. {ONE_LABEL_EACH}")
+    declared = {name: names for name, names in _class_names(path).items() if name in header}
+    if len(declared) == 1 and not data.label_column:
+        if (rivals := [name for name in named if name in header]) and declared.keys().isdisjoint(rivals):
+            raise choice([*declared, *rivals], "label_column", path)
+        data = data.model_copy(update={"label_column": next(iter(declared))})
+    columns = choose_columns(header, _sample(path, header), set(), data, path)
     return images[0], columns, declared.get(header[columns.labels[0]])
 
 
-def _class_names(schema: Any, column: str) -> list[str] | None:
-    with suppress(KeyError, TypeError, ValueError):
-        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
-        return [str(name) for name in feature["names"]]
-    return None
+def _class_names(path: Path) -> dict[str, list[str]]:
+    """For each column that declares them."""
+    with _opened(path) as file, suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
+        return {name: list(map(str, own["names"])) for name, own in features.items() if "names" in own}
+    return {}
 
 
-def _labels_and_splits(
-    path: Path, columns: Columns, split: str, names: list[str] | None
-) -> tuple[np.ndarray, np.ndarray]:
+def _sample(path: Path, header: Row) -> list[list[str]]:
     with _opened(path) as file:
-        schema, count = file.schema_arrow, file.metadata.num_rows
-    label = columns.header[columns.labels[0]]
-    if label not in schema.names:
-        return np.full(count, ""), np.full(count, SPLITS.index(split))
-    if _class_names(schema, label) not in (names, None):
-        raise InputError(f"{path} names other classes than the files beside it. Keep one data set in a folder.")
-    labels, splits = [], []
-    for row in _text_rows(path, list(columns.header)):
-        labels.append(columns.label(row))
-        own = split if columns.split is None or split != "train" else columns.split_of(row)
-        splits.append(-1 if own is None else SPLITS.index(own))
-    return np.array(labels, str), np.array(splits, np.int64)
+        count, draw = file.metadata.num_rows, random.Random(0)
+    return [row for row in _text_rows(path, header) if draw.random() * count < _SAMPLED]
 
 
-def _text_rows(path: Path, header: list[str]) -> Iterator[list[str]]:
-    """A column that the file lacks is empty."""
+def _text_rows(path: Path, header: Row) -> Iterator[list[str]]:
+    """A column that the file lacks is empty, and so is NaN."""
     with _opened(path) as file:
         for batch in file.iter_batches(columns=[name for name in header if name in file.schema_arrow.names]):
             values, nothing = batch.to_pydict(), [None] * len(batch)
             for row in zip(*(values.get(name, nothing) for name in header), strict=True):
-                yield ["" if value is None else _text(value) for value in row]
-
-
-def _text(value: Any) -> str:
-    return ";".join(map(str, value)) if isinstance(value, list) else str(value)
+                yield ["" if value is None or value != value else str(value) for value in row]
 
 
 def _images(path: Path, column: str) -> Iterator[bytes]:
@@ -193,8 +180,7 @@ def _images(path: Path, column: str) -> Iterator[bytes]:
         for batch in file.iter_batches(_IMAGES_AT_ONCE, columns=[column], use_threads=False):
             for image in batch[column].to_pylist():
                 if isinstance(image, dict) and not image["bytes"] and image.get("path"):
-                    beside = path.parent / image["path"]
-                    yield beside.read_bytes() if beside.is_file() else b""
+                    yield _NAMES_A_FILE + image["path"].encode()
                 else:
                     yield (image["bytes"] if isinstance(image, dict) else image) or b""
 
@@ -205,12 +191,6 @@ def _is_image(kind: Any) -> bool:
     if types.is_struct(kind):
         return kind.get_field_index("bytes") >= 0
     return types.is_binary(kind) or types.is_large_binary(kind)
-
-
-def _plain_columns(schema: Any) -> list[str]:
-    import pyarrow.types as types
-
-    return [field.name for field in schema if not types.is_nested(field.type) and not _is_image(field.type)]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +17,9 @@ from nas.common.generators import seeded
 from nas.common.progress import progress_bar
 from nas.config import DataConfig
 from nas.data.pictures import image_suffixes
-from nas.data.readers.columns import column_named, image_rank, names_labels
-from nas.data.readers.labels import check_class_count, flat_labels, plain_label
+from nas.data.readers.columns import choice, column_named, image_rank, label_names, names_labels, refuse_settings
+from nas.data.readers.groups import cell_key, group_columns, surely_names_groups, with_groups
+from nas.data.readers.labels import ONE_LABEL_EACH, check_class_count, flat_labels, plain_label, spelt
 from nas.data.readers.names import composed, listed, role
 from nas.data.sources import SPLITS, Notes, Picture, Source, Sources, Unreadable
 from nas.errors import InputError
@@ -25,6 +27,7 @@ from nas.errors import InputError
 Datasets = Any  # see `given_splits`
 
 _CHECKED = 16  # items, before a data set's own list of labels is believed
+_LISTS_OF_LABELS = ("targets", "labels", "_labels", "y", "samples", "_samples")
 _TITLES = {"train": "training", "validation": "validation", "test": "test"}
 
 
@@ -47,9 +50,11 @@ def given_splits(datasets: Datasets) -> dict[str, Any]:
 
 
 def dataset_sources(datasets: Datasets, data: DataConfig) -> Sources:
+    refuse_settings(data, ["split_column", "no_label", "labels"], "data from Python")
     notes, sources = Notes(), {}
-    for split, dataset in given_splits(datasets).items():
-        source = DatasetSource(dataset, _TITLES[split], data)
+    given = given_splits(datasets)
+    for split in (split for split in SPLITS if split in given):
+        source = DatasetSource(given[split], _TITLES[split], data)
         if source.has_labels:
             sources[split] = source
         else:
@@ -59,12 +64,16 @@ def dataset_sources(datasets: Datasets, data: DataConfig) -> Sources:
     classes = _classes(sources)
     for source in sources.values():
         source.number_labels(classes)
-    return Sources(classes, dict[str, Source](sources), notes)
+    groups = {
+        name: np.concatenate([each.groups.get(name, np.zeros_like(each.labels)) for each in sources.values()])
+        for name in sources["train"].groups
+    }
+    return with_groups(Sources(classes, dict[str, Source](sources), notes), groups, data, "the data")
 
 
 def scored_dataset(datasets: Datasets, data: DataConfig, classes: list[str]) -> Sources:
     """Only the most held-out split that has labels, numbered as a run's `classes` are."""
-    given = given_splits(datasets)
+    given, data = given_splits(datasets), data.model_copy(update={"group_column": False})
     for split in (split for split in reversed(SPLITS) if split in given):
         source = DatasetSource(given[split], _TITLES[split] if len(given) > 1 else "given", data)
         if source.has_labels:
@@ -99,8 +108,8 @@ def _key(names: list[str], likely: list[str], wanted: str | None, setting: str, 
     if wanted is not None:
         return names[column_named(names, wanted, setting, origin)]
     if len(likely) != 1:
-        what, keys = setting.removesuffix("_column"), listed(map(repr, likely or names))
-        raise InputError(f"In {origin}, each of {keys} could be the {what}. Choose one with data.{setting}.")
+        masks = f"If one has masks: {ONE_LABEL_EACH}" if setting == "image_column" else ""
+        raise choice(likely or names, setting, origin, masks)
     return likely[0]
 
 
@@ -111,10 +120,11 @@ class DatasetSource:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or len(dataset) == 0:
             mend = " Give a DataLoader's `dataset`." if hasattr(dataset, "dataset") else ""
             raise InputError(f"The {title} data must be a Dataset with a length, and not be empty.{mend}")
-        self.dataset, self.title, self.origin = dataset, title, f"the {title} data"
-        self.image_key, self.label_key = self._keys(data)
+        self.dataset, self.title, self.origin, self.data = dataset, title, f"the {title} data", data
+        self.image_key, self.label_key, group_keys = self._keys(data)
         with seeded(0):
-            self.written = self._read_labels()  # None where an item cannot be read
+            self.written, *groups = self._read_columns(group_keys)  # None where an item cannot be read
+        self.groups = {key: _cell_keys(cells) for key, cells in zip(group_keys, groups, strict=True)}
         self.labels = np.zeros(0, np.int64)
 
     @property
@@ -136,7 +146,10 @@ class DatasetSource:
             return []
         if _is_renumbered(dataset, self.written):
             return list(map(str, range(len(names))))
-        return [composed(str(name)) for name in names]
+        if self.data.edition != 1 and all(isinstance(name, tuple) for name in names):  # ImageNet's synonyms
+            firsts = Counter(name[0] for name in names)
+            names = [name[0] if firsts[name[0]] == 1 else f"{name[0]} ({n})" for n, name in enumerate(names)]
+        return [composed(str(name)) if self.data.edition == 1 else spelt(str(name), self.data) for name in names]
 
     def match_numbered_classes(self, classes: list[str], prefers_places: bool) -> None:
         """Where the classes are called 1, 2 and 3, the label 1 may be the first one's name or the second's place."""
@@ -212,18 +225,21 @@ class DatasetSource:
             )
         return picture
 
-    def _keys(self, data: DataConfig) -> tuple[Any, Any]:
+    def _keys(self, data: DataConfig) -> tuple[Any, Any, list[str]]:
+        """Of an item's image, its label, and what may be its group."""
         with seeded(0):
             item = next((item for index in range(len(self.dataset)) if (item := self._item(index)) is not None), (0, 0))
         if not isinstance(item, Mapping):
             if not isinstance(item, tuple | list) or len(item) < 2:
                 raise InputError(f"Each item of {self.origin} must be (image, label), or a dict with both.")
-            return 0, 1
+            return 0, 1, []
         names = list(map(str, item))
         image = image_key(item, data.image_column, self.origin)
         others = [name for name in names if name != image]
-        likely = list(filter(names_labels, others)) or others
-        return image, _key(names, likely, data.label_column, "label_column", self.origin)
+        likely = label_names(others, data, image) or [name for name in others if not surely_names_groups(name)]
+        label = _key(names, likely or others, data.label_column, "label_column", self.origin)
+        others = [name for name in others if name != label]
+        return image, label, [others[column] for column in group_columns(others, data)]
 
     def _item(self, index: int) -> Any:
         try:
@@ -231,29 +247,32 @@ class DatasetSource:
         except OSError:
             return None
 
-    def _label(self, index: int) -> Any:
-        item = self._item(index)
+    def _label(self, item: Any) -> Any:
         return None if item is None else self._checked(plain_label(item[self.label_key], self.origin))
 
     def _checked(self, label: Any) -> str | int:
         if isinstance(label, str) and label.strip():
-            return composed(label.strip())
+            return spelt(label, self.data)
         if isinstance(label, str) or not (label >= -1 and label % 1 == 0):
-            raise InputError(f"The labels of {self.origin} must be names, or whole numbers from 0, not {label!r}.")
+            raise InputError(
+                f"The labels of {self.origin} must be names, or whole numbers from 0, not {label!r}. {ONE_LABEL_EACH}"
+            )
         return int(label)
 
-    def _read_labels(self) -> list[Any]:
-        size = len(self.dataset)
-        if (listed_labels := _own_labels(self.dataset, self.label_key)) is not None and len(listed_labels) == size:
-            checked = {index: self._label(index) for index in np.linspace(0, size - 1, _CHECKED).astype(int).tolist()}
-            if all(label in (None, listed_labels[index]) for index, label in checked.items()):
-                return [self._checked(label) for label in listed_labels]
-        labels = []
+    def _read_columns(self, others: list[str]) -> list[list[Any]]:
+        """The labels, and the values of the `others` keys."""
+        size, labels = len(self.dataset), _own_column(self.dataset, self.label_key, _LISTS_OF_LABELS)
+        columns = [column for key in others if (column := _own_column(self.dataset, key))]
+        if labels is not None and len(labels) == size and len(columns) == len(others):
+            checked = np.linspace(0, size - 1, _CHECKED).astype(int).tolist()
+            if all(self._label(self._item(index)) in (None, labels[index]) for index in checked):
+                return [[self._checked(label) for label in labels], *columns]
+        rows = []
         with progress_bar(f"reading the {self.title} labels", size) as advance:
-            for index in range(size):
-                labels.append(self._label(index))
+            for item in map(self._item, range(size)):
+                rows.append([self._label(item), *(item and item.get(key) for key in others)])
                 advance(1)
-        return labels
+        return list(map(list, zip(*rows, strict=True)))
 
 
 class _Arrays:
@@ -275,7 +294,8 @@ def _is_two_arrays(data: Any) -> bool:
         return False
     images, labels = data
     if isinstance(images, np.ndarray | Tensor) and images.ndim != 1:
-        return images.ndim in (3, 4) and np.ndim(labels) in (1, 2)
+        are_masks = np.ndim(labels) > 2 and len(labels) == len(images) > 4  # and not one image's channels
+        return images.ndim in (3, 4) and (np.ndim(labels) in (1, 2) or are_masks)
     is_listed = isinstance(images, tuple | list | np.ndarray) and len(images) > 2  # two may be an image and its label
     return is_listed and all(isinstance(image, Picture | str) for image in images[:2]) and hasattr(labels, "__len__")
 
@@ -287,16 +307,21 @@ def _are_items(data: Sequence[Any]) -> bool:
     return isinstance(first, Mapping) or (is_pair and not isinstance(first[0], tuple | list | Mapping))
 
 
-def _own_labels(dataset: Any, key: Any) -> list[Any] | None:
+def _cell_keys(cells: list[Any]) -> np.ndarray:
+    plain = (cell.tolist() if isinstance(cell, Tensor | np.ndarray) else cell for cell in cells)
+    return np.array([cell_key(str(cell)) for cell in plain], np.int64)
+
+
+def _own_column(dataset: Any, key: Any, attributes: Sequence[str] = ()) -> list[Any] | None:
     """The list that many data sets keep, which spares decoding every image."""
     if isinstance(dataset, Subset):
-        labels = _own_labels(dataset.dataset, key)
+        labels = _own_column(dataset.dataset, key, attributes)
         return labels and [labels[index] for index in dataset.indices]
     if getattr(dataset, "target_transform", None) is not None:
         return None
     if key in getattr(dataset, "column_names", ()):
         return list(dataset[key])
-    for name in ("targets", "labels", "_labels", "y", "samples", "_samples"):
+    for name in attributes:
         labels = getattr(dataset, name, None)
         if isinstance(labels, list | tuple | np.ndarray | Tensor) and len(labels) == len(dataset):
             try:

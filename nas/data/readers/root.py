@@ -1,14 +1,17 @@
 """What `data.root` holds, and which reader it needs."""
 
 import glob
+from contextlib import suppress
 from pathlib import Path
 
 from nas.config import DataConfig
-from nas.data.readers.columns import NotLabels
+from nas.data.readers.beside import checked_folders, with_groups_beside
+from nas.data.readers.columns import NotLabels, refuse_settings
+from nas.data.readers.finder import Finder
 from nas.data.readers.folders import folder_sources, has_class_folders, held_out_sources
 from nas.data.readers.layout import FolderLayout, find_layout
 from nas.data.readers.names import listed
-from nas.data.readers.nearby import named_table_sources, nearby_table_sources, overruling_table_sources
+from nas.data.readers.nearby import named_table_sources, nearby_table_sources, nearby_tables
 from nas.data.readers.npz import npz_sources
 from nas.data.readers.parquet import holds_images, parquet_sources
 from nas.data.readers.tree import PARQUET_SUFFIXES, TABLE_SUFFIXES, Folder, Tree, top_folder
@@ -29,12 +32,17 @@ def read_root(root: Path, data: DataConfig, known: list[str] | None = None) -> t
 
     With the `known` classes of a trained run, there need be no training split.
     """
+    if known is not None:  # these name columns of the run's own data
+        data = data.model_copy(update={"group_column": False, "split_column": data.split_column and None})
     if root.is_dir() or (root.is_file() and root.suffix.lower() == ".tar"):
         top = top_folder(root)
         if found := _packed_sources(top, data):
+            refuse_settings(data, [] if known else ["labels"], root)
             return found, []
         top = top if top.has_images else top_folder(root, frozenset({".npy"}))
-        return _image_sources(top, data, known), top.tree.visited
+        layout = find_layout(top, data, known)
+        return _image_sources(layout, data) if known is None else _scored_sources(layout, data, known), top.tree.visited
+    refuse_settings(data, [] if known else ["labels"], root)
     files = [root] if root.is_file() else sorted(map(Path, glob.glob(str(root))))
     if not files:
         raise InputError(f"data.root is {root}, which is not a folder or a file. Set it to {_FORMS}.")
@@ -67,27 +75,24 @@ def _packed_sources(top: Folder, data: DataConfig) -> Sources | None:
     return parquet_sources(parquet, data) if parquet else npz_sources(arrays, data) if arrays else None
 
 
-def _image_sources(top: Folder, data: DataConfig, known: list[str] | None) -> Sources:
-    layout = find_layout(top, known)
-    if known is not None:
-        is_named = all(name in known for part in layout.parts.values() for name, _ in part.classes)
-        is_by_table = not is_named or not any(part.classes for part in layout.parts.values())
-        if found := _table_or_none(layout, data, is_by_table) or held_out_sources(layout, data):
-            return found
-        raise InputError(f"{top} has no class folders with images, nor labels. Arrange them as DIR/CLASS/image.jpg.")
-    if has_class_folders(layout.parts["train"]) and data.label_column is None:
-        folders = folder_sources(layout, data)
-        return overruling_table_sources(layout, folders, data) or folders
-    try:
-        return nearby_table_sources(layout, data) or folder_sources(layout, data)
-    except NotLabels:
-        if len(layout.parts["train"].classes) < 2:
-            raise
-        return folder_sources(layout, data)
+def _image_sources(layout: FolderLayout, data: DataConfig) -> Sources:
+    tables, finder = nearby_tables(layout), Finder(layout.trail[0])
+    if data.labels != "auto" or not tables:
+        refuse_settings(data, ["label_column"], f"the reading of {finder.folder} as class folders")
+    elif data.label_column or not has_class_folders(layout.parts["train"]):
+        try:
+            return with_groups_beside(nearby_table_sources(tables, finder, data), tables, finder, data)
+        except NotLabels:
+            if data.label_column or len(layout.parts["train"].classes) < 2:
+                raise
+    return with_groups_beside(checked_folders(folder_sources(layout, data), tables, finder, data), tables, finder, data)
 
 
-def _table_or_none(layout: FolderLayout, data: DataConfig, is_wanted: bool) -> Sources | None:
-    try:
-        return nearby_table_sources(layout, data, for_scoring=True) if is_wanted else None
-    except NotLabels:
-        return None
+def _scored_sources(layout: FolderLayout, data: DataConfig, known: list[str]) -> Sources:
+    names, top = {name for part in layout.parts.values() for name, _ in part.classes}, layout.trail[0]
+    if not names or not names <= set(known):
+        with suppress(NotLabels):
+            return nearby_table_sources(nearby_tables(layout), Finder(top), data, for_scoring=True)
+    if found := held_out_sources(layout, data):
+        return found
+    raise InputError(f"{top} has no class folders with images, nor labels. Arrange them as DIR/CLASS/image.jpg.")

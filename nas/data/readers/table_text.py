@@ -5,7 +5,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,25 +13,27 @@ import numpy as np
 
 from nas.common import limits
 from nas.common.files import read_text
-from nas.data.readers.columns import NotLabels, Row, column_named, image_rank, names_labels
+from nas.data.readers.columns import NotLabels, Row, choice, column_named, image_rank, names_labels
 from nas.data.readers.finder import Finder
+from nas.data.readers.labels import ONE_LABEL_EACH
 from nas.data.readers.names import listed
 from nas.errors import InputError
 
 _SEPARATORS = ",;\t| "
-_SAMPLED_CHARACTERS, _SAMPLED_LINES, _HEAD_LINES = 2**18, 2000, 200
+_SAMPLED_CHARACTERS, _SAMPLED_LINES, _HEAD_LINES, _HEAD_CHARACTERS = 2**18, 2000, 200, 4000
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
+    split: str | None  # that its name or its folder's gives
     header: Row
     rows: Callable[[], Iterator[tuple[int, list[str]]]]  # below the header, each with its line
-    sample: list[Row]  # of rows that name an image, from all over the table, as wide as the header
-    image: int  # the column that names the images
-    image_columns: set[int]  # with others that name them too
+    sample: Sequence[Row]  # of rows that name an image, from all over the table
     unit: str = "line"
+    image: int = 0  # the column that names the images
+    image_columns: frozenset[int] = frozenset()  # with others that name them too
 
 
 class TableText:
@@ -42,7 +44,11 @@ class TableText:
         """Some of them, however they may be separated."""
         return {cell.strip() for mark in _SEPARATORS for row in self._sample(mark, 20) for cell in row[:50]}
 
-    def table(self, finder: Finder, image_column: str | None) -> Table:
+    def first_cells(self) -> list[str]:
+        """Its columns' names are among these."""
+        return [cell.strip(' "') for cell in re.split(r"[,;\t|\n]", self.text[:_HEAD_CHARACTERS])]
+
+    def table(self, split: str | None, finder: Finder, image_column: str | None) -> Table:
         def images_named(separator: str) -> tuple[int, bool]:
             rows = self._sample(separator)
             return max(_counts(rows, finder), default=0), any(len(row) > 1 for row in rows)
@@ -50,7 +56,7 @@ class TableText:
         separator = max(_SEPARATORS, key=images_named)
         rows = self._sample(separator)
         if not any(counts := _counts(rows, finder)):
-            raise no_images(self.path, finder, rows)
+            raise _no_images(self.path, finder, rows)
         naming = [column for column, count in enumerate(counts) if 2 * count >= max(counts)]
         best = counts.index(max(counts))
         rows = [row for row in rows if any(finder.count_named(row[column : column + 1]) for column in naming[:5])]
@@ -58,9 +64,17 @@ class TableText:
         header = [name.strip() or f"column {number + 1}" for number, name in enumerate(header)]
 
         def body() -> Iterator[tuple[int, list[str]]]:
-            return ((number, row) for number, row in self._rows(separator) if number > line)
+            for number, row in self._rows(separator):
+                # A cell may have line breaks, but no further rows.
+                inner = (part.split(separator) for cell in row if "\n" in cell for part in cell.split("\n")[1:])
+                if (names := [cells[best] for cells in inner if len(cells) > max(best, 1)]) and finder.count_named(
+                    names
+                ):
+                    raise InputError(f"{self.path}, line {number}: a quotation mark is left open. Close it.")
+                if number > line:
+                    yield number, row
 
-        return with_image_column(self.path, header, body, rows, finder, image_column)
+        return with_image_column(Table(self.path, split, header, body, rows), finder, image_column)
 
     def _header(self, separator: str, finder: Finder, image: int, data: list[list[str]]) -> tuple[int, list[str]]:
         """Its line and names. Above the first image there may also be titles, and rows whose image is missing."""
@@ -107,51 +121,31 @@ class TableText:
         return rows
 
 
-def with_image_column(
-    path: Path,
-    header: Row,
-    rows: Callable[[], Iterator[tuple[int, list[str]]]],
-    sample: Sequence[Row],
-    finder: Finder,
-    image_column: str | None,
-    unit: str = "line",
-) -> Table:
-    sample = [[*row, *[""] * len(header)][: len(header)] for row in sample]
-    counts = _counts(sample, finder)
-    if not any(counts):
-        raise no_images(path, finder, sample)
+def with_image_column(table: Table, finder: Finder, wanted: str | None) -> Table:
+    """Its sample becomes as wide as its header."""
+    header, path = table.header, table.path
+    sample = [[*row, *[""] * len(header)][: len(header)] for row in table.sample]
+    counts, cells = _counts(sample, finder), list(zip(*sample, strict=True))
     # Numbered images are also "named" by an index or by the labels, but those name fewer, or are called so.
     naming = [column for column, count in enumerate(counts) if 2 * count >= max(counts) and count]
-    naming = [
-        column for column in naming if not names_labels(header[column]) or image_rank(header[column]) > 1
-    ] or naming
-    if image_column is not None:
-        image = column_named(header, image_column, "image_column", path)
-        if not counts[image]:
-            raise no_images(path, finder, [[row[image]] for row in sample])
-    else:
-        image = _best_column(naming, counts, header, sample, finder, path)
-    alike = {column for column in naming if counts[column] >= counts[image]}
-    return Table(path, header, rows, list(sample), image, alike | {image}, unit)
+    naming = [each for each in naming if not names_labels(header[each]) or image_rank(header[each]) > 1] or naming
 
-
-def _best_column(
-    naming: list[int], counts: list[int], header: Row, sample: Sequence[Row], finder: Finder, path: Path
-) -> int:
     def rank(column: int) -> tuple[bool, bool, int, int]:
-        cells = [row[column].strip().lower() for row in sample]
-        has_folder = any("/" in cell or "\\" in cell for cell in cells)
-        has_suffix = any(cell.endswith(tuple(finder.suffixes)) for cell in cells)
+        has_suffix = any(cell.strip().lower().endswith(tuple(finder.suffixes)) for cell in cells[column])
+        has_folder = any("/" in cell or "\\" in cell for cell in cells[column])
         return has_suffix, has_folder, image_rank(header[column]), counts[column]
 
-    ranks = {column: rank(column) for column in naming}
-    best = [column for column in naming if ranks[column] == max(ranks.values())]
-    cells = [[row[column] for row in sample] for column in best]
-    found = {finder.find(own, finder.best_depth(own), np.zeros(len(own), int)).tobytes() for own in cells}
-    if len(found) > 1:
-        names = listed(f"'{header[column]}'" for column in best)
-        raise InputError(f"In {path}, each of {names} could name the images. Choose one with data.image_column.")
-    return best[0]
+    def images(column: int) -> bytes:
+        return finder.find(cells[column], finder.best_depth(cells[column]), np.zeros(len(sample), int)).tobytes()
+
+    top = max(map(rank, naming), default=None)
+    best = [column_named(header, wanted, "image_column", path)] if wanted else [n for n in naming if rank(n) == top]
+    if not naming or not counts[best[0]]:
+        raise _no_images(path, finder, [[row[best[0]]] for row in sample] if best else sample)
+    if len(best) > 1 and len(set(map(images, best))) > 1:
+        raise choice([header[column] for column in best], "image_column", path, f"If one has masks: {ONE_LABEL_EACH}")
+    alike = {column for column in naming if counts[column] >= counts[best[0]]}
+    return replace(table, sample=sample, image=best[0], image_columns=frozenset({*alike, best[0]}))
 
 
 def _counts(rows: Sequence[Row], finder: Finder) -> list[int]:
@@ -159,7 +153,7 @@ def _counts(rows: Sequence[Row], finder: Finder) -> list[int]:
     return [finder.count_named([row[column] for row in rows if len(row) > column]) for column in range(width)]
 
 
-def no_images(path: Path, finder: Finder, rows: Sequence[Row]) -> NotLabels:
+def _no_images(path: Path, finder: Finder, rows: Sequence[Row]) -> NotLabels:
     count = len(finder.files.labels)
     there = f"Its folder has {count:,}, such as {finder.files.name(0)}" if count else "Its folder has none"
     row = f"one row is {listed(map(repr, rows[-1]), 5)}" if rows else "it has no rows"

@@ -7,6 +7,8 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nas.config import DataConfig
 from nas.config.schema import TORCHVISION
 from nas.data.readers.python import dataset_sources
@@ -51,7 +53,54 @@ def torchvision_sources(data: DataConfig) -> Sources:
     if name is None:
         raise InputError(f"torchvision has no classification set '{given}' that nas knows. {suggest(given, _SETS)}")
     root = Path(data.root or "data").expanduser()
-    return dataset_sources({split: _open(name, root, arguments) for split, arguments in _SETS[name].items()}, data)
+    splits = {split: _open(name, root, arguments) for split, arguments in _SETS[name].items()}
+    for dataset in splits.values():
+        if data.edition != 1:
+            _mend(dataset, name)
+        if (labels := _labels(dataset, name)) is not None:
+            dataset.labels = labels
+    return dataset_sources(splits, data)
+
+
+def _mend(dataset: Any, name: str) -> None:
+    """Upright images, named classes of which none is empty, and an order that is not the disk's."""
+    if name.startswith("EMNIST"):
+        dataset.data = dataset.data.transpose(1, 2).contiguous()
+    if name == "EMNIST-letters":
+        dataset.targets, dataset.classes = dataset.targets - 1, dataset.classes[1:]
+    elif name == "CLEVRClassification":  # the number of objects
+        dataset._labels, dataset.classes = [count - 3 for count in dataset._labels], list(range(3, 11))
+    elif name == "Omniglot":
+        files = sorted((dataset._characters[label], file) for file, label in dataset._flat_character_images)
+        dataset.classes = dataset._characters = sorted(dataset._characters)
+        labels = {character: label for label, character in enumerate(dataset.classes)}
+        dataset._flat_character_images = [(file, labels[character]) for character, file in files]
+    elif name == "SUN397":
+        dataset._image_files, dataset._labels = zip(
+            *sorted(zip(dataset._image_files, dataset._labels, strict=True)), strict=True
+        )
+    elif name == "INaturalist":
+        dataset.index, dataset.classes = sorted(dataset.index), dataset.all_categories
+    elif name.startswith("Caltech"):
+        dataset.classes = dataset.categories
+    elif name == "LFWPeople":
+        dataset.classes = list(dataset.class_to_idx)
+    elif name == "LSUN":
+        dataset.classes = [own.rpartition("_")[0] for own in dataset.classes]  # without the split
+
+
+def _labels(dataset: Any, name: str) -> Any:
+    """Of the sets that keep no plain list of them, and would have every image opened."""
+    if name == "PCAM":
+        with dataset.h5py.File(dataset._base_folder / dataset._FILES[dataset._split]["targets"][0]) as file:
+            return file["y"][:].ravel()
+    if name == "LSUN":
+        return np.arange(len(dataset.dbs)).repeat([len(each) for each in dataset.dbs])
+    if name == "INaturalist":
+        return [label for label, _ in dataset.index]
+    if name == "Omniglot":
+        return [label for _, label in dataset._flat_character_images]
+    return dataset.targets[:, 0] if name == "QMNIST" else None
 
 
 def _open(name: str, root: Path, arguments: dict[str, Any]) -> Any:

@@ -1,0 +1,85 @@
+"""The column that says which images belong together, such as those of one patient or video."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from hashlib import blake2b
+
+import numpy as np
+
+from nas.config import DataConfig
+from nas.data.readers.names import listed, words
+from nas.data.sources import Sources
+from nas.errors import InputError
+
+_ID = r" ?(?P<id>u?id|identifier|no|nr|num|number|code|name|key|idx|index|file|filename|path|url)?"
+_KINDS = (  # the likeliest last
+    "case|study|series|scan|exam|session|sequence|seq|scene|track|sample|group|plant|eye|volume|folder|.* u?id|[pu]?id",
+    "lesion|tumou?r|nodule|video|vid|clip|recording|specimen|slide|wsi|writer|author|speaker|signer|user",
+    "patient|subject|participant|person|individual|donor",
+)
+_NAMES = [re.compile(f"(.* )?({kind}){_ID}") for kind in _KINDS]
+_UNKNOWN = {"", "nan", "na", "n/a", "null", "none", "unknown", "-1"}
+_FEW = 5  # values make a category, such as a sex or a site
+
+
+def _kind(name: str) -> tuple[int, bool]:
+    """Its place in `_KINDS`, or -1; and whether the name says that the cells are identifiers."""
+    matches = [(kind, pattern.fullmatch(" ".join(words(name)))) for kind, pattern in enumerate(_NAMES)]
+    return max(((kind, bool(match["id"])) for kind, match in matches if match), default=(-1, False))
+
+
+def surely_names_groups(name: str) -> bool:
+    """`subject_id` does, but `subject` may be the label."""
+    kind, is_id = _kind(name)
+    return kind > 0 and (is_id or words(name) in (["patient"], ["video"]))
+
+
+def group_columns(header: Sequence[str], data: DataConfig) -> list[int]:
+    """Those to read. Only all their cells can tell whether they hold groups."""
+    if data.group_column is None:
+        return [column for column, name in enumerate(header) if _kind(name)[0] >= 0]
+    wanted = data.group_column and data.group_column.strip().lower()
+    return [column for column, name in enumerate(header) if name.strip().lower() == wanted]
+
+
+def cell_key(cell: str) -> int:
+    """A million cells stay small as their hashes. 0 is an empty one."""
+    cell = " ".join(cell.casefold().split()).removesuffix(".0")
+    digest = b"" if cell in _UNKNOWN else blake2b(cell.encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+def with_groups(sources: Sources, columns: Mapping[str, np.ndarray], data: DataConfig, origin: object) -> Sources:
+    """Each of the `columns` has a `cell_key` for every image of `sources`, split after split."""
+    ends = np.cumsum([len(source.labels) for source in sources.splits.values()])
+    groups = {name: np.where(keys, np.unique(keys, return_inverse=True)[1], -1) for name, keys in columns.items()}
+    if data.group_column is None:
+        groups = {name: own for name, own in groups.items() if _holds_groups(name, own, ends[0], len(sources.classes))}
+    if not groups:
+        return sources
+    best = max(groups, key=lambda name: (_kind(name)[0], -groups[name].max()))
+    whole = np.where(groups[best] < 0, -1 - np.arange(ends[-1]), groups[best])  # an empty cell is a group of one
+    for name, own in groups.items():
+        # A lesser kind, such as a patient's visit, may count from 1 in each group. It matters only outside them.
+        rows = (own >= 0) & ((whole < 0) | (_kind(name)[0] == _kind(best)[0]))
+        if not determines(own[rows], whole[rows]):
+            raise InputError(
+                f"In {origin}, each of {listed(map(repr, (best, name)))} could say which images belong together, and "
+                "neither covers the other. Choose one with data.group_column, or set it to false."
+            )
+    by_split = dict(zip(sources.splits, np.split(groups[best], ends[:-1]), strict=True))
+    return replace(sources, group_column=best, groups={split: own for split, own in by_split.items() if own.max() >= 0})
+
+
+def _holds_groups(name: str, groups: np.ndarray, training: int, classes: int) -> bool:
+    kind, _ = _kind(name)
+    groups = groups if kind else groups[:training]  # each split may number its rows from 0
+    count = len(np.unique(groups := groups[groups >= 0]))
+    return (0 if surely_names_groups(name) else max(classes, 2 if kind else _FEW)) < count < len(groups)
+
+
+def determines(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether rows that agree in the `first` agree in the `second` too."""
+    _, representatives, inverse = np.unique(first, return_index=True, return_inverse=True)
+    return bool((second == second[representatives][inverse]).all())
