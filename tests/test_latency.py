@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shutil
 
@@ -8,7 +9,9 @@ from support import ROOT, TINY, assert_same_bits, candidates, distance, resolved
 from torch import nn
 
 import nas
-from nas.searching.latency import table, timing
+from nas.runs import latency
+from nas.searching.latency import accepting, table, timing
+from nas.searching.latency.prediction import whole
 from nas.searching.problem import Problem
 from nas.spaces.families import space_of
 
@@ -135,9 +138,20 @@ def test_a_network_that_is_slower_than_predicted_gives_way(trials, machine, tmp_
     assert second["latency_ms"] <= budget
     assert nas.search(recipe, settings, out=tmp_path / "second") == second
 
+
+@pytest.mark.parametrize("trials", [0, 3])
+def test_a_budget_that_no_network_meets_is_an_error_that_keeps_the_search(trials, machine, tmp_path, cli, monkeypatch):
+    recipe, settings = settings_of("cells", f"search.trials={trials}", "search.trial_epochs=1")
+    command, budget = ["run", recipe, *settings, "--out", (run := tmp_path / "run")], budget_for("cells", 0.6)
     machine.slow = lambda module: 100
-    nas.search(recipe, settings, out=tmp_path / "third")
-    assert "No cell that was timed meets the budget" in caplog.text
+    monkeypatch.setattr(accepting, "whole", lambda *given: whole(*given)._replace(name=f"anew {given[1].text}"))
+    monkeypatch.setattr(latency, "whole", accepting.whole)  # so that the fastest network is timed again too
+    least = re.search(r"can meet is ([\d.]+)\. ", cli(*command, f"search.max_latency_ms={budget}", status=2).err)[1]
+    assert not (run / "checkpoints/train.safetensors").exists()
+    done = cli(*command, f"search.max_latency_ms={least}")
+    assert "search 1/" not in done.err
+    assert "Trial of" not in done.err
+    assert budget < json.loads(done.out)["latency_ms"] <= float(least)
 
 
 @pytest.mark.parametrize(("factor", "warns"), [(0.6, True), (0.9, False), (1.2, False), (1.5, True)])
@@ -163,26 +177,41 @@ def test_a_run_that_is_moved_continues_by_its_own_timings(machine, tmp_path):
     assert "latency" in (tmp_path / "moved" / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("epochs", "warnings"), [(1, 1), (3, 0)], ids=["in the search", "in the retraining"])
-def test_a_moved_run_warns_only_if_it_mixes_two_machines_timings(
-    epochs, warnings, machine, monkeypatch, tmp_path, caplog
-):
+@pytest.mark.parametrize("epochs", [1, 3], ids=["in the search", "in the retraining"])
+def test_a_moved_run_never_mixes_two_processors_timings(epochs, machine, monkeypatch, tmp_path, caplog):
     recipe, settings = settings_of("cells", f"search.max_latency_ms={budget_for('cells')}", "search.trials=0")
     with pytest.raises(nas.Paused):
         nas.run(recipe, [*settings, f"runtime.pause_after_epochs={epochs}"], out=tmp_path / "run")
-    assert "may not agree" not in caplog.text
-    monkeypatch.setattr(table, "describe_device", lambda device: "another board")
-    if not warnings:
+    monkeypatch.setattr(timing, "processor", lambda: "another processor")
+    if epochs == 3:
         monkeypatch.delattr(table, "choose_device")  # with nothing left to time, that device need not be here
-    assert "latency_ms" in nas.run(recipe, settings, out=tmp_path / "run")
-    assert caplog.text.count("is now timed with another board") == warnings
+    machine.timed.clear()
+    assert ("latency_ms" in nas.run(recipe, settings, out=tmp_path / "run")) == (epochs == 3)
+    assert ("not timed whole here" in caplog.text) == (epochs == 1)
+    assert not machine.timed
 
 
-def test_timings_without_a_budget_are_said_to_be_ignored(machine, tmp_path, caplog):
-    recipe, settings = settings_of("nb201", "search.strategy=random")
-    nas.latency(recipe, settings, out=tmp_path / "phone.json")
-    nas.search(recipe, [*settings, f"search.latency_table={tmp_path / 'phone.json'}"], out=tmp_path / "run")
-    assert caplog.text.count("search.latency_table: ignored without search.max_latency_ms") == 1
+def test_each_processor_has_its_own_cache(machine, monkeypatch, tmp_path):
+    here = nas.latency(*settings_of("nb201"))
+    assert here["machine"].startswith(timing.processor())
+    monkeypatch.setattr(timing, "processor", lambda: "another processor")
+    assert nas.latency(*settings_of("nb201"))["table"] != here["table"]
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_run_adds_timings_on_the_threads_that_it_began_with(is_released, machine, tmp_path):
+    recipe, settings = settings_of("cells", f"search.max_latency_ms={budget_for('cells')}", "search.trials=0")
+    with pytest.raises(nas.Paused):
+        nas.search(recipe, [*settings, "runtime.pause_after_epochs=1"], out=tmp_path / "run")
+    threads, seen = torch.get_num_threads(), []
+    machine.slow = lambda module: seen.append(torch.get_num_threads()) or 0
+    if is_released:  # which named neither its processor nor its threads apart
+        stored = json.loads((path := tmp_path / "run/latency.json").read_text())
+        del stored["threads"]
+        path.write_text(json.dumps(stored | {"machine": stored["machine"].removeprefix(f"{timing.processor()}, ")}))
+    with table._on_threads(threads + (not is_released)):
+        assert "latency_ms" in nas.search(recipe, settings, out=tmp_path / "run")
+    assert set(seen) == {threads}
 
 
 def test_timings_come_over_from_another_device(machine, tmp_path, cli):

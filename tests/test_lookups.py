@@ -142,7 +142,7 @@ def test_a_mistake_is_named_and_leaves_no_folder(text, settings, words, tmp_path
 def test_a_study_says_when_its_table_makes_a_poor_judge(tmp_path, caplog):
     (tmp_path / "table.csv").write_text(CLEAN)
     settings = [f"search.table={tmp_path / 'table.csv'}", "search.table_column=acc", "study.strategies=[guided]"]
-    nas.study("macro_cifar10", settings, out=tmp_path / "study")
+    nas.study("macro_cifar10", [*settings, "study.table_column=acc"], out=tmp_path / "study")
     for words in ("taken untried", "by MACs alone", "both steers the searches and judges"):
         assert words in caplog.text
 

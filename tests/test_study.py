@@ -41,7 +41,7 @@ def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
     assert "The study has paused" in outputs[0].err
     assert "| winner " in outputs[1].out
     assert_same_bits(whole / "trials/winner-0", tmp_path / "paused/trials/winner-0", ["train"])
-    assert "study.searches was 2" in cli(*STUDY, "study.searches=3", "--out", whole, status=2).err
+    assert "study.searches was 2" in cli(*STUDY, "study.searches=1", "--out", whole, status=2).err
     assert "holds a study" in cli("run", *STUDY[1:], "--out", whole, status=2).err
     assert "is a study" in cli("evaluate", whole, status=2).err
     assert "study, finished" in nas.report([whole, tmp_path / "paused"], out=tmp_path)[1].read_text()

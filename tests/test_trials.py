@@ -80,7 +80,7 @@ def test_the_best_go_on_the_best_of_those_wins_and_a_pause_changes_nothing(famil
 
 def test_the_first_candidate_is_that_of_alpha_and_all_fit_the_budget(tmp_path):
     nas.search("quickstart", [*TRIALS, "search.trial_epochs=1", "search.max_macs=170e3"], out=tmp_path)
-    assert candidates(tmp_path)[0]["text"] == nas.derive(tmp_path).text
+    assert candidates(tmp_path)[0]["text"] == nas.derive(tmp_path, alpha=True).text
     assert all(line["macs"] <= 170e3 for line in candidates(tmp_path))
     assert "alpha" in json.loads((tmp_path / "genotype.json").read_text())
 

@@ -88,6 +88,7 @@ def study(
 def derive(
     run: RunArgument,
     settings: Settings = None,
+    alpha: Annotated[bool, typer.Option("--alpha", help="Go by α, even if trials chose another.")] = False,
     epoch: Annotated[int | None, typer.Option(help="Use α as it was after this epoch, counted from 0.")] = None,
     perturb: Annotated[bool, typer.Option("--perturb", help="Derive from the supernet, by DARTS-PT.")] = False,
     tuning_epochs: Annotated[int, typer.Option(help="With --perturb: epochs between decisions.")] = 5,
@@ -96,9 +97,16 @@ def derive(
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the genotype.")] = None,
 ) -> None:
-    """Derive another genotype from a search, and print it."""
+    """Print a search's genotype, or derive another from it."""
     genotype = nas.derive(
-        run, settings or (), epoch=epoch, perturb=perturb, tuning_epochs=tuning_epochs, max_skips=max_skips, out=out
+        run,
+        settings or (),
+        alpha=alpha,
+        epoch=epoch,
+        perturb=perturb,
+        tuning_epochs=tuning_epochs,
+        max_skips=max_skips,
+        out=out,
     )
     print(genotype.to_json(), end="")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nas.common.subclasses import check_overrides
 from nas.errors import InputError
 
 log = logging.getLogger("nas")
@@ -24,6 +25,10 @@ class Hook:
         """The command has finished. `result` is what it returns."""
 
 
+def _check(kind: type[Hook]) -> None:
+    check_overrides(kind, Hook, ("on_start", "on_epoch", "on_result"), prefix="on_")
+
+
 _registered: dict[str, type[Hook]] = {}
 HookClass = TypeVar("HookClass", bound=type[Hook])
 
@@ -32,6 +37,7 @@ def register_hook(hook: HookClass) -> HookClass:
     """Every later run of this process makes one of this class, without arguments."""
     if not (isinstance(hook, type) and issubclass(hook, Hook)):
         raise InputError("Put @nas.register_hook, without brackets, above a subclass of nas.Hook.")
+    _check(hook)
     _registered[f"{hook.__module__}.{hook.__qualname__}"] = hook
     return hook
 
@@ -44,6 +50,7 @@ class Hooks:
         for hook in self.given:
             if not isinstance(hook, Hook):
                 raise InputError(f"`hooks` takes instances of nas.Hook, and {hook!r:.80} is none.")
+            _check(type(hook))
         self._listening: list[Hook] = []
         self._failed: set[tuple[int, str]] = set()
 

@@ -12,12 +12,11 @@ from nas.genotype import AnyGenotype
 from nas.reporting.candidates import progress_chart
 from nas.reporting.charts import Chart, Series, colours_of, line_chart
 from nas.reporting.diagram import draw_cell
-from nas.reporting.tables import Table, study_groups, study_table
+from nas.reporting.tables import Table, metric_of, score_title, study_groups, study_table
 from nas.store.run_folder import RunFolder
 
 Record = dict[str, Any]
 
-_TRIAL_KEYS = ("top1", "parameters", "macs")
 _FIGURES = {
     "top1": ("test top-1", "{:.2f}%"),
     "top5": ("test top-5", "{:.2f}%"),
@@ -62,12 +61,13 @@ def headline(result: Record) -> dict[str, str]:
 def study(record: Record) -> Record | None:
     if not record.get("groups"):
         return None
+    keys = metric_of(record["groups"][0]), "parameters", "macs"
     rows = [
-        (group["name"], trial.get("run") or trial["text"], trial["seed"], group["split"], *map(trial.get, _TRIAL_KEYS))
+        (group["name"], trial.get("run") or trial["text"], trial["seed"], group["split"], *map(trial.get, keys))
         for group in study_groups(record)
         for trial in group["trials"]
     ]
-    trials = Table(("cells", "run", "seed", "scored on", "top-1 (%)", "parameters", "MACs"), rows)
+    trials = Table(("cells", "run", "seed", "scored on", score_title(record), "parameters", "MACs"), rows)
     curves = {group["name"]: group.get("curve", []) for group in record["groups"]}
     progress = progress_chart(curves, in_seconds=record["groups"][0]["epochs"] is not None)
     return {"groups": study_table(record), "verdicts": record["verdicts"], "trials": trials, "progress": progress}

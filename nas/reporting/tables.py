@@ -68,8 +68,18 @@ def study_groups(study: Result) -> list[Result]:
     return [*study["groups"], *([study["baseline"]] if "baseline" in study else [])]
 
 
+def metric_of(group: Result) -> str:
+    return group.get("metric", "top1")  # the first releases knew no other
+
+
+def score_title(study: Result) -> str:
+    if (first := study["groups"][0])["epochs"] is None:
+        return "score"  # whatever a table's column holds
+    return "top-1 (%)" if metric_of(first) == "top1" else "balanced (%)"
+
+
 def study_table(study: Result) -> Table:
-    header = ("cells", "runs", "epochs", "scored on", "top-1 (%)", "mean parameters", "mean MACs")
+    header = ("cells", "runs", "epochs", "scored on", score_title(study), "mean parameters", "mean MACs")
     rows = [
         (g["name"], len(g["trials"]), g["epochs"], g["split"], spread(g["mean"], g["std"]), g["parameters"], g["macs"])
         for g in study_groups(study)

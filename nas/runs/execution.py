@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -22,9 +22,11 @@ from nas.runs import preparing
 from nas.runs.baseline import baseline_config
 from nas.runs.children import local_ranks, run_on_ranks
 from nas.runs.latency import accepted_genotype, keeping_timings, latency_result
+from nas.runs.memory import check_supernet_fits, check_training_fits
 from nas.runs.planning.deadline import Deadline
 from nas.runs.searching import checked_pool, finish, search_with_images
 from nas.runs.stopping import continuable
+from nas.runs.unused_keys import refuse_unused_keys
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import choose_device
 from nas.runtime.logbook import Logbook
@@ -90,9 +92,11 @@ def _execute(
         if "train" in stages and config.train.init_from:
             raise InputError("train.init_from needs its own run's genotype, not a searched one. Use `nas train`.")
         lookups = Lookups(config.search)
+        refuse_unused_keys(config, folder, [lookups])
         for warning in lookups.warnings():
             log.warning(warning)
     else:
+        refuse_unused_keys(config, folder, [])
         config = preparing.with_source_model(config, folder, given)
         genotype = preparing.choose_genotype(space_of(config), given, folder)
         if genotype and given is None and not folder.stages_begun():
@@ -103,9 +107,16 @@ def _execute(
         preparing.check_folder(folder, searches(space), genotype)
         if searches(space):
             checked_pool(space, lookups)
+            if lookups.strategy.supernet_stage and not folder.checkpoint("search").exists():
+                check_supernet_fits(resolved, device)
         else:
             check_genotype(space, genotype)
             space.cost(genotype)  # building it refuses an impossible depth or width
+        if "train" in stages:
+            _check_tested(resolved, folder)
+        if ("train" in stages or lookups.trains_trials) and not folder.checkpoint("train").exists():
+            is_found = searches(space) and stage_is_finished(folder, "search")
+            check_training_fits(resolved, folder.genotype() if is_found else genotype, device)
 
     if stages == ("search",) and not lookups.need_images and datasets is None and launched_ranks() == 1:
         return _search_without_images(config, folder, lookups, hooks)
@@ -122,11 +133,13 @@ def _execute(
 
     device = choose_device(config.device)
     check_named_backend(config.runtime.backend, device, choose_precision(config.runtime.precision, device))
-    with open_session(config, folder, check, datasets) as session, _divergence_marked(session):
+    with open_session(config, folder, check, datasets) as session, _divergence_marked(session), ExitStack() as stack:
         ranks, folder, is_searched = session.ranks, session.folder, searches(session.space)
         session = session.with_config(ranks.from_leader(lambda: keeping_timings(session.config, folder)))
         session, chooser = replace(session, hooks=hooks), Chooser(session.device, ranks)
         deadline = ranks.from_leader(lambda: Deadline.of(session.config, folder, started, is_searched))
+        if deadline and ranks.leads:
+            stack.enter_context(deadline.clocked_in(folder))
         if deadline and is_searched:
             session = deadline.before_search(session, chooser, then_training="train" in stages)
         elif deadline:
@@ -142,6 +155,16 @@ def _execute(
             if session.config.train.baseline:
                 _train_baseline(session, chooser, session.space.cost(genotype).macs)
         return ranks.from_leader(lambda: _conclude(folder, session.space, genotype, hooks))
+
+
+def _check_tested(config: Config, folder: RunFolder) -> None:
+    last = (folder.metrics("train") or [{}])[-1]
+    is_untested = last.get("epoch") == config.train.epochs - 1 and "test_top1" not in last
+    if is_untested and config.train.test_every is not None:
+        raise InputError(
+            f"The training in {folder.path} has ended with train.test_every=null, so it is too late to change that. "
+            "Score it with `nas evaluate`."
+        )
 
 
 def _search_without_images(config: Config, folder: RunFolder, lookups: Lookups, hooks: Hooks) -> dict[str, Any]:
@@ -252,7 +275,7 @@ def _conclude(
         if stage == "train" and at.finished and at.history:
             last = at.history[-1]
             result |= {key: last[f"test_{key}"] for key in _TEST_SCORES if f"test_{key}" in last}
-            result |= {"val_top1": last["val_top1"]} if "val_top1" in last else {}
+            result |= {key: last[key] for key in ("val_top1", "val_balanced_top1") if key in last}
     if (ledger := folder.ledger()).finished:
         timing = {"search_seconds": round(timing.pop("search_seconds", 0) + ledger.seconds, 2)} | timing
     result |= asdict(space.cost(genotype)) | latency_result(space, genotype, "search_seconds" in timing)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nas.common.significance import mean_and_deviation, welch_p_value
+from nas.reporting.tables import metric_of
 
 Group = dict[str, Any]
 Curve = list[tuple[float, float]]
@@ -15,16 +16,18 @@ _SIGNIFICANCE = 0.05
 _CURVE_POINTS = 100
 
 
-def group_of(name: str, split: str, epochs: int | None, rows: list[dict[str, Any]]) -> Group:
-    mean, deviation = mean_and_deviation([row["top1"] for row in rows]) if rows else (None, None)
+def group_of(name: str, split: str, epochs: int | None, rows: list[dict[str, Any]], metric: str = "top1") -> Group:
+    """`metric` is the key of the rows by which it is judged."""
+    mean, deviation = mean_and_deviation([row[metric] for row in rows]) if rows else (None, None)
     costs = {key: round(fmean(row[key] for row in rows)) if rows else None for key in ("parameters", "macs")}
-    return {"name": name, "split": split, "epochs": epochs, "mean": mean, "std": deviation, **costs, "trials": rows}
+    about = {"name": name, "split": split, "epochs": epochs, "metric": metric}
+    return about | {"mean": mean, "std": deviation, **costs, "trials": rows}
 
 
 def verdict(first: Group, second: Group) -> str:
     if lost := [group["name"] for group in (first, second) if not group["trials"]]:
         return f"{first['name']} against {second['name']}: every trial of {' and of '.join(lost)} diverged."
-    scores = [[trial["top1"] for trial in group["trials"]] for group in (first, second)]
+    scores = [[trial[metric_of(group)] for trial in group["trials"]] for group in (first, second)]
     gap, p = first["mean"] - second["mean"], welch_p_value(*scores)
     difference = f"{first['name']} against {second['name']}: {gap:+.2f} points"
     if p is None:

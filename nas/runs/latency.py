@@ -12,7 +12,6 @@ from nas.searching.problem import Problem
 from nas.spaces.base import Space
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import load_genotype
-from nas.store.ledger import Candidate
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
@@ -21,8 +20,6 @@ log = logging.getLogger("nas")
 def keeping_timings(config: Config, folder: RunFolder) -> Config:
     """The run keeps a copy, and continues by that on any machine."""
     if not config.search.max_latency_ms:
-        if config.search.latency_table:
-            log.warning("search.latency_table: ignored without search.max_latency_ms.")
         return config
     Timings(space_of(config)).save(folder.timings_file)
     return folder.with_own_timings(config)
@@ -33,10 +30,9 @@ def accepted_genotype(space: Space, folder: RunFolder) -> AnyGenotype:
     chosen = load_genotype(folder.genotype_file)
     if not space.search.max_latency_ms or folder.checkpoint("train").exists():
         return chosen
-    problem, ranked = Problem(space), sorted(folder.ledger().candidates, key=Candidate.standing, reverse=True)
-    runners_up = [own.genotype for own in ranked if not own.outcomes[-1].failure]
+    problem, runners_up = Problem(space), folder.ledger().best_first()
     scores = None if space.search.has_candidates else stored_scores(folder, problem)
-    if (genotype := accepted(problem, [chosen, *runners_up], scores)) != chosen:
+    if (genotype := accepted(problem, [chosen, *runners_up], scores, folder.path)) != chosen:
         genotype.save(folder.genotype_file, **folder.supernet_record())
     return genotype
 
@@ -45,9 +41,9 @@ def latency_result(space: Space, genotype: AnyGenotype | None, was_searched: boo
     if not (budget := space.search.max_latency_ms):
         return {}
     result, timings = {}, Timings(space)
-    if not timings.content.closed:
-        (result["latency_ms"],) = timings.of([whole(space, genotype)], NETWORK_SECONDS)
-        if not was_searched and (timed := result["latency_ms"]) > budget:
+    if timings.can_give(network := whole(space, genotype)):
+        (result["latency_ms"],) = timings.of([network], NETWORK_SECONDS)
+        if (timed := result["latency_ms"]) > budget:
             log.warning(f"This network takes {timed:.3f} ms, and search.max_latency_ms is {budget:g}.")
     if genotype and was_searched:
         result["predicted_latency_ms"] = Problem(space).predicted_ms(genotype)

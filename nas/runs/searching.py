@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from random import Random
 
@@ -60,7 +61,8 @@ def search_with_images(session: Session, choose: Choose) -> None:
     workshop = Workshop(session, lambda: choose("search", job), lambda: _compute_of_trials(session, pool, choose))
     search = Search(pool, lookups, config.seed, ranks.from_leader(folder.ledger), workshop)
     try:
-        with session.stopper.listening():
+        # One rank alone can stop anywhere, and so need not finish a proxy or a self-check first.
+        with session.stopper.listening() if ranks.size > 1 else nullcontext():
             genotype = search.run()
     except Paused as pause:
         done = sum(len(candidate.outcomes) for candidate in search.ledger.candidates)

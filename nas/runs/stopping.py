@@ -47,8 +47,7 @@ def _stopping_at_once() -> Iterator[None]:
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread() and launched_ranks() == 1:
             for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
-                    undo.callback(signal.signal, number, signal.signal(number, interrupt))
+                undo.callback(signal.signal, number, signal.signal(number, interrupt))
         try:
             yield
         except Signalled as stop:

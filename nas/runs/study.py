@@ -1,20 +1,24 @@
 """A study's rounds of runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import count
+from operator import attrgetter
 from random import Random
 from statistics import fmean
 from typing import Any
 
 from nas.common import limits
 from nas.common.seeds import derive_seed
+from nas.common.significance import mean_and_deviation
 from nas.config import Config, Stage
 from nas.data.readers.python import Datasets
 from nas.errors import Diverged
 from nas.genotype import AnyGenotype
 from nas.reporting.diagram import try_to_render_cells
 from nas.reporting.page import write_report
+from nas.reporting.tables import metric_of
 from nas.runs.baseline import baseline_config
 from nas.runs.groups import Group, group_of, mean_curve, verdict
 from nas.runs.searching import checked_pool
@@ -43,6 +47,10 @@ class Study:
         self.runner = TrialRunner(folder, config, datasets)
         self.seeds = range(config.seed, config.seed + config.study.searches)
         self.record: dict[str, Any] = {"groups": [], "verdicts": [], "finished": False, "compared": compared}
+        self.stored = folder.read("study.json")
+        self.metric = "balanced_top1" if config.train.balance_classes else "top1"
+        if self.stored.get("groups"):  # it goes on as it began
+            self.metric = metric_of(self.stored["groups"][0])
 
     def search_and_choose(self) -> None:
         config, settings = self.config, self.config.study
@@ -62,7 +70,9 @@ class Study:
         self._run(everyone := [run for group in runs.values() for run in group])
         efforts = {"searched": _effort(searches), "random search": _effort(rivals)}
         groups = [self._group(name, group, "validation") | efforts.get(name, {}) for name, group in runs.items()]
-        winner = max((run for run in everyone if not run.diverged), key=lambda run: run.result["val_top1"])
+        winner = max(
+            (run for run in everyone if not run.diverged), key=lambda run: run.scores("validation")[self.metric]
+        )
         choice = f"The winner on the held-out images is {winner.folder.path.name}."
         verdicts = [*(verdict(groups[0], other) for other in groups[1:]), choice]
         self.record |= {"groups": groups, "verdicts": verdicts, "winner": winner.folder.path.name}
@@ -71,7 +81,8 @@ class Study:
         try_to_render_cells(winner.genotype, self.folder.path / "cells")
         self._save()
 
-        finals = self._with_each_seed("winner", winner.genotype)
+        role = self._role("winner", lambda folder: folder.genotype() in (None, winner.genotype))
+        finals = self._with_each_seed(role, winner.genotype)
         self._run(finals)
         final = self._group("winner", finals, "test")
         self.record |= {"groups": [*groups, final]}
@@ -162,6 +173,15 @@ class Study:
         stage: Stage = "search" if searching else "train"
         return TrialRun(self._folder(role, seed), config.updated({"seed": seed}), stage, genotype)
 
+    def _role(self, name: str, is_same: Callable[[RunFolder], bool]) -> str:
+        """More searches may bring another network. Its runs are then numbered, and the earlier one's are kept."""
+        for number in count(1):
+            role = f"{name}{number}" if number > 1 else name
+            stored = (RunFolder(path.parent) for path in self.folder.path.glob(f"trials/{role}-*/config.yaml"))
+            if all(map(is_same, stored)):
+                break
+        return role
+
     def _folder(self, role: str, seed: int) -> RunFolder:
         return RunFolder(self.folder.path / "trials" / f"{role}-{seed}")
 
@@ -184,9 +204,9 @@ class Study:
         rows = []
         for run in (run for run in runs if not run.diverged):
             row: dict[str, Any] = {"run": f"trials/{run.folder.path.name}", "seed": run.config.seed}
-            row |= {"top1": run.result["top1" if split == "test" else "val_top1"]}
+            row |= run.scores(split)
             rows.append(row | {key: run.result[key] for key in ("parameters", "macs", "train_seconds")})
-        return group_of(name, split, runs[0].config.train.epochs, rows)
+        return group_of(name, split, runs[0].config.train.epochs, rows, self.metric)
 
     def _conclude(self, groups: list[Group], headline: Group | None) -> None:
         self.record |= {"groups": groups, "verdicts": [verdict(groups[0], other) for other in groups[1:]]}
@@ -199,7 +219,9 @@ class Study:
             return
         self._save()
         config = baseline_config(self.config, group["macs"])
-        runs = [self._trial_run("resnet", config, trial["seed"]) for trial in group["trials"]]
+        size = attrgetter("model.depth", "model.width")
+        role = self._role("resnet", lambda folder: size(folder.config()) == size(config))
+        runs = [self._trial_run(role, config, trial["seed"]) for trial in group["trials"]]
         try:
             self._run(runs)
         except Diverged:
@@ -212,7 +234,8 @@ class Study:
         seconds = round(sum(trial["train_seconds"] for group in self.record["groups"] for trial in group["trials"]), 2)
         result = {"train_seconds": seconds, "search_seconds": self.record.get("search_seconds", 0)}
         if headline:
-            result |= {"top1": headline["mean"], "top1_std": headline["std"]}
+            for key in dict.fromkeys(("top1", self.metric)):
+                result[key], result[f"{key}_std"] = mean_and_deviation([trial[key] for trial in headline["trials"]])
             result |= {key: headline[key] for key in ("parameters", "macs")}
         self.folder.write("result.json", result)
         if diverged := self.record.get("diverged"):
@@ -221,7 +244,9 @@ class Study:
         self._save()
 
     def _save(self) -> None:
-        self.folder.write("study.json", self.record)
+        """What an earlier command found stays until there is something to put in its place."""
+        is_first = self.record["groups"] or not self.stored.get("groups")
+        self.folder.write("study.json", self.record if is_first else self.stored | {"finished": False})
         write_report(self.folder, self.folder.path / "report.html")
 
 

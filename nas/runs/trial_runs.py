@@ -36,6 +36,11 @@ class TrialRun:
     def result(self) -> dict[str, Any]:
         return self.folder.read("result.json")
 
+    def scores(self, split: str) -> dict[str, float]:
+        """On "test" or on "validation"."""
+        last, prefix = self.folder.metrics("train")[-1], "test_" if split == "test" else "val_"
+        return {key: last[prefix + key] for key in ("top1", "balanced_top1") if prefix + key in last}
+
     def is_done(self) -> bool:
         has_result = stage_is_finished(self.folder, self.stage) and bool(self.result)
         return has_result or self.diverged
@@ -114,7 +119,7 @@ class TrialRunner:
             raise Paused("")
         self.folder.share_index_with(trial.folder)
         log.info(f"Trial {trial.folder.path.name}")
-        return trial.config.updated({"device": device, "runtime.ranks": 1, **left})
+        return trial.config.updated({"device": device, "runtime.ranks": 1, **left}).with_written(())
 
     def _epochs_done(self) -> int:
         folders = list(map(RunFolder, self.folder.path.glob("trials/*")))

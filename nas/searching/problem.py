@@ -1,5 +1,6 @@
 """A space as one search sees it: narrowed by its methods, and held to its cap and budgets."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ import torch
 from nas.common.seeds import derive_seed, uniform_draws
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
-from nas.ops import SKIP
+from nas.ops import NONE, SKIP
 from nas.searching.latency.prediction import latency_limit
 from nas.searching.latency.table import Timings
 from nas.searching.oneshot.method import Method, build_methods
@@ -76,13 +77,31 @@ class Problem:
         skips[0] = self.decisions.where(SKIP.__eq__)
         return [*self.budgets, Limit("search.max_skips", "skip connections", self.settings.max_skips, 0, skips)]
 
-    def picks(self, scores: np.ndarray) -> list[Pick]:
+    def picks(self, scores: np.ndarray, *more: Limit) -> list[Pick]:
         if self.progressive:  # a pruned option scores 0, and is taken only if the limits leave no other way
             scores = np.where(scores == 0, scores.min() - scores[..., 0].size * np.ptp(scores), scores)
-        return best_picks(scores, self.decisions, self.limits, self.space.noun)
+        return best_picks(scores, self.decisions, [*self.limits, *more], self.space.noun)
+
+    def favoured(self, scores: np.ndarray) -> AnyGenotype:
+        """The best within the limits, even if no path leads through it."""
+        return self.space.genotype_of(self.picks(scores), self.decisions)
 
     def derive(self, scores: np.ndarray) -> AnyGenotype:
-        return self.space.genotype_of(self.picks(scores), self.decisions)
+        """The best that is connected and within the limits."""
+        if self.space.is_connected(genotype := self.favoured(scores)):
+            return genotype
+        connected = []
+        for rows in self.space.paths():
+            cuts = np.zeros(self.decisions.shape, np.int64)
+            cuts[0, rows] = self.decisions.where(NONE.__eq__)[rows]
+            with suppress(InputError):
+                connected.append(self.picks(scores, Limit("search.space", "cuts", 0, 0, cuts)))
+        if not connected:
+            raise InputError(
+                f"No {self.space.noun} of search.space is connected and within the limits. Raise them, or add ops."
+            )
+        best = max(connected, key=lambda picks: sum(scores[pick] for pick in picks))
+        return self.space.genotype_of(best, self.decisions)
 
     def check_limits(self) -> None:
         """Refuses limits that no genotype can meet."""
@@ -92,4 +111,4 @@ class Problem:
         """Drawn evenly from the space, and then held to the limits."""
         kinds, rows, columns = self.decisions.shape
         draws = uniform_draws(derive_seed(seed, "random cell"), np.arange(kinds * rows), columns)
-        return self.derive(draws.reshape(kinds, rows, columns))
+        return self.favoured(draws.reshape(kinds, rows, columns))

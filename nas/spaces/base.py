@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from nas.config import ModelConfig, SearchConfig
-from nas.costs.counting import Cost, count_cost
+from nas.costs.counting import Cost, Footprint, count_cost, count_footprint
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.spaces.decisions import CostTable, Decisions, Pick
@@ -134,6 +134,10 @@ class Space:
         """Whether its output depends on its input."""
         return True
 
+    def paths(self) -> list[list[int]]:
+        """Where a genotype can be disconnected: the rows along each way from the input to the output."""
+        return []
+
     def identity(self, genotype: AnyGenotype) -> Hashable:
         """Equal for genotypes that are one network, written in two ways."""
         return genotype.text
@@ -177,6 +181,15 @@ class Space:
         with torch.device("meta"):
             network = self.network(genotype)
         return count_cost(network, self.task.input_shape)
+
+    def footprint(self, genotype: AnyGenotype | None) -> Footprint:
+        with torch.device("meta"):
+            network = self.network(genotype)
+        return count_footprint(network, self.task.input_shape)
+
+    def supernet_parameters(self, decisions: Decisions) -> int:
+        with torch.device("meta"):
+            return sum(parameter.numel() for parameter in self.supernet(decisions).parameters())
 
     def parts(self, decisions: Decisions) -> PartsOf:
         """What each pick puts into the retrained network, which is otherwise always the same."""

@@ -65,6 +65,11 @@ class Ledger:
         ]
         return vars(self) | {"candidates": candidates}
 
+    def best_first(self) -> list[AnyGenotype]:
+        """The candidates whose last trial did not fail."""
+        sound = [own for own in self.candidates if own.outcomes and not own.outcomes[-1].failure]
+        return [own.genotype for own in sorted(sound, key=Candidate.standing, reverse=True)]
+
     def best_so_far(self, seconds_before: float = 0) -> list[tuple[float, float]]:
         """After each trial: the seconds spent, or for look-ups their number, and the highest score yet."""
         outcomes = [outcome for own in self.candidates for outcome in own.outcomes if not outcome.failure]

@@ -28,7 +28,8 @@ PAGES = ("report.html", "mistakes.html")
 SUBFOLDERS = ("checkpoints", "epochs", "cells", "tensorboard", "baseline", "trials", "export")
 FILES = (
     *("config.yaml", "genotype.json", "metrics.jsonl", "candidates.jsonl"),
-    *("result.json", "data.json", "study.json", "review.json", "plan.json", "latency.json", *PAGES),
+    *("result.json", "data.json", "study.json", "review.json", "plan.json", "clock.json", "latency.json"),
+    *PAGES,
 )
 _FORMATS = {
     "result.json": formats.RESULT,
@@ -37,6 +38,7 @@ _FORMATS = {
     "study.json": formats.STUDY,
     "review.json": formats.REVIEW,
     "plan.json": formats.PLAN,
+    "clock.json": formats.CLOCK,
     "diverged.json": formats.DIVERGED,
     _LEDGER: formats.LEDGER,
 }

@@ -19,7 +19,7 @@ from nas.spaces.genotypes import GenotypeSource
 def cost(
     config: ConfigSource, overrides: Overrides = (), *, genotype: GenotypeSource | None = None, latency: bool = False
 ) -> dict[str, Any]:
-    """`parameters` without the auxiliary head, and `macs` of convolutions and linear layers for one image.
+    """`parameters` without the auxiliary head, and `macs` of convolutions and matrix products for one image.
 
     With `latency`, also the median milliseconds for one image in float32 on the config's device, in
     `search.latency_runtime`. With a latency budget, the device is `search.latency_device`.

@@ -20,6 +20,7 @@ from nas.searching.oneshot.phases import stored_progression
 from nas.searching.oneshot.stage import search_streams
 from nas.searching.oneshot.stored_scores import stored_scores
 from nas.searching.problem import Problem
+from nas.searching.trials.pool import Pool
 from nas.selfcheck import Chooser, Job
 from nas.spaces.families import space_of
 from nas.store.checkpoints import is_finished, restore
@@ -46,6 +47,7 @@ def derive(
     run: PathLike,
     overrides: Overrides = (),
     *,
+    alpha: bool = False,
     epoch: int | None = None,
     perturb: bool = False,
     tuning_epochs: int = 5,
@@ -53,9 +55,10 @@ def derive(
     out: PathLike | None = None,
     datasets: Datasets | None = None,
 ) -> AnyGenotype:
-    """A genotype from a search's α after `epoch` (by default the one that it chose), or by perturbation.
+    """A gradient search's genotype; or that of its `alpha`, of its α after `epoch`, or by perturbation.
 
-    Overrides may set a budget, and the size of the network that it is for. The run is left as it is.
+    Overrides may set a budget, and the size of the network that it is for. The best trial that meets it is then
+    taken, and without one, α decides. The run is left as it is.
     A search on data from Python needs the same `datasets` to `perturb`. An interrupted perturbation continues.
     """
     folder = RunFolder.existing(run)
@@ -63,13 +66,15 @@ def derive(
     if config.search.strategy != "gradient":
         raise InputError(
             f"{folder.path} has search.strategy={config.search.strategy}, which leaves no α to derive from. "
-            "Give the --out of a gradient search."
+            f"What it found is in {folder.genotype_file}."
         )
     epochs = len(folder.metrics("search"))
     if not epochs:
         raise InputError(f"{folder.path} holds no epoch of a search. Give the --out of `nas search` or `nas run`.")
     if epoch is not None and (perturb or not 0 <= epoch < epochs):
         raise InputError(f"--epoch must be from 0 to {epochs - 1}, and cannot go with --perturb, which uses the last.")
+    if alpha and perturb:
+        raise InputError("--alpha and --perturb are two ways to derive. Give one.")
     if tuning_epochs < 0 or (max_skips or 0) < 0:
         raise InputError("--tuning-epochs and --max-skips cannot be negative.")
     path = None if out is None else output_file(out, "genotype.json")
@@ -77,19 +82,28 @@ def derive(
     problem = Problem(space_of(config))
     problem.check_limits()
 
-    scores = (
-        _perturb(folder, config, problem, device, tuning_epochs, datasets)
-        if perturb
-        else stored_scores(folder, problem, epoch)
-    )
-    genotype = problem.derive(scores)
+    if perturb:
+        genotype = problem.derive(_perturb(folder, config, problem, device, tuning_epochs, datasets))
+        rule = "perturbation"
+    elif not alpha and epoch is None and (chosen := _chosen(folder, problem)):
+        genotype, rule = chosen, "trials" if folder.ledger().finished else "magnitude"
+    else:
+        genotype, rule = problem.derive(stored_scores(folder, problem, epoch)), "magnitude"
     log.info(f"Retrained, this {problem.space.noun} has {problem.space.cost(genotype)}.")
     if folder.ledger().finished and genotype != folder.genotype():
         log.info(f"The run's trials chose another, which is in {folder.genotype_file}.")
     if path:
         with writing_output():
-            genotype.save(path, rule="perturbation" if perturb else "magnitude")
+            genotype.save(path, rule=rule)
     return genotype
+
+
+def _chosen(folder: RunFolder, problem: Problem) -> AnyGenotype | None:
+    """The run's own genotype. Under other limits, the best of its trials that meets them."""
+    stored = folder.config()
+    if (problem.settings, problem.space.model) == (stored.search, stored.model):
+        return folder.genotype()
+    return next(filter(Pool(problem).__contains__, folder.ledger().best_first()), None)
 
 
 def _perturb(

@@ -12,6 +12,7 @@ from nas.data.readers.python import Datasets
 from nas.genotype import AnyGenotype
 from nas.runs import preparing
 from nas.runs.children import local_ranks
+from nas.runs.memory import check_supernet_fits, check_training_fits
 from nas.runs.planning.deadline import AROUND_SECONDS, Deadline, split_sizes
 from nas.runs.planning.fitting import fit_search, fit_training, rounded_up
 from nas.runs.planning.rehearsing import Rehearsal
@@ -19,6 +20,7 @@ from nas.runtime.hardware import choose_device, describe_device, peak_bytes, tun
 from nas.runtime.ranks import Ranks
 from nas.runtime.session import Session, memory_advice
 from nas.runtime.stopping import Stopper
+from nas.searching.trials.lookups import Lookups
 from nas.selfcheck import Chooser
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
@@ -69,6 +71,9 @@ def _estimates(
     rehearsal = Rehearsal(session, Chooser(session.device), _TIMED_SECONDS)
     genotype = rehearsal.typical_genotype() if searches else genotype
     check_genotype(session.space, genotype)
+    if searches and Lookups(config.search).strategy.supernet_stage:
+        check_supernet_fits(config, session.device)
+    check_training_fits(config, genotype, session.device)
     training = rehearsal.training(genotype)
     search = rehearsal.search(genotype, training[0]) if searches and genotype else None
 

@@ -42,7 +42,7 @@ def score(
     if not names:
         raise InputError("search.proxies is empty. Name some from `nas list proxies`, or set it to null for all.")
     table = read_table(settings.search.table) if settings.search.table else None
-    listed = {name: table.column(name, "") for name in names if table and table.has(name)}
+    listed = table.proxies(names) if table else {}
     names = tuple(listed) if listed and settings.search.proxies is None else names
     check_proxies(computed := [name for name in names if name not in listed])
     sources = [genotypes] if isinstance(genotypes, str | os.PathLike | AnyGenotype | Mapping) else list(genotypes)

@@ -12,10 +12,13 @@ from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.runs import preparing
 from nas.runs.latency import keeping_timings
+from nas.runs.memory import check_supernet_fits, check_training_fits
 from nas.runs.searching import checked_pool
 from nas.runs.stopping import continuable
 from nas.runs.study import Study, strategy_configs
 from nas.runs.table_study import TableJudge
+from nas.runs.unused_keys import refuse_unused_keys
+from nas.runtime.hardware import choose_device
 from nas.runtime.ranks import launched_ranks
 from nas.runtime.session import open_session
 from nas.searching.problem import Problem
@@ -79,6 +82,12 @@ def _study(
     if settings.study.table_column and not settings.search.table:
         raise InputError("study.table_column needs a table. Set search.table to its CSV file.")
     judge = TableJudge(settings) if settings.search.table and not given else None
+    refuse_unused_keys(settings, folder, lookups, is_study=True)
+    if judge and not settings.study.table_column and not folder.stages_begun():
+        raise InputError(
+            f"'{judge.name}' would both steer the searches and judge them, which flatters them. Set "
+            "study.table_column to another column, or to this one if that is what you want."
+        )
     for warning in dict.fromkeys(warning for own in lookups for warning in own.warnings()):
         log.warning(warning)
     if judge and judge.name == settings.search.table_column:
@@ -99,6 +108,12 @@ def _study(
             check_genotype(space, genotype)
         for own in lookups * (not compared):
             checked_pool(space, own)
+        if not judge and not folder.stages_begun():
+            device = choose_device(resolved.device)
+            if any(own.strategy.supernet_stage for own in lookups * (not compared)):
+                check_supernet_fits(resolved, device)
+            for _, genotype in given or [("", None)]:
+                check_training_fits(resolved, genotype, device)
 
     def carry_out(resolved: Config) -> dict[str, Any]:
         compared = compared_in(space_of(resolved))

@@ -4,10 +4,11 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from nas.common.progress import clock
+from nas.common.ticking import every
 from nas.config import Config, Stage
 from nas.config.schema import CHOOSABLE
 from nas.errors import InputError, Paused
@@ -21,6 +22,7 @@ from nas.store.run_folder import RunFolder
 log = logging.getLogger("nas")
 
 AROUND_SECONDS = 8.0  # for starting Python, and for the drawings and the report
+_CLOCK_SECONDS = 1.0
 _FILLED = 0.85  # of the time that is left; the rest is for steps that turn out slower than the timed ones
 # A shared machine's speed drifts over seconds. The last stage is timed longest, since no later one makes up for it.
 _TIMED_SHARE, _LAST_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.005, 0.03, 20.0
@@ -30,12 +32,35 @@ _TIMED_SHARE, _LAST_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.005, 0.03, 20.0
 class Deadline:
     minutes: float
     started: float  # by `time.monotonic`
+    first: Stage = "search"  # of its command
 
     @classmethod
     def of(cls, config: Config, folder: RunFolder, started: float, searching: bool) -> "Deadline | None":
-        """A continued run has spent what its search took."""
-        spent = sum(line["train_seconds"] for line in folder.metrics("search")) + folder.ledger().seconds
-        return cls(config.time_limit_minutes, started - searching * spent) if config.time_limit_minutes else None
+        """A continued run has spent what its clock says, and at least what its search's records do."""
+        if not config.time_limit_minutes:
+            return None
+        recorded = sum(line["train_seconds"] for line in folder.metrics("search")) + folder.ledger().seconds
+        first: Stage = "search" if searching else "train"
+        spent = max(folder.read("clock.json").get(first, 0), searching * recorded)
+        return cls(config.time_limit_minutes, started - spent, first)
+
+    @contextmanager
+    def clocked_in(self, folder: RunFolder) -> Iterator[None]:
+        """Keeps the time spent on disk, so that it still counts after a kill. A refused command has spent none."""
+
+        def note() -> None:
+            if not folder.checkpoint("train").exists():  # from then on, nothing is left to size
+                with suppress(OSError):
+                    folder.write("clock.json", {self.first: round(time.monotonic() - self.started, 2)})
+
+        try:
+            with every(_CLOCK_SECONDS, note):
+                note()
+                yield
+        except InputError:
+            if not folder.stages_begun():
+                (folder.path / "clock.json").unlink(missing_ok=True)
+            raise
 
     @property
     def offered(self) -> float:

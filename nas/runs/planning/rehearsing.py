@@ -60,6 +60,7 @@ class Rehearsal:
 
     def training(self, genotype: AnyGenotype | None) -> list[TrainPace]:
         """That of the network, and then that of its baseline if it is to have one."""
+        log.info("Timing the steps of the training.")
         config, paces = self.session.config, [self._training(genotype)]
         if config.train.baseline:
             config = baseline_config(config, self.session.space.cost(genotype).macs)
@@ -67,6 +68,7 @@ class Rehearsal:
         return paces
 
     def search(self, typical: AnyGenotype, candidate: TrainPace) -> SearchPace:
+        log.info("Timing the steps of the search.")
         session, lookups = self.session, Lookups(self.session.config.search)
         stage, proxies = lookups.strategy.supernet_stage, 0.0
         workshop = Workshop(session, _never, _never)
@@ -74,7 +76,7 @@ class Rehearsal:
             if name not in lookups.columns:
                 workshop.measure(name, typical)
                 proxies += self._timed(partial(workshop.measure, name, typical))
-        trains = session.config.search.trials > 0 and lookups.scores is None
+        trains = lookups.trains_trials
         return SearchPace(self._supernet(stage) if stage else None, candidate, proxies, trains, session.ranks.size)
 
     def _training(self, genotype: AnyGenotype | None) -> TrainPace:

@@ -1,7 +1,9 @@
 """A search's choice is timed whole, and gives way to a faster one if it is over the budget."""
 
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -18,30 +20,45 @@ _MOST_TRIES = 8
 _MOST_MISPREDICTED = 1.3  # as a factor, either way
 
 
-def accepted(problem: Problem, best_first: Sequence[AnyGenotype], scores: np.ndarray | None) -> AnyGenotype:
+def accepted(problem: Problem, best_first: Sequence[AnyGenotype], scores: np.ndarray | None, run: Path) -> AnyGenotype:
     """The first that is fast enough. After those, one is derived from `scores`, or else close to the first."""
     space, timings, budget = problem.space, problem.timings, problem.settings.max_latency_ms
     assert budget is not None
-    if timings.content.closed:
-        log.warning(f"The timings are those of {timings.content.machine}, so the network is not timed whole here.")
-        return best_first[0]
-    _warn_if_mispredicted(problem, best_first[0])
     scores = _favouring(problem, best_first[0]) if scores is None else scores
-    genotype, most, timed = best_first[0], budget, dict[AnyGenotype, float]()
-    for _ in range(_MOST_TRIES):
-        (timed[genotype],) = timings.of([whole(space, genotype)], NETWORK_SECONDS)
+    timed: dict[AnyGenotype, float] = {}
+    for genotype in _tries(problem, best_first, scores, timed):
+        if not timings.can_give(network := whole(space, genotype)):
+            log.warning(f"The timings are those of {timings.content.machine}, so the network is not timed whole here.")
+            return genotype
+        if not timed:
+            _warn_if_mispredicted(problem, genotype)
+        (timed[genotype],) = timings.of([network], NETWORK_SECONDS)
         if timed[genotype] <= budget:
             return genotype
         log.info(f"Timed whole, this {space.noun} takes {timed[genotype]:.3f} ms, so a faster one is sought.")
+    least = min(timed[best_first[0]], timed[genotype])  # the first and the last are tried under any budget
+    raise InputError(
+        f"No {space.noun} that was timed whole meets search.max_latency_ms={budget:g}. The least that this search can "
+        f"meet is {math.ceil(1000 * least) / 1000:g}. The search is kept: raise the budget, and go on with --out {run}."
+    )
+
+
+def _tries(
+    problem: Problem, best_first: Sequence[AnyGenotype], scores: np.ndarray, timed: Mapping[AnyGenotype, float]
+) -> Iterator[AnyGenotype]:
+    """Each is chosen by the time of the one before. The last is the fastest that there is, by the prediction."""
+    budget = problem.settings.max_latency_ms
+    assert budget is not None
+    genotype, most = best_first[0], budget
+    for _ in range(_MOST_TRIES):
+        yield genotype
         most = min(most, problem.predicted_ms(genotype) * min(budget / timed[genotype], 0.99))
         fitting = next((own for own in best_first if problem.predicted_ms(own) <= most), None)
         try:
-            genotype = fitting or Problem(space.searching_with(max_latency_ms=max(most, 0.001))).derive(scores)
+            genotype = fitting or Problem(problem.space.searching_with(max_latency_ms=max(most, 0.001))).derive(scores)
         except InputError:  # none is predicted to be that fast
             break
-    fastest = min(timed, key=timed.__getitem__)
-    log.warning(f"No {space.noun} that was timed meets the budget. The fastest stays, at {timed[fastest]:.3f} ms.")
-    return fastest
+    yield problem.derive(problem.latency.amounts.max() + 1.0 - problem.latency.amounts)
 
 
 def _warn_if_mispredicted(problem: Problem, genotype: AnyGenotype) -> None:

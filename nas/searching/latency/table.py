@@ -1,20 +1,19 @@
 """A file of timings. Each is taken once, so that a search gives the same result whenever it is continued."""
 
-import logging
 import platform
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import torch
-from filelock import FileLock
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from nas.common import limits
 from nas.common.files import cache_folder, read_text, write_json
 from nas.common.formats import TIMINGS
+from nas.common.locks import locked
 from nas.common.progress import progress_bar
 from nas.common.seeds import derive_seed
 from nas.errors import InputError
@@ -23,8 +22,6 @@ from nas.runtime.hardware import choose_device, describe_device
 from nas.searching.latency import timing
 from nas.spaces.base import Part, Space
 
-log = logging.getLogger("nas")
-
 OP_SECONDS, NETWORK_SECONDS = 0.1, 1.0  # for which each is timed
 
 
@@ -32,6 +29,7 @@ class _Content(BaseModel):
     version: int = Field(default_factory=lambda: TIMINGS.version)
     runtime: str
     machine: str
+    threads: Annotated[int, Field(ge=1, le=4096)] | None = None  # None in a file whose `machine` names no processor
     closed: bool = False  # to more timings, since it is for use on other machines
     milliseconds: dict[str, Annotated[float, Field(gt=0, lt=1e7)]] = {}
 
@@ -45,7 +43,7 @@ class Timings:
             self.path = Path(given).expanduser()
             self.content = self._read()
         else:
-            self.content = _Content(runtime=self.runtime, machine=self._machine())
+            self.content = _Content(runtime=self.runtime, machine=self._machine(), threads=torch.get_num_threads())
             name = f"{derive_seed(platform.node(), self.content.machine):x}.json"
             self.path = path or cache_folder() / "latency" / name
             self.content = self._read() if self.path.exists() else self.content
@@ -53,16 +51,26 @@ class Timings:
     def has(self, part: Part) -> bool:
         return self._key(part) in self.content.milliseconds
 
+    def can_give(self, part: Part) -> bool:
+        return self.has(part) or self._may_add
+
+    @property
+    def _may_add(self) -> bool:
+        """Two machines' timings are never mixed."""
+        if self.content.closed:
+            return False
+        with _on_threads(self.content.threads):
+            here = self._machine()
+        return here == self.content.machine or (not self.content.threads and here.endswith(self.content.machine))
+
     def of(self, parts: Sequence[Part], seconds: float) -> list[float]:
         """In milliseconds. Those that are missing are timed now, each for `seconds`."""
         if missing := {self._key(part): part for part in parts if not self.has(part)}:
-            if self.content.closed:
+            if not self._may_add:
                 raise InputError(
-                    f"{self.path} has no timing of {next(iter(missing))}. Run `nas latency` on its device again, "
-                    "with this run's ops, model and image size."
+                    f"{self.path} has no timing of {next(iter(missing))}, and is of {self.content.machine}. "
+                    "Run `nas latency` on that device again, with this run's ops, model and image size."
                 )
-            if self.content.machine != (here := self._machine()):
-                _warn_once_of_mixing(self.path, self.content.machine, here)
             self._time(missing, seconds)
         return [self.content.milliseconds[self._key(part)] for part in parts]
 
@@ -71,7 +79,11 @@ class Timings:
 
     def _time(self, parts: dict[str, Part], seconds: float) -> None:
         # One process at a time: they share the file, and would slow each other.
-        with FileLock(cache_folder() / "latency.lock"), progress_bar("timing", len(parts)) as advance:
+        with (
+            locked(cache_folder() / "latency.lock", "timing ops"),
+            _on_threads(self.content.threads),
+            progress_bar("timing", len(parts)) as advance,
+        ):
             self.content = self._read() if self.path.exists() else self.content
             for key, part in parts.items():
                 if key not in self.content.milliseconds:
@@ -100,7 +112,8 @@ class Timings:
         if self.runtime == "onnxruntime":
             check_onnx("search.latency_runtime=onnxruntime", "onnxruntime")
         release = import_module(self.runtime).__version__
-        return f"{describe_device(choose_device(self.settings.latency_device))}, {self.runtime} {release}"
+        device = describe_device(choose_device(self.settings.latency_device))
+        return f"{timing.processor()}, {device}, {self.runtime} {release}"
 
     def _read(self) -> _Content:
         try:
@@ -118,6 +131,11 @@ class Timings:
         return content
 
 
-@cache
-def _warn_once_of_mixing(path: Path, there: str, here: str) -> None:
-    log.warning(f"{path} was timed with {there}. What it lacks is now timed with {here}, and may not agree with it.")
+@contextmanager
+def _on_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,7 +1,10 @@
 """Timing one image through a module."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -15,6 +18,16 @@ from nas.runtime.hardware import synchronise
 _ROUNDS, _LEAST_PASSES = 5, 5
 
 Pass = Callable[[], object]
+
+
+def processor() -> str:
+    """With its model's numbers, since a virtual machine may give a whole series one name, and ARM gives none."""
+    if sys.platform == "darwin":
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    numbers = "/".join(facts[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in facts)
+    return f"{facts.get('model name', 'processor')} ({numbers})"
 
 
 @torch.no_grad()

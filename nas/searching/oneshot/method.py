@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from torch import Tensor
 
+from nas.common.subclasses import check_overrides
 from nas.config import SearchConfig
 from nas.config.fields import Section
 from nas.errors import InputError, suggest
@@ -80,6 +81,7 @@ def refuse_beside(methods: Mapping[str, Method], kind: type | UnionType, because
 
 M = TypeVar("M", bound=type[Method])
 
+_OVERRIDABLE = ("check", "candidates", "mix", "skip_weight", "penalty", "scores", "review")
 _METHODS: dict[str, type[Method]] = {}
 
 
@@ -91,6 +93,7 @@ def register_method(name: str) -> Callable[[M], M]:
             raise InputError(f"Method '{name}' must be a subclass of nas.Method.")
         if name in _METHODS and name in _RESERVED:
             raise InputError(f"'{name}' is a built-in method. Register yours under another name.")
+        check_overrides(method, Method, _OVERRIDABLE, called=method.__pydantic_decorators__.model_validators)
         _METHODS[name] = method
         return method
 

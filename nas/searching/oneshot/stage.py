@@ -124,7 +124,8 @@ class SearchStage:
             log.info(f"The search stops here, and keeps the genotype of epoch {metrics['chosen_epoch']} (from 0).")
 
         is_last = epoch + 1 == self.settings.epochs
-        warning = self.session.space.collapse_warning(genotype) if searched_epochs > 0 else None
+        favoured = self.searcher.problem.favoured(self.searcher.scores())
+        warning = self.session.space.collapse_warning(favoured) if searched_epochs > 0 else None
         if warning and (is_last or not self.collapse_reported):
             log.warning(warning)
             self.collapse_reported = True

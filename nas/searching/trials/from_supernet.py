@@ -1,6 +1,6 @@
 """The strategies whose candidates come from a trained supernet."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from random import Random
@@ -32,10 +32,9 @@ class _Ranked(Strategy):
     def _ranked(self) -> list[AnyGenotype]:
         raise NotImplementedError
 
-    def _distinct(self, genotypes: Iterable[AnyGenotype], known: Iterable[AnyGenotype] = ()) -> Iterator[AnyGenotype]:
-        """Those of the pool, each network once."""
+    def _distinct(self, genotypes: Iterable[AnyGenotype], seen: set[Hashable]) -> Iterator[AnyGenotype]:
+        """Those of the pool, each network once. `seen` has their identities, and grows."""
         space = self._search.space
-        seen = set(map(space.identity, known))
         for genotype in genotypes:
             if genotype in self._search.pool and (identity := space.identity(genotype)) not in seen:
                 seen.add(identity)
@@ -50,7 +49,7 @@ class Gradient(_Ranked):
 
     def _ranked(self) -> list[AnyGenotype]:
         count = max(self.settings.trials, self.settings.shortlist if self._search.proxies else 1)
-        drawn = list(islice(self._near_alpha(), count))
+        drawn = self._search.shortlisted(self._near_alpha(), count)
         if not self._search.proxies or len(drawn) < 2:
             return drawn
         ranked = [drawn[place] for place in np.argsort(-self.proxy_ranks(drawn), kind="stable")]
@@ -59,14 +58,14 @@ class Gradient(_Ranked):
     def _near_alpha(self) -> Iterator[AnyGenotype]:
         problem, rng = self._search.problem, self._fixed_rng("noise")
         scores = stored_scores(self._search.workshop.session.folder, problem)
-        found = list(self._distinct([problem.derive(scores)]))
-        yield from found
+        seen: set[Hashable] = set()
+        yield from self._distinct([problem.derive(scores)], seen)
         preferences, misses = _standardised(scores, self._search.pool.contests), 0
         while misses < _MISSES:
             noise = -np.log([rng.expovariate(1) for _ in range(scores.size)]).reshape(scores.shape)  # Gumbel's
-            noisy = problem.derive(preferences + _TEMPERATURE * _WARMING**misses * noise)
-            fresh = list(self._distinct([noisy], found))
-            found, misses = found + fresh, 0 if fresh else misses + 1
+            noisy = problem.favoured(preferences + _TEMPERATURE * _WARMING**misses * noise)
+            fresh = list(self._distinct([noisy], seen))
+            misses = 0 if fresh else misses + 1
             yield from fresh
 
 
@@ -89,12 +88,12 @@ class SinglePath(_Ranked):
     def _ranked(self) -> list[AnyGenotype]:
         search, rng, most = self._search, self._fixed_rng("evolution"), self.settings.shortlist
         size, draws = max(-(-most // _GENERATIONS), _LEAST_POPULATION), search.pool.draws(rng)
-        scores: dict[AnyGenotype, float] = {}
+        scores, seen = dict[AnyGenotype, float](), set[Hashable]()
         scorer = PathScorer(search.workshop.session, search.workshop.choose_for_supernet())  # on all ranks together
         while room := min(size, most - len(scores)):
             parents = sorted(scores, key=lambda own: -scores[own])[: max(round(_PARENT_SHARE * size), 2)]
-            generation = list(islice(self._distinct(self._offspring(parents, room, rng), scores), room))
-            generation += islice(self._distinct(draws, [*scores, *generation]), room - len(generation))
+            generation = list(islice(self._distinct(self._offspring(parents, room, rng), seen), room))
+            generation += islice(self._distinct(draws, seen), room - len(generation))
             if not generation:
                 break
             measured = search.measured("the supernet", generation, lambda own: [scorer(own)])

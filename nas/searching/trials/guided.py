@@ -50,7 +50,7 @@ class Guided(Strategy):
 
     @cached_property
     def _drawn(self) -> list[AnyGenotype]:
-        return list(islice(self._search.pool.draws(self._fixed_rng("shortlist")), self.settings.shortlist))
+        return self._search.shortlisted(self._search.pool.draws(self._fixed_rng("shortlist")), self.settings.shortlist)
 
     def _neighbours(self, parent: AnyGenotype) -> list[AnyGenotype]:
         nearby = self._search.pool.neighbours(parent, self._fixed_rng("near", parent.text))

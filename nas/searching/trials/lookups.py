@@ -1,15 +1,11 @@
 """Where a search's scores come from: its table, or real images."""
 
-import logging
-
 from nas.config import SearchConfig
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.searching.proxies import check_proxies
 from nas.searching.trials.strategy import strategy_named
 from nas.searching.trials.table import ScoreTable, read_table
-
-log = logging.getLogger("nas")
 
 
 class Lookups:
@@ -21,16 +17,19 @@ class Lookups:
             raise InputError("search.table_column needs a table. Set search.table to its CSV file.")
         self.table = table = read_table(settings.table) if settings.table else None
         self.proxies = self._proxies(table)
-        self.columns = {name: table.column(name, "") for name in self.proxies if table and table.has(name)}
+        self.columns = table.proxies(self.proxies) if table else {}
         check_proxies([name for name in self.proxies if name not in self.columns])
         if table and settings.table_column:
             table.column(settings.table_column, "search.table_column")
         self.scores = _scores(table, settings) if table and settings.trials else None
 
     @property
+    def trains_trials(self) -> bool:
+        return self.settings.trials > 0 and self.scores is None
+
+    @property
     def need_images(self) -> bool:
-        is_trained = self.settings.trials > 0 and self.scores is None
-        return is_trained or self.strategy.supernet_stage is not None or len(self.columns) < len(self.proxies)
+        return self.trains_trials or self.strategy.supernet_stage is not None or len(self.columns) < len(self.proxies)
 
     def listed(self) -> list[AnyGenotype] | None:
         """The table's networks that have all that will be looked up."""
@@ -39,8 +38,6 @@ class Lookups:
 
     def warnings(self) -> list[str]:
         settings, found = self.settings, []
-        if settings.proxies and self.strategy.default_proxies is None:
-            found.append(f"search.proxies: ignored by search.strategy={settings.strategy}.")
         if not settings.trials and self.strategy.supernet_stage is None:
             found.append(f"search.trials is 0, so the first proposal of '{settings.strategy}' is taken untried.")
         if settings.proxies is None and self.strategy.default_proxies and not self.proxies:
@@ -65,4 +62,4 @@ def _scores(table: ScoreTable, settings: SearchConfig) -> dict[str, float]:
     others = [name for name in table.header if name not in ("", "arch")]
     if not settings.table_column and len(others) != 1:
         raise InputError(f"Set search.table_column to a column of {table.path}: {', '.join(others[:50])}.")
-    return table.column(settings.table_column or others[0], "search.table_column")
+    return table.merits(settings.table_column or others[0], "search.table_column", settings.table_better)

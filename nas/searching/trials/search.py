@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import islice
 from random import Random
 
 import numpy as np
@@ -25,7 +26,7 @@ from nas.store.ledger import Candidate, Ledger, Outcome
 log = logging.getLogger("nas")
 
 _REFUSALS = 1000  # of a strategy's proposals in a row
-_MEASURED_AT_ONCE = 16  # by each rank, between two chances to stop
+_SECONDS_BETWEEN_SAVES = 5  # while a shortlist is scored
 
 
 class Search:
@@ -60,7 +61,7 @@ class Search:
             self._first_rung(strategy)
             for rung in range(1, len(self.rungs)):
                 self._later_rung(rung)
-        except Paused:
+        except (Paused, KeyboardInterrupt):
             self.save()
             raise
         winner = max(self.ledger.candidates, key=Candidate.standing)
@@ -78,6 +79,19 @@ class Search:
 
     # What strategies ask for
 
+    def shortlisted(self, drawn: Iterable[AnyGenotype], count: int) -> list[AnyGenotype]:
+        """The first `count`. Under a tight budget, drawing them takes long."""
+        if self._workshop is None:
+            return list(islice(drawn, count))
+        listed = []
+        with progress_bar("drawing the shortlist", count) as advance:
+            for genotype in islice(drawn, count):
+                self.workshop.session.stopper.check()
+                self._cost(genotype)  # which the ranking needs, and a user's network is slow to give
+                listed.append(genotype)
+                advance(1)
+        return listed
+
     def proxy_ranks(self, genotypes: Sequence[AnyGenotype], *other_scores: np.ndarray) -> np.ndarray:
         """Size has a vote, since it foretells a long training's result about as well as any proxy."""
         from scipy.stats import rankdata
@@ -93,13 +107,15 @@ class Search:
         known, ranks = self.ledger.measurements.setdefault(name, {}), self.ranks
         if missing := [genotype for genotype in genotypes if genotype.text not in known]:
             with progress_bar(f"scoring by {name}", len(missing)) as advance:
-                for start in range(0, len(missing), size := _MEASURED_AT_ONCE * ranks.size):
+                for start in range(0, len(missing), ranks.size):
                     self.workshop.session.stopper.check()
-                    part = missing[start : start + size]
+                    part = missing[start : start + ranks.size]
                     for values in ranks.gather({own.text: measure(own) for own in part[ranks.rank :: ranks.size]}):
                         known |= values
-                    self.save()
+                    if self.seconds > self.ledger.seconds + _SECONDS_BETWEEN_SAVES:
+                        self.save()
                     advance(len(part))
+            self.save()
         return np.array([known[genotype.text] for genotype in genotypes])
 
     def _proxy(self, name: str, genotypes: Sequence[AnyGenotype]) -> np.ndarray:

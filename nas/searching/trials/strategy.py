@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from nas.common.seeds import derive_seed
+from nas.common.subclasses import check_overrides
 from nas.errors import InputError, suggest
 from nas.genotype import AnyGenotype
 from nas.searching.oneshot.single_path import SinglePathStage
@@ -83,6 +84,9 @@ def register_strategy(name: str) -> Callable[[S], S]:
             raise InputError(f"Strategy '{name}' must be a subclass of nas.Strategy.")
         if name in _RESERVED and not strategy.__module__.startswith(f"{__package__}."):
             raise InputError(f"'{name}' is a built-in strategy. Register yours under another name.")
+        check_overrides(strategy, Strategy, ("propose", "default_proxies"))
+        if strategy.propose is Strategy.propose:
+            raise InputError(f"Strategy '{name}' must override `propose`.")
         _STRATEGIES[name] = strategy
         return strategy
 

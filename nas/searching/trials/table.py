@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -20,6 +21,10 @@ _ARCH = "arch"
 _SEPARATORS = ",;\t"
 _LINES_ABOVE_HEADER = 100
 _BLANKS = ("", "na", "n/a", "#n/a", "null", "none", "-")
+_WORD = r"(?<![a-z])(val|valid|test|train)?({})(?![a-z])"
+_LOWER = re.compile("loss|error|perplexity|entropy|regret|" + _WORD.format("errs?|nll|ce|r?mse|mae|ppl|wer|cer"))
+_HIGHER = re.compile("accura|" + _WORD.format("acc|auc|f1"))
+_COSTS = re.compile("latency|flops|param|" + _WORD.format("time|seconds|ms|macs|cost|size|rank"))
 
 
 class ScoreTable:
@@ -58,6 +63,27 @@ class ScoreTable:
                 raise InputError(f"The column '{name}' of {self.path} holds no number.")
             self._columns[name] = values
         return self._columns[name]
+
+    def merits(self, name: str, key: str, better: str = "auto") -> dict[str, float]:
+        """As `column`, but negated where lower is better."""
+        values = self.column(name, key)
+        return {text: -value for text, value in values.items()} if self._is_lower_better(name, better) else values
+
+    def proxies(self, names: Iterable[str]) -> dict[str, dict[str, float]]:
+        """Those that it has. A proxy is better higher, as size is, unless its column holds a loss or an error."""
+        listed = filter(self.has, names)
+        return {name: self.merits(name, "", "lower" if _LOWER.search(name.lower()) else "higher") for name in listed}
+
+    def _is_lower_better(self, name: str, better: str) -> bool:
+        if better != "auto":
+            return better == "lower"
+        words = _spelling(name)
+        is_lower, is_higher = (bool(pattern.search(words)) for pattern in (_LOWER, _HIGHER))
+        if is_lower == is_higher and (is_lower or _COSTS.search(words)):
+            raise InputError(
+                f"Is a higher or a lower '{name}' better, in {self.path}? Set search.table_better to higher or lower."
+            )
+        return is_lower
 
     def genotypes_in(self, columns: Iterable[dict[str, float]]) -> list[AnyGenotype]:
         texts = {genotype.text: genotype for _, genotype, _ in self.rows}

@@ -136,10 +136,16 @@ class TrialStage:
         session, data = self.session, self.session.data
         self._recalibrate()
         classify = classifier(self.trainer.network.eval(), self.trainer.engine, session.space.channels_last)
-        size = -(-self.settings.batch_size // self.settings.accumulation)
-        with closing(evaluation_batches(data, data.splits["validation"], size)) as batches:
+        with closing(self._held_out()) as batches:
             scores = score(classify, batches, self.stream.augmentation.normalise, len(data.classes), session.device)
         return {"val_top1": scores.summary()["balanced_top1" if self.settings.balance_classes else "top1"]}
+
+    def _held_out(self) -> Generator[tuple[Tensor, Tensor]]:
+        data, size = self.session.data, -(-self.settings.batch_size // self.settings.accumulation)
+        with closing(evaluation_batches(data, data.splits["validation"], size)) as batches:
+            for batch in batches:
+                self.session.stopper.check()
+                yield batch
 
     def _recalibrate(self) -> None:
         """After a few dozen steps, BN's running statistics are still so far off that any network scores at chance."""

@@ -24,6 +24,7 @@ class Survey:
     has_nested_choices: bool
     never_called: tuple[str, ...]  # choices
     takes_channels_last: bool  # `x.view(len(x), -1)` does not
+    trained_parameters: int  # with every option
 
 
 def build(builder: Builder, task: Task) -> nn.Module:
@@ -61,7 +62,8 @@ def survey(name: str, builder: Builder, task: Task) -> Survey:
         takes_channels_last = _takes_channels_last(network, images)
         _check_gradients(name, network.train(), images)
     is_nested = any(len(choices_in(choice)) > 1 for choice in choices_in(network))
-    return Survey(options, is_nested, tuple(key for key in options if key not in called), takes_channels_last)
+    trained = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+    return Survey(options, is_nested, tuple(key for key in options if key not in called), takes_channels_last, trained)
 
 
 @torch.enable_grad()

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from torch import nn
 
 from nas.errors import InputError
-from nas.layers import ConvFactory, OptimalSeparableConv2d
+from nas.layers import ConvFactory, fold_convolutions
 from nas.layers.convert import Copies, converted, convertible_layers, copy_of
+from nas.layers.fitting import fit_to_kernel
 from nas.spaces.module.choice import Choice, choices_in
 
 
@@ -18,7 +19,7 @@ def with_kernel_choices(
 
     A choice has its layer's name. The layers are those that `convert_convolutions` would take, outside any
     `Choice` of your own and tied to no other layer. A grouped one has no optimal option.
-    The first two options start with its weights.
+    Each option starts as the best fit to the layer, by least squares.
     """
     layers = convertible_layers(model, "circular", where)
     taken = {layer for choice in choices_in(model) for layer in choice.modules()}
@@ -41,9 +42,6 @@ def with_kernel_choices(
 
 def _as_kind(name: str, layer: nn.Conv2d, factory: ConvFactory) -> nn.Module:
     option = converted(name, layer, factory, layer.kernel_size[0], copies={})
-    if isinstance(option, OptimalSeparableConv2d) and not layer.weight.is_meta:
-        # A quieter option would lose the search for that alone. This one is as loud as the layer.
-        wanted = layer.weight.detach().square().sum().item() / layer.out_channels
-        for conv in option.convs:
-            conv.get_parameter("weight").detach().mul_((3 * wanted) ** (0.5 / len(option.convs)))
+    if not layer.weight.is_meta:
+        fit_to_kernel(option, fold_convolutions(layer).get_parameter("weight"))
     return option

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from nas.common.plugins import plugin_files
-from nas.costs.counting import Cost, count_cost
+from nas.costs.counting import Cost, Footprint, count_cost
 from nas.errors import InputError, suggest
 from nas.genotype import AnyGenotype
 from nas.layers.convert import copy_of
@@ -123,6 +123,13 @@ class ModuleSpace(Space):
     def cost(self, genotype: AnyGenotype | None) -> Cost:
         with torch.random.fork_rng(devices=[]):
             return self._counted(self.network(genotype))
+
+    def footprint(self, genotype: AnyGenotype | None) -> Footprint:
+        """A user's `forward` may freeze or recompute any part, so no activation is sure to be kept."""
+        return Footprint(self.survey.trained_parameters if genotype is None else 0, 0)
+
+    def supernet_parameters(self, decisions: Decisions) -> int:
+        return self.survey.trained_parameters
 
     def parts(self, decisions: Decisions) -> PartsOf:
         calls: list[tuple[Choice, tuple[int, ...]]] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import partial
+from itertools import combinations, pairwise
 
 import torch
 from torch import nn
@@ -49,6 +50,10 @@ class Nb201Space(Space):
     def is_connected(self, genotype: AnyGenotype) -> bool:
         assert isinstance(genotype, Nb201Genotype)
         return genotype.is_connected
+
+    def paths(self) -> list[list[int]]:
+        stops = (own for count in range(NODES - 1) for own in combinations(range(1, NODES - 1), count))
+        return [[EDGES.index(edge) for edge in pairwise((0, *own, NODES - 1))] for own in stops]
 
     def identity(self, genotype: AnyGenotype) -> Hashable:
         """The output as a formula of the input, and how many ops that takes, which tells a shared op from two."""
@@ -109,7 +114,7 @@ class Nb201Space(Space):
     def collapse_warning(self, genotype: AnyGenotype) -> str | None:
         assert isinstance(genotype, Nb201Genotype)
         if not genotype.is_connected:
-            return "No path leads through the cell, so it cannot learn. Search longer, or without `none`."
+            return "No path leads through α's best ops, so the best connected cell is taken. Search longer."
         return collapse_warning(genotype.edges, "the cell's", "edges")
 
 

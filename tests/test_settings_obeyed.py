@@ -1,0 +1,222 @@
+"""What a user asks of a search, a study or a report is done, or refused."""
+
+import csv
+import json
+import shutil
+from statistics import fmean
+
+import pydantic
+import pytest
+from support import TINY, candidates, make_images, metrics, resolved
+
+import nas
+from nas.searching.problem import Problem
+from nas.searching.trials.workshop import Workshop
+from nas.spaces.families import space_of
+from nas.store.ledger import Outcome
+from nas.store.run_folder import RunFolder
+
+BRIEF = (*TINY, "search.epochs=1", "train.epochs=1")
+REGISTER = {
+    nas.Hook: lambda kind: nas.train("quickstart", BRIEF, genotype="darts_v2", hooks=kind(), out="/dev/null/never"),
+    nas.Method: lambda kind: nas.register_method("mine")(kind),
+    nas.Strategy: lambda kind: nas.register_strategy("mine")(kind),
+}
+
+
+@pytest.mark.parametrize(
+    ("base", "members", "nearest"),
+    [
+        (nas.Method, ["penality"], "penalty"),
+        (nas.Method, ["penalty", "score"], "scores"),
+        (nas.Method, ["review", "mix_weights"], "mix"),
+        (nas.Method, ["regularise"], "review"),
+        (nas.Hook, ["on_start", "on_epoch_end"], "on_epoch"),
+        (nas.Hook, ["on_epoch", "on_start", "on_finish"], "on_result"),
+        (nas.Hook, ["onResult"], "on_result"),
+        (nas.Strategy, ["proposal"], "propose"),
+        (nas.Strategy, ["propose", "default_proxy"], "default_proxies"),
+    ],
+)
+def test_a_misspelt_override_is_refused_with_the_nearest_name(base, members, nearest):
+    kind = type("Mine", (base,), {"__module__": __name__} | {name: lambda *_: None for name in members})
+    with pytest.raises(nas.InputError, match=rf"Mine\.{members[-1]} would never be used. Did you mean '{nearest}'"):
+        REGISTER[base](kind)
+
+
+def test_helpers_and_validators_are_no_misspellings():
+    @nas.register_method("mine")
+    class Mine(nas.Method):
+        weight: float = 1
+
+        @pydantic.model_validator(mode="after")
+        def check_weight(self):
+            return self
+
+        def score(self, alpha):
+            return alpha.sum()
+
+        def describe(self):
+            return "mine"
+
+        def penalty(self, alpha, progress):
+            return self.score(alpha)
+
+    assert Problem(space_of(resolved("quickstart", "search.methods=[mine]"))).method(Mine)
+
+
+def searched_table(column, tmp_path, *settings):
+    (tmp_path / "table.csv").write_text(f"arch,{column}\n00000000,0.7\n11111111,0.3\n22222222,1.9\n")
+    settings = ["search.strategy=random", "search.trials=3", f"search.table={tmp_path / 'table.csv'}", *settings]
+    return nas.load_genotype(nas.search("macro_cifar10", settings, out=tmp_path / "run")["run"]).text
+
+
+@pytest.mark.parametrize("column", ["valid_loss", "Top-1 Error", "err1", "valErr", "logloss", "val_ce", "MSE"])
+def test_a_column_of_losses_is_minimised(column, tmp_path):
+    assert searched_table(column, tmp_path) == "11111111"
+
+
+@pytest.mark.parametrize("column", ["acc", "cifar10_valid_12ep", "dice", "accuracy_at_size_32"])
+def test_any_other_column_is_maximised(column, tmp_path):
+    assert searched_table(column, tmp_path) == "22222222"
+
+
+@pytest.mark.parametrize("column", ["accuracy_loss", "latency_ms", "rank"])
+def test_a_doubtful_column_is_asked_about(column, tmp_path):
+    with pytest.raises(nas.InputError, match=r"Set search\.table_better"):
+        searched_table(column, tmp_path)
+    assert searched_table(column, tmp_path, "search.table_better=lower") == "11111111"
+
+
+def test_a_table_judges_by_a_column_that_the_user_chose_and_the_report_has_its_scores(tmp_path, cli):
+    (tmp_path / "table.csv").write_text("arch,loss,test\n00000000,0.7,80\n11111111,0.3,90\n22222222,1.9,70\n")
+    command = ["study", "macro_cifar10", f"search.table={tmp_path / 'table.csv'}", "search.table_column=loss"]
+    command += ["search.strategy=random", "search.trials=3", "--out", tmp_path / "study"]
+    assert "Set study.table_column" in cli(*command, status=2).err
+    cli(*command, "study.table_column=test")
+    assert table_of(tmp_path / "study", tmp_path)["study: random"]["table_score"] == "90.0"
+
+
+@pytest.mark.parametrize(
+    ("command", "settings"),
+    [
+        ("search", ["search.proxies=nwot", "search.strategy=evolution"]),
+        ("search", ["search.latency_table=phone.json"]),
+        ("search", ["search.table_better=lower"]),
+        ("study", ["runtime.ranks=2"]),
+    ],
+)
+def test_a_key_that_would_have_no_effect_is_refused(command, settings, tmp_path, cli):
+    said = cli(command, "quickstart", *settings, "--out", tmp_path, status=2).err
+    assert f"{settings[0].partition('=')[0]} would have no effect" in said
+
+
+def test_a_finished_training_cannot_be_asked_for_the_test_that_it_skipped(tmp_path, cli):
+    command = ["train", "quickstart", *BRIEF, "--genotype", "darts_v2", "--out", tmp_path]
+    cli(*command, "train.test_every=null")
+    assert "nas evaluate" in cli(*command, status=2).err
+
+
+def test_a_short_search_uses_its_budget(tmp_path):
+    share, settings = 0.2, [*TINY, "search.nodes=4", "model.channels=16"]
+    costs = Problem(space_of(resolved("quickstart", *settings))).costs
+    least, most = costs.base.macs, costs.base.macs + 8 * costs.macs.max(axis=(1, 2)).sum()
+    used = nas.search("quickstart", [*settings, f"search.max_macs={int(least + share * (most - least))}"], out=tmp_path)
+    assert 0.75 * share < (used["macs"] - least) / (most - least) <= share
+
+
+def test_a_cell_that_alpha_would_cut_is_derived_connected(tmp_path, caplog):
+    @nas.register_method("cutting")
+    class Cutting(nas.Method):
+        def scores(self, scores, alpha):
+            scores = scores * 0 + scores.new_tensor([1, 0.2, 0.1, 0.1, 0.1])
+            scores[0, [1, 5], 3] = 0.9
+            return scores
+
+    settings = {"model.family": "nb201", "search.space": "nb201", "search.methods": ["cutting"]}
+    nas.search(nas.load_config(settings, [own for own in BRIEF if "nodes" not in own]), out=tmp_path)
+    assert nas.load_genotype(tmp_path).edges == ("none", "nor_conv_3x3", "none", "none", "none", "nor_conv_3x3")
+    assert "No path leads through" in caplog.text
+
+
+def test_derive_gives_the_winner_of_the_trials_unless_asked_for_alphas(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(Workshop, "_trial", lambda own, number, *_: Outcome(1, [10, 40, 20, 30][number]))
+    nas.search("quickstart", [*BRIEF, "search.trials=4", "search.trial_epochs=1"], out=tmp_path)
+    lines = candidates(tmp_path)
+    ranked = sorted(lines, key=lambda line: -line["score"])
+
+    def derived(*words):
+        return nas.load_genotype(cli("derive", tmp_path, *words).out).text
+
+    assert derived() == nas.load_genotype(tmp_path).text == ranked[0]["text"] != lines[0]["text"]
+    assert derived("--alpha") == derived("--epoch", 0) == lines[0]["text"]
+    for most in {line["macs"] for line in lines}:
+        assert derived(f"search.max_macs={most}") == next(line["text"] for line in ranked if line["macs"] <= most)
+    least = min(line["macs"] for line in lines)
+    assert nas.cost(tmp_path, genotype=derived(f"search.max_macs={least - 1}"))["macs"] < least
+
+
+def table_of(run, tmp_path):
+    (path,) = nas.report(run, out=tmp_path / "results.csv")
+    return {row["run"]: row for row in csv.DictReader(path.read_text().splitlines())}
+
+
+def test_a_report_has_the_format_of_its_suffix(finished_run, tmp_path, cli):
+    run = shutil.copytree(finished_run, tmp_path / "[50%_a&b\\input{x}")
+    top1, out = json.loads((run / "result.json").read_text())["top1"], tmp_path / "out"
+    assert ".html, .csv, .md or .tex" in cli("report", run, "--out", out / "table.pdf", status=2).err
+    for runs, name in [([run, finished_run], "table.tex"), ([run], "table.MD")]:
+        assert cli("report", *runs, "--out", out / name).out == f"{out / name}\n"
+        assert f" {top1:.2f} " in (out / name).read_text()
+    assert {path.name for path in out.iterdir()} == {"table.tex", "table.MD"}
+    lines = (out / "table.tex").read_text().splitlines()
+    assert (lines[0][:15], lines[-1]) == (r"\begin{tabular}", r"\end{tabular}")
+    assert lines[3].startswith(r"{[}50\%\_a\&b\textbackslash{}input\{x\} & fashion\_mnist & ")
+
+
+def test_a_report_has_a_row_for_each_group_of_a_study(tmp_path):
+    settings = [*BRIEF, "study.seeds=1"]
+    study = nas.study("quickstart", settings, genotypes=["darts_v2", "darts_v1"], out=tmp_path / "study")
+    rows = table_of(tmp_path / "study", tmp_path)
+    for group in study["groups"]:
+        row = rows[f"study: {group['name']}"]
+        assert (float(row["top1"]), int(row["macs"])) == (group["mean"], group["macs"])
+
+
+def rescore(study, name, **scores):
+    (folder := RunFolder(study / "trials" / name)).write_metrics("train", [folder.metrics("train")[0] | scores])
+
+
+def test_a_study_of_balanced_classes_goes_by_balanced_accuracy_and_can_be_extended(tmp_path):
+    root, out = make_images(tmp_path / "images", {"common": 30, "rare": 8}), tmp_path / "study"
+    settings = [*BRIEF, f"data.root={root}", "train.balance_classes=true", "study.seeds=1", "study.baseline=true"]
+
+    def study(searches):
+        return nas.study("folder", [*settings, f"study.searches={searches}"], out=out)
+
+    first = study(1)["winner"]
+    (other,) = {"searched-0", "random-0"} - {first}
+    kept = (out / "trials/winner-0/result.json").read_text()
+    rescore(out, first, val_top1=102, val_balanced_top1=50)
+    rescore(out, other, val_top1=20, val_balanced_top1=101)
+    found = study(2)
+    searched, _, final = found["groups"]
+    assert found["winner"] == other
+    assert searched["mean"] == fmean(metrics(out / own["run"])[-1]["val_balanced_top1"] for own in searched["trials"])
+    assert [own["seed"] for own in searched["trials"]] == [0, 1]
+    (tested,), (resnet,) = final["trials"], found["baseline"]["trials"]
+    assert nas.load_genotype(out / tested["run"]) == nas.load_genotype(out / "trials" / other) == nas.load_genotype(out)
+    assert (out / "trials/winner-0/result.json").read_text() == kept
+    assert (tested["run"], resnet["run"]) == ("trials/winner2-0", "trials/resnet2-0")
+    result, last = json.loads((out / "result.json").read_text()), metrics(out / tested["run"])[-1]
+    assert (result["top1"], result["balanced_top1"]) == (last["test_top1"], last["test_balanced_top1"])
+    assert study(2)["groups"] == found["groups"]
+    with pytest.raises(nas.InputError, match=r"study\.searches was 2"):
+        study(1)
+
+    # A release's study went by top-1, and goes on so.
+    stored = json.loads((out / "study.json").read_text())
+    stored["groups"] = [{key: own[key] for key in own.keys() - {"metric"}} for own in stored["groups"]]
+    (out / "study.json").write_text(json.dumps(stored))
+    assert study(2)["winner"] == first
+    assert nas.load_genotype(out) == nas.load_genotype(out / "trials/winner-0")
