@@ -2,12 +2,14 @@
 
 import json
 import logging
+import re
 import shutil
 import zipfile
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors import safe_open
 from support import ROOT, TINY, make_images
 from torch import nn
@@ -132,6 +134,38 @@ def test_control_characters_never_reach_the_terminal(on_own_images, tmp_path, cl
         assert said.replace("\n", "").isprintable()
         assert "\\x1b" in said
     assert outputs[1].err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [["data.crop=pad", "data.channels=1"], ["data.crop=resized", "data.background=90"]]
+)
+def test_following_the_exports_recipe_gives_our_pixels(settings, tmp_path):
+    seen = []
+
+    def network(classes, channels):
+        layers = nn.Sequential(nn.Flatten(), nn.Linear(channels * 20 * 28, classes))
+        layers.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        return layers
+
+    nas.register_network("seeing")(network)
+    root, run = make_images(tmp_path / "images", {"a": 5, "b": 5}), tmp_path / "run"
+    nas.train(
+        "folder", [*BRIEF, "model.family=seeing", f"data.root={root}", "data.image_size=[20,28]", *settings], out=run
+    )
+    with safe_open(nas.export(run, "safetensors"), "pt") as file:
+        steps = json.loads(file.metadata()["nas"])["preprocessing"]
+    manual = {}
+    exec(re.findall(r"```python\n(import math.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)[0], manual)
+    noise = Image.fromarray(np.random.RandomState(0).randint(256, size=(130, 301, 4), dtype=np.uint8))
+    (sideways := Image.Exif())[274] = 6
+    noise.save(tmp_path / "clear.png")
+    noise.resize((9, 13)).convert("L").save(tmp_path / "small.png")
+    for name, exif in [("plain.jpg", b""), ("turned.jpg", sideways), ("turned.tif", sideways)]:
+        noise.convert("RGB").save(tmp_path / name, exif=exif)
+    paths = sorted(tmp_path.glob("*.*"))
+    nas.predict(run, paths)
+    assert steps["antialias"]
+    assert np.abs(np.stack([manual["prepared"](path, steps) for path in paths]) - seen[-1].numpy()).max() < 1e-4
 
 
 class Sorting(nn.Module):

@@ -42,8 +42,7 @@ def as_onnx(network: nn.Module, example: Tensor, description: str = "") -> bytes
             "Replace that operation, or stay with PyTorch: export as pt2, and time with search.latency_runtime=torch."
         ) from error
     assert program is not None
-    for graph in (program.model.graph, *program.model.functions.values()):
-        for node in graph.all_nodes():
-            node.metadata_props.clear()  # the exporter's notes on where each came from
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # the exporter's notes on where each came from
     program.model.metadata_props["nas"] = description
     return program.model_proto.SerializeToString()

@@ -14,7 +14,7 @@ import nas
 from nas.common.files import PathLike, write_atomically, writing_output
 from nas.common.formats import EXPORT
 from nas.config import DataConfig
-from nas.data.decoding import CENTRE_SHARE
+from nas.data.decoding import CENTRE_SHARE, Decoder
 from nas.errors import InputError, suggest
 from nas.layers.tracing import as_onnx, check_onnx, traced
 from nas.spaces.families import space_of
@@ -63,6 +63,7 @@ def _preprocessing(data: DataConfig) -> dict[str, Any]:
     low, high = (0, 255) if isinstance(data.range, str) else data.range
     assert data.mean is not None
     return {
+        "background": Decoder.of(data).background,
         "centre_crop": CENTRE_SHARE if data.crop == "resized" else None,
         "image_size": data.image_size,
         "interpolation": "bilinear",
