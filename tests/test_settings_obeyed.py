@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pydantic
 import pytest
-from support import TINY, candidates, make_images, metrics, resolved
+from support import TINY, candidates, make_images, metrics, resolved, stored
 
 import nas
 from nas.searching.problem import Problem
@@ -104,11 +104,36 @@ def test_a_table_judges_by_a_column_that_the_user_chose_and_the_report_has_its_s
         ("search", ["search.latency_table=phone.json"]),
         ("search", ["search.table_better=lower"]),
         ("study", ["runtime.ranks=2"]),
+        ("study", ["train.baseline=true", "study.baseline=false"]),
     ],
 )
 def test_a_key_that_would_have_no_effect_is_refused(command, settings, tmp_path, cli):
     said = cli(command, "quickstart", *settings, "--out", tmp_path, status=2).err
     assert f"{settings[0].partition('=')[0]} would have no effect" in said
+
+
+def test_a_rate_changes_only_the_rate(tmp_path, cli):
+    root = make_images(tmp_path / "images", {"a": 10, "b": 10})
+    cli(
+        "train",
+        "folder",
+        *BRIEF,
+        f"data.root={root}",
+        "train.lr=0.02",
+        "--genotype",
+        "darts_v2",
+        "--out",
+        tmp_path / "run",
+    )
+    assert (metrics(tmp_path / "run")[0]["lr"], nas.load_config(tmp_path / "run").train.weight_decay) == (0.02, 0.05)
+    assert "adamw/steps" in stored(tmp_path / "run", "train")
+
+
+def test_a_continued_training_may_test_at_another_pace(tmp_path, cli):
+    command = ["train", "quickstart", *TINY, "train.epochs=3", "--genotype", "darts_v2", "--out", tmp_path]
+    cli(*command, "runtime.pause_after_epochs=1")
+    cli(*command, "train.test_every=0")
+    assert ["test_top1" in line for line in metrics(tmp_path)] == [True, False, True]
 
 
 def test_a_finished_training_cannot_be_asked_for_the_test_that_it_skipped(tmp_path, cli):
@@ -215,8 +240,8 @@ def test_a_study_of_balanced_classes_goes_by_balanced_accuracy_and_can_be_extend
         study(1)
 
     # A release's study went by top-1, and goes on so.
-    stored = json.loads((out / "study.json").read_text())
-    stored["groups"] = [{key: own[key] for key in own.keys() - {"metric"}} for own in stored["groups"]]
-    (out / "study.json").write_text(json.dumps(stored))
+    record = json.loads((out / "study.json").read_text())
+    record["groups"] = [{key: own[key] for key in own.keys() - {"metric"}} for own in record["groups"]]
+    (out / "study.json").write_text(json.dumps(record))
     assert study(2)["winner"] == first
     assert nas.load_genotype(out) == nas.load_genotype(out / "trials/winner-0")

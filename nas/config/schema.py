@@ -141,7 +141,7 @@ class DataConfig(Section):
 
 class RuntimeConfig(Section):
     ranks: Count | Literal["all"] = 1
-    """Processes to start on this machine; `all` is one for each GPU. Ignored under torchrun, and by a study."""
+    """Processes to start on this machine; `all` is one for each GPU. Under torchrun, leave it out."""
     workers: Annotated[Whole, Field(le=1024)] | None = None
     """Loader processes for each rank, when images stream. Null shares the cores out, as far as memory allows."""
     backend: Literal["auto", "torch", "cpp", "triton", "triton_cublas"] = "auto"

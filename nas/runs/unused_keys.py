@@ -19,6 +19,8 @@ def refuse_unused_keys(config: Config, folder: RunFolder, searches: Sequence[Loo
         reasons["search.table_better"] = "no trial is looked up in a search.table"
     if is_study and ranks not in (1, "all"):
         reasons["runtime.ranks"] = "each run of a study has one rank, and study.parallel says how many go at once"
+    if is_study and config.train.baseline and not config.study.baseline:
+        reasons["train.baseline"] = "a study has one baseline for all its runs, and study.baseline is false"
     if launched_ranks() > 1 and ranks not in (1, "all", launched_ranks()):
         reasons["runtime.ranks"] = f"the launcher has started {launched_ranks()} ranks"
     for key, reason in reasons.items():
