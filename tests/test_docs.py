@@ -12,7 +12,7 @@ from support import NAS, ROOT, TINY, candidates, run_process
 import nas
 from nas.config import recipe_names
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
