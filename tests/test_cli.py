@@ -206,7 +206,7 @@ def test_settings_without_effect_get_a_warning(cli, tmp_path):
     assert "model.internal_norm: ignored" in cli("cost", "resnet_cifar10", "model.internal_norm=true").err
     assert not cli("cost", "o_resnet_internal_norm_cifar10").err
     command = ["train", "quickstart", *TINY, "data.root=photos", "--genotype", "darts_v2", "--out", tmp_path]
-    assert "data.root is ignored" in cli(*command).err
+    assert "add data.name=folder" in cli(*command, status=2).err
 
 
 @pytest.mark.parametrize("command", [[], ["bench"], ["evaluate"], ["import"], ["list"]])

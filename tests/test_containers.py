@@ -66,7 +66,7 @@ NPZ = {
         "train_labels": LABELS[:, None].astype(np.uint8),
         "test_images": TEST_IMAGES,
         "test_labels": TEST_LABELS[:, None],
-        "val_images": IMAGES[:3],
+        "val_images": 255 - IMAGES[:3],
         "val_labels": LABELS[:3, None],
     },
     "Keras": {"x_train": IMAGES[..., 0], "y_train": LABELS, "x_test": TEST_IMAGES[..., 0], "y_test": TEST_LABELS},

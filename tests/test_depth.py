@@ -151,7 +151,7 @@ def test_pages_and_bands_are_read_as_channels(count, dtype, save, tmp_path, cli)
     ("suffix", "changes"), [(".gif", []), (".png", []), (".webp", []), (".tif", ["data.pages=first"])]
 )
 def test_a_run_that_reads_only_the_first_frame_says_so(suffix, changes, tmp_path, cli):
-    root = write_folders(tmp_path / "data", on_the_last_page(2, np.uint8), suffix, save_pages)
+    root = write_folders(tmp_path / "data", on_the_last_page(2, np.uint8), suffix, lambda p, x: save_pages(p, x[::-1]))
     assert train_on(cli, root, *changes).said.count("only the first is read") == 1
 
 

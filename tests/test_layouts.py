@@ -124,7 +124,7 @@ def flat_validation(root, folder, names):
     (root / folder).mkdir(parents=True)
     for name, synset in names.items():
         source = next(root.rglob(f"train/{synset}")).rglob("0.*")
-        (root / folder / name).write_bytes(next(source).read_bytes())
+        (root / folder / name).write_bytes(next(source).read_bytes() + b"no copy")
 
 
 SYNSETS = {"n01440764": 16, "n01443537": 16, "n01484850": 16}

@@ -11,7 +11,6 @@ from torch.utils.data import Dataset, get_worker_info
 from torchvision.datasets import ImageFolder
 
 import nas
-from nas.data import file_index
 from nas.data.decoding import Decoder
 from nas.data.opening import open_data
 from nas.data.sources import Unreadable
@@ -195,15 +194,15 @@ def test_workers_and_memory_change_no_bit(tmp_path):
     assert_same_bits(tmp_path / "here", tmp_path / "memory")
 
 
-def test_a_restart_lists_nothing_and_follows_moved_data(tmp_path, cli, monkeypatch):
+def test_a_restart_keeps_its_listing_and_follows_moved_data(tmp_path, cli, monkeypatch):
     root = make_images(tmp_path / "images", TWO_CLASSES)
     command = ["train", "folder", *TINY, "--genotype", "darts_v2"]
     cli(*command, f"data.root={root}", "--out", tmp_path / "whole")
     cli(*command, f"data.root={root}", "runtime.pause_after_epochs=1", "--out", tmp_path / "paused")
     moved = make_images(root.rename(tmp_path / "moved"), {"train/added since": 5})
-    monkeypatch.setattr(file_index, "read_root", None)
+    monkeypatch.setattr("nas.data.opening.read_root", None)
     assert "are missing" in cli(*command, f"data.root={root}", "--out", tmp_path / "paused", status=2).err
-    cli(*command, f"data.root={moved}", "--out", tmp_path / "paused")
+    assert "5 image(s) were added" in cli(*command, f"data.root={moved}", "--out", tmp_path / "paused").err
     assert_same_bits(tmp_path / "whole", tmp_path / "paused", ["train"])
 
 
@@ -222,14 +221,14 @@ def test_the_imagenet_recipe_searches_and_trains_at_224(tmp_path):
 class Shades(Dataset):
     classes = ("dark", "light")
 
-    def __init__(self, convert):
-        self.convert = convert
+    def __init__(self, convert, first=40):
+        self.convert, self.first = convert, first
 
     def __len__(self):
         return 32
 
     def __getitem__(self, index):
-        return self.convert(np.full((10, 12, 3), 40 + 150 * (index % 2) + index, np.uint8)), index % 2
+        return self.convert(np.full((10, 12, 3), self.first + 150 * (index % 2) + index, np.uint8)), index % 2
 
 
 @pytest.mark.parametrize(
@@ -245,7 +244,7 @@ def test_a_users_datasets_train_and_resume(convert, tmp_path):
     def train(out, *changes):
         settings = [*TINY, "train.epochs=8", "runtime.workers=0", *changes]
         return nas.train(
-            "folder", settings, genotype="darts_v2", datasets=(Shades(convert), Shades(convert)), out=tmp_path / out
+            "folder", settings, genotype="darts_v2", datasets=(Shades(convert), Shades(convert, 41)), out=tmp_path / out
         )
 
     assert train("whole")["top1"] == 100

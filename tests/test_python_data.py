@@ -243,10 +243,10 @@ def test_channels_may_be_first_or_last(shape, wrap, tmp_path):
 
 def test_an_ambiguous_order_is_asked_about(tmp_path):
     images, labels = np.zeros((12, 8, 8, 8), np.uint8), np.arange(12) % 2
-    images[..., 0] = 255
+    images[..., 0], images[:, 0, 0, 1] = 255, np.arange(12)
     with pytest.raises(nas.InputError, match=r"ambiguous.*data.channel_axis"):
         train(tmp_path / "cube", (images, labels))
-    assert train(tmp_path / "cube", (images, labels), "data.channel_axis=last").data.mean == (1, *[0] * 7)
+    assert train(tmp_path / "cube", (images, labels), "data.channel_axis=last").data.mean[::2] == (1, 0, 0, 0)
     for oblong in (images[:, :7, :, :6], torch.from_numpy(images[:, :7, :, :6])):
         with pytest.raises(nas.InputError, match="7 channels first, or 6 last"):
             train(tmp_path / "oblong", (oblong, labels))
@@ -274,7 +274,7 @@ def test_study_derive_and_robustness_take_datasets(files, tmp_path):
     assert robustness["groups"][0]["errors"]["shear"]["mean"][0] == pytest.approx(100 - study["groups"][-1]["mean"])
     search = tmp_path / "trials/search-0"
     assert len(nas.derive(search, perturb=True, tuning_epochs=0, datasets=datasets).normal) == 4
-    with pytest.raises(nas.InputError, match="other training data"):
+    with pytest.raises(nas.InputError, match=r"other training data|The data has changed"):
         nas.derive(search, perturb=True, datasets=datasets[::-1])
 
 

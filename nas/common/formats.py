@@ -74,6 +74,11 @@ def _without_notes(listing: Content) -> Content:
     return listing | {"notes": {}, "visited": []}
 
 
+def _without_groups(listing: Content) -> Content:
+    """Version 2 had neither groups nor digests."""
+    return {"group_column": None} | listing
+
+
 CONFIG = Format([_keep_reading_bytes, _keep_splits_and_statistics])
 GENOTYPE = Format()
 EPOCH = Format()  # α and β after a search epoch, beside a genotype of `genotype_version`
@@ -89,7 +94,7 @@ PLAN = Format()
 CLOCK = Format()
 TIMINGS = Format()
 CHECKPOINT = Format()  # these two reach a migration as their header, with their `tensors` added
-LISTING = Format([_without_notes])
+LISTING = Format([_without_notes, _without_groups])
 
 # Written for others to read, and never read back.
 CANDIDATE = Format()  # one line

@@ -1,6 +1,7 @@
 """Which images a step takes, and how they are shared among ranks and accumulation."""
 
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import tee
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from nas.common.seeds import derive_seed, permutation
+from nas.data import unreadable
 from nas.data.augmentation import Augmentation
 from nas.data.loading import Job
 from nas.data.prepared import Data
@@ -71,16 +73,15 @@ class Stream:
     def batches(self, first_step: int, last_step: int) -> Generator[Batch]:
         plans, ahead = tee(self._plans(first_step, last_step))
         jobs = (Job(np.concatenate([batch[part] for _, part, _ in pieces]), seed) for _, seed, batch, pieces in ahead)
-        for (step, seed, batch, pieces), (job, images, labels) in zip(
-            plans, self.data.load(self.split, jobs), strict=True
-        ):
-            if len(images) < len(job.positions):
-                raise RunError("The training images can no longer be read. Check data.root, then run this again.")
-            images = self.augmentation(images, self.augmentation.draws(seed, job.positions))
-            sizes = [len(batch[part]) for _, part, _ in pieces]
-            parts = zip(images.split(sizes), labels.split(sizes), pieces, strict=True)
-            own = [Piece(x, y, share, derive_seed(self.seed, step, number)) for x, y, (number, _, share) in parts]
-            yield Batch(own, len(batch))
+        with closing(self.data.load(self.split, jobs)) as loaded:
+            for (step, seed, batch, pieces), (job, images, labels) in zip(plans, loaded, strict=True):
+                if len(images) < len(job.positions):
+                    raise RunError("The training images can no longer be read. Check data.root, then run this again.")
+                images = self.augmentation(images, self.augmentation.draws(seed, job.positions))
+                sizes = [len(batch[part]) for _, part, _ in pieces]
+                parts = zip(images.split(sizes), labels.split(sizes), pieces, strict=True)
+                own = [Piece(x, y, share, derive_seed(self.seed, step, number)) for x, y, (number, _, share) in parts]
+                yield Batch(own, len(batch))
 
     def _plans(self, first_step: int, last_step: int) -> Iterator[tuple[int, int, np.ndarray, list]]:
         for step in range(first_step, last_step):
@@ -100,5 +101,13 @@ def evaluation_batches(
     """This rank's images, not yet normalised, and labels. All ranks get equally many batches, some empty."""
     starts = range(0, len(split), batch_size * ranks)
     jobs = (Job(np.arange(start + rank, min(start + batch_size * ranks, len(split)), ranks)) for start in starts)
-    for _, images, labels in data.load(split, jobs):
-        yield images, labels
+    lost: dict[int, str] = {}
+    with closing(data.load(split, jobs, lost=lost)) as batches:
+        for _, images, labels in batches:
+            yield images, labels
+    if lost and split is data.splits.get("test"):
+        own = split.subset(np.arange(rank, len(split), ranks))
+        if ranks == 1:
+            data.judge_test_images(lost)
+        elif unreadable.too_many(own.labels, np.isin(own.indices, list(lost))):  # the others' shares may make up for it
+            data.check_test_images(are_suspect=True)

@@ -1,15 +1,14 @@
 """Fetching lists of images on the device: from memory, or through loader workers."""
 
-import signal
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import tee
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from nas.common.seeds import derive_seed, uniform_draws
 from nas.data.augmentation import alike
@@ -17,6 +16,7 @@ from nas.data.decoding import CROP_DRAWS, Decoder
 from nas.data.sources import ArraySource, Unreadable
 from nas.data.splits import Split
 from nas.data.transfer import to_device
+from nas.data.workers import handed_over, in_workers
 
 _SUBSTITUTES_TRIED = 1000
 
@@ -27,17 +27,18 @@ class Job(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    images: Tensor
-    labels: Tensor
-    unreadable: list[tuple[str, str]]
+    images: Tensor | np.ndarray
+    labels: np.ndarray
+    unreadable: list[tuple[int, str]]
     remarks: list[tuple[str, str]]
 
 
-class _Jobs(Dataset):
-    def __init__(self, split: Split, decoder: Decoder) -> None:
-        self.split, self.decoder = split, decoder
+@dataclass(frozen=True)
+class _Decoding:
+    split: Split
+    decoder: Decoder
 
-    def __getitem__(self, job: Job) -> _Loaded:
+    def __call__(self, job: Job) -> _Loaded:
         """An unreadable image is left out of an evaluation, and in training gives way to the next one."""
         source, images, labels, unreadable, remarks = self.split.source, [], [], [], []
         draws = None if job.seed is None else uniform_draws(derive_seed(job.seed, "crop"), job.positions, CROP_DRAWS)
@@ -50,13 +51,13 @@ class _Jobs(Dataset):
                     images.append(self.decoder(picture, None if draws is None else draws[row], losses.append))
                     remarks += [(source.name(index), loss) for loss in losses]
                 except Unreadable as error:
-                    unreadable.append((source.name(index), str(error)))
+                    unreadable.append((index, str(error)))
                 else:
                     labels.append(source.labels[index])
                     break
         nothing = torch.empty(0, self.decoder.channels, *self.decoder.size).byte()
         batch = torch.stack(alike(images)) if images else nothing
-        return _Loaded(batch, torch.tensor(labels, dtype=torch.long), unreadable, remarks)
+        return _Loaded(handed_over(batch), np.array(labels, np.int64), unreadable, remarks)
 
 
 def load(
@@ -65,48 +66,33 @@ def load(
     decoder: Decoder,
     device: torch.device,
     workers: int,
-    skip: Callable[[str, str], None],
+    skip: Callable[[int, str], None],
     remark: Callable[[str, str], None],
 ) -> Generator[tuple[Job, Tensor, Tensor]]:
     """Each job with its images and labels.
 
-    `skip` hears the name of each unreadable image and the reason, and `remark` of each that is read with a loss.
+    `skip` hears each unreadable image's index and the reason, and `remark` of each that is read with a loss.
     """
     source = split.source
     if isinstance(source, ArraySource) and source.prepared:
+        readable = None if source.readable is None else np.flatnonzero(source.readable[split.indices])
         for job in jobs:
-            indices = split.indices[job.positions]
+            indices = split.indices[job.positions if readable is None else _as_a_stream_would(job, readable)]
             chosen, labels = to_device(torch.from_numpy(np.stack([indices, source.labels[indices]])), device)
             yield job, source.images.index_select(0, chosen), labels
         return
     jobs, ahead = tee(jobs)
-    loader = DataLoader(
-        _Jobs(split, decoder),
-        batch_size=None,
-        sampler=ahead,
-        num_workers=workers,
-        pin_memory=device.type == "cuda",
-        generator=torch.Generator(),  # or it would draw from the global one
-    )
-    with _stop_signals_blocked():
-        results = iter(loader)
-    try:
-        for job, (images, labels, unreadable, remarks) in zip(jobs, results, strict=True):
-            for name, reason in unreadable:
-                skip(name, reason)
+    with closing(in_workers(_Decoding(split, decoder), ahead, workers, device.type == "cuda")) as results:
+        for job, (images, classes, unreadable, remarks) in zip(jobs, results, strict=True):
+            for index, reason in unreadable:
+                skip(index, reason)
             for name, loss in remarks:
                 remark(name, loss)
-            yield job, to_device(images, device), to_device(labels, device)
-    finally:
-        if workers:  # a traceback would keep them alive, and Python's SIGTERM at exit does not end them
-            results._shutdown_workers()  # type: ignore[attr-defined]
+            yield job, to_device(torch.as_tensor(images), device), to_device(torch.from_numpy(classes), device)
 
 
-@contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Workers inherit the block, and so outlive a signal to the whole group while the run saves itself."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def _as_a_stream_would(job: Job, readable: np.ndarray) -> np.ndarray:
+    """The positions that are taken, so that memory does not change the experiment."""
+    if job.seed is None or not len(readable):
+        return job.positions[np.isin(job.positions, readable)]
+    return readable[np.searchsorted(readable, job.positions) % len(readable)]

@@ -7,21 +7,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from nas.common.seeds import derive_seed
 from nas.config import Config, DataConfig
 from nas.config.schema import TORCHVISION
+from nas.config.unused import refuse_unused
 from nas.data.catalog import NAMED_SETS, with_facts
+from nas.data.changes import check_unchanged
 from nas.data.cifar import RELEASES, cifar_sources
-from nas.data.file_index import indexed_sources
+from nas.data.dividing import divided
+from nas.data.inventory import Inventory
+from nas.data.mirroring import choose_flip
 from nas.data.packing import choose_packing
 from nas.data.prepared import Data
 from nas.data.readers.python import Datasets, DatasetSource, dataset_sources
+from nas.data.readers.root import read_root
 from nas.data.readers.vision import torchvision_sources
 from nas.data.sources import Sources, embedded_sources
 from nas.data.splits import Split
 from nas.data.survey import sample_looks, survey
 from nas.data.transforms import check_split, was_transformed
 from nas.errors import InputError
+
+_BENCHMARK_SAMPLE = 2000  # images of each split that are fingerprinted, beside all the labels
 
 
 def open_data(
@@ -31,33 +37,40 @@ def open_data(
     index: Path | None = None,
     fixed: bool = False,
     datasets: Datasets | None = None,
+    is_checked: bool = False,
 ) -> tuple[Config, Data]:
-    """The data, and the config with what it left to the data filled in. See `indexed_sources` for `index`."""
-    sources = _sources(config.data, index, fixed, datasets)
-    if "train" not in sources.splits:
-        raise InputError(f"{config.data.root} has no training split. Set data.root to the folder that has all splits.")
-    if config.data.classes not in (None, len(sources.classes)):
-        raise InputError(f"data.classes is {config.data.classes}, but the data has {len(sources.classes)}. Remove it.")
-    if len(sources.classes) < 2:
-        raise InputError("The data has one class, and classifying needs at least 2.")
-    splits = _splits(config.data, sources)
+    """The data, and the config with what it left to the data filled in.
+
+    `index` is where a run keeps its inventory. With `fixed`, the run has begun, and the data is held against that.
+    `is_checked` says that another rank has done so.
+    """
+    kept = Inventory.read(index if fixed else None)
+    sources, visited = _sources(config.data, kept, datasets)
+    if kept.arrays and not is_checked:
+        check_unchanged(sources, kept, config.data, workers)
+    _check_sources(config, sources, fixed)
+    is_benchmark = _is_benchmark(config.data, sources)
+    seeks_copies = config.data.edition != 1 and not is_benchmark
+    if not kept.arrays and config.data.name != "fashion_mnist":  # which is part of the package
+        kept = Inventory.of(sources, config.data, visited)
+        if seeks_copies or (index and not fixed):
+            kept.add_digests(sources, workers, _BENCHMARK_SAMPLE if is_benchmark else None)
+    splits = divided(config.data, sources, (kept.of_splits("digests") or None) if seeks_copies else None)
+    if not fixed:
+        kept.note_training(splits["train"])
     facts = NAMED_SETS.get(config.data.name) or _facts(config.data, sources, splits)
-    config = with_facts(
-        config, facts | {"classes": len(sources.classes), "group_column": sources.group_column or False}
-    )
-    data = Data(config.data, sources.classes, splits, device, workers, sources.notes)
-    if config.data.packed == "auto" or (config.data.packed and not fixed):
-        config = config.updated(
-            {"data.packed": choose_packing(splits["train"], data.config, data.streams(), data.notes)}
-        )
-        data.config = config.data
+    facts = facts | {"classes": len(sources.classes), "group_column": sources.group_column or False}
+    config = with_facts(config, facts)
+    if datasets is not None and not fixed:
+        _check_datasets(config, splits)
+    data = Data(config.data, sources.classes, splits, device, workers, sources.notes, inventory=kept)
+    config = config.updated(_last_choices(data, fixed))
+    data.config = config.data
     if datasets is not None:
         scored = splits["test"].source
         is_known = isinstance(scored, DatasetSource) and scored.is_transparent()
         data.from_python = {"fingerprint": fingerprint(sources.splits["train"].labels), "origin_known": is_known}
         data.from_python["has_test_split"] = "test" in sources.splits
-        if not fixed:
-            _check_datasets(config, splits)
     return config, data
 
 
@@ -66,26 +79,60 @@ def fingerprint(labels: np.ndarray) -> int:
     return zlib.crc32(labels.astype("<i8").tobytes())
 
 
-def _sources(data: DataConfig, index: Path | None, fixed: bool, datasets: Datasets | None) -> Sources:
+def _sources(data: DataConfig, kept: Inventory, datasets: Datasets | None) -> tuple[Sources, list[str]]:
+    """With the paths that were read to list the images, if they were listed now."""
     if datasets is not None:
-        return dataset_sources(datasets, data)
+        return dataset_sources(datasets, data), []
     if data.name == "custom":
         raise InputError("This run's data came from Python. Pass the same `datasets` again, or name a folder.")
     if data.name == "fashion_mnist":
-        sources = embedded_sources()
-        if data.root:
-            sources.notes.warnings.append(
-                f"data.root is ignored, as data.name is the embedded set. For the images in {data.root}, "
-                "train with the `folder` recipe, or evaluate with --data."
-            )
-        return sources
+        return embedded_sources(), []
     if data.name in RELEASES:
-        return cifar_sources(data.name, Path(data.root or "data").expanduser())
+        return cifar_sources(data.name, Path(data.root or "data").expanduser()), []
     if data.name.startswith(TORCHVISION):
-        return torchvision_sources(data)
+        return torchvision_sources(data), []
     if data.root is None:
         raise InputError(f"data.name is '{data.name}', which needs a folder of images. Add data.root=PATH.")
-    return indexed_sources(Path(data.root).expanduser(), data, index, fixed)
+    root = Path(data.root).expanduser()
+    return (kept.sources(root), []) if kept.lists_files else read_root(root, data)
+
+
+def _check_sources(config: Config, sources: Sources, fixed: bool) -> None:
+    data = config.data
+    if "train" not in sources.splits:
+        raise InputError(f"{data.root} has no training split. Set data.root to the folder that has all splits.")
+    if data.classes not in (None, len(sources.classes)):
+        raise InputError(f"data.classes is {data.classes}, but the data has {len(sources.classes)}. Remove it.")
+    if len(sources.classes) < 2:
+        raise InputError("The data has one class, and classifying needs at least 2.")
+    if data.group_column and not sources.group_column:
+        raise InputError(f"data.group_column is '{data.group_column}', but the data has no such column. Remove it.")
+    if not fixed:
+        refuse_unused(
+            config,
+            {
+                f"data.{own}_fraction": f"as the data has its own {own} split"
+                for own in sources.splits
+                if own != "train"
+            },
+        )
+
+
+def _is_benchmark(data: DataConfig, sources: Sources) -> bool:
+    """Its scores are compared with published ones, so it stays as it is, copies and all."""
+    return data.name in NAMED_SETS or (data.name.startswith(TORCHVISION) and "test" in sources.splits)
+
+
+def _last_choices(data: Data, fixed: bool) -> dict[str, bool]:
+    """Those that need the images as the other choices make them."""
+    settings, train, choices = data.config, data.splits["train"], {}
+    if settings.packed == "auto" or (settings.packed and not fixed):
+        choices["data.packed"] = choose_packing(train, settings, data.streams(), data.notes)
+    if settings.flip == "auto":
+        choices["data.flip"], reason = choose_flip(train, settings, data.classes)
+        choice = "mirrored at random (data.flip=true)" if choices["data.flip"] else "not mirrored (data.flip=false)"
+        data.notes.understood.append(f"The training images are {choice}: {reason}.")
+    return choices
 
 
 def _facts(data: DataConfig, sources: Sources, splits: dict[str, Split]) -> dict[str, Any]:
@@ -93,10 +140,10 @@ def _facts(data: DataConfig, sources: Sources, splits: dict[str, Split]) -> dict
         scored = splits["test"].source  # the training data may be augmented
         transformed = data.name == "custom" and isinstance(scored, DatasetSource) and was_transformed(scored, data)
         data = data.model_copy(update={"transformed": transformed})
-    chosen = (data.image_size, data.channels, data.mean, data.std, data.crop, data.range, data.pages, data.channel_axis)
-    is_open = None in chosen or "auto" in chosen
-    found = survey(data, splits["train"], sum(map(len, splits.values())), sources.notes) if is_open else {}
-    return found | {"transformed": data.transformed, "flip": True}
+    chosen = (data.image_size, data.channels, data.mean, data.std, data.range, data.pages, data.channel_axis)
+    is_open = None in chosen or "auto" in (*chosen, data.background)
+    found = survey(data, splits["train"], sources.notes) if is_open else {}
+    return found | {"transformed": data.transformed, "crop": "pad"}
 
 
 def _check_datasets(config: Config, splits: dict[str, Split]) -> None:
@@ -119,26 +166,3 @@ def _check_datasets(config: Config, splits: dict[str, Split]) -> None:
             f"train.{recolouring[0]} needs images from 0 to 1, and these are floats on another scale. "
             "Set it to false, and augment in your own transform."
         )
-
-
-def _splits(data: DataConfig, sources: Sources) -> dict[str, Split]:
-    splits = {name: Split.whole(source) for name, source in sources.splits.items()}
-    notes = sources.notes.understood
-
-    def hold_out(name: str, fraction: float) -> None:
-        splits["train"], splits[name] = splits["train"].hold_out(fraction, derive_seed(data.split_seed, name))
-        if not len(splits[name]):
-            raise InputError(f"No class has images to spare for a {name} split. Add images, or raise data.limit.")
-
-    if "test" not in splits:
-        hold_out("test", data.test_fraction)
-        notes.append(
-            f"The data has no test split, so {data.test_fraction:.0%} of each class is held out as one "
-            f"(data.split_seed={data.split_seed})."
-        )
-    splits = {name: split.limited(data.limit, derive_seed(data.split_seed, "limit")) for name, split in splits.items()}
-    if data.validation_fraction and "validation" not in splits:
-        hold_out("validation", data.validation_fraction)
-    elif data.validation_fraction:
-        notes.append("The data has its own validation split, so data.validation_fraction holds out nothing.")
-    return splits

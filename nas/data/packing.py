@@ -131,7 +131,7 @@ def packed(split: Split, data: DataConfig, threads: int, remark: Callable[[str, 
             pool.shutdown(cancel_futures=True)
     for path, group in zip(shards, groups, strict=True):  # those that another run was building
         build_once(path, partial(contents, group))
-    return Split.whole(PackedSource(split, decoder, shards, split.labels))
+    return split.kept_in(PackedSource(split, decoder, shards, split.labels))
 
 
 def _stamp(split: Split, index: int) -> object:

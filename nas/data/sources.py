@@ -59,8 +59,11 @@ class ArraySource:
     images: Tensor  # (images, channels, height, width)
     labels: np.ndarray
     prepared: bool = False  # at the network's size, on its device
+    readable: np.ndarray | None = None  # where some were not, and blanks keep their places
 
     def picture(self, index: int, seed: int = 0) -> Tensor:
+        if self.readable is not None and not self.readable[index]:
+            raise Unreadable("it could not be decoded")
         return self.images[index]
 
     def name(self, index: int) -> str:

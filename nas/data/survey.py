@@ -1,6 +1,7 @@
 """Choosing a size, channels, range and normalisation for images of which nothing is known."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -23,7 +24,6 @@ from nas.errors import InputError
 
 _HEADERS, _DECODED = 2000, 256  # images sampled
 _LARGEST_SIDE = 224
-_SMALLEST_RESIZED_CROP = 128  # below this, a crop of 8% of the area shows too little
 _NO_DATA = (-9999, -99999, -32768)  # as GIS tools write it, beside the extremes of floats
 _ALIKE = 0.9  # of the images must have the same pages, for those to be channels
 
@@ -91,8 +91,8 @@ def sample_looks(split: Split, data: DataConfig, most: int = _HEADERS, all_pages
     return looks
 
 
-def survey(data: DataConfig, train: Split, images: int, notes: Notes) -> dict[str, Any]:
-    """Facts from a sample of the training images. `images` counts all splits."""
+def survey(data: DataConfig, train: Split, notes: Notes) -> dict[str, Any]:
+    """Facts from a sample of the training images."""
     looks = sample_looks(train, data, all_pages=data.pages != "first")
     pages = data.pages if data.pages != "auto" else _pages(list(looks.values()), data.channels)
     if pages == "first" and any(look.form == "stack" for look in looks.values()):
@@ -116,9 +116,8 @@ def survey(data: DataConfig, train: Split, images: int, notes: Notes) -> dict[st
     ):
         notes.understood.append(f"White would hide some pictures, so grey level {background} lies behind them.")
     decoder = replace(decoder, background=int(background))
-    streams = images * decoder.image_bytes > data.memory_mb * 2**20
-    crop = "resized" if streams and min(size) >= _SMALLEST_RESIZED_CROP else "pad"
-    facts = {"channels": channels, "image_size": size, "crop": crop, "range": range, "pages": pages}
+    _refuse_alike(decoder, train, list(looks))
+    facts = {"channels": channels, "image_size": size, "range": range, "pages": pages}
     return facts | {"channel_axis": axis, "background": background} | _moments(decoder, train, list(looks)[:_DECODED])
 
 
@@ -171,6 +170,21 @@ def _range(looks: list[Look], data: DataConfig) -> Range:
         if data.mean and high <= white and abs(np.mean(data.mean) - middle / white) < abs(np.mean(data.mean) - 0.5):
             return 0, white
     return low, high if high > low else low + max(1, abs(low))
+
+
+def _refuse_alike(decoder: Decoder, train: Split, indices: list[int]) -> None:
+    first, count = None, 0
+    for index in indices:
+        with suppress(Unreadable):
+            pixels = to_unit_range(decoder(train.source.picture(index)))
+            if first is not None and not pixels.equal(first):
+                return
+            first, count = pixels, count + 1
+    if count > 1:
+        raise InputError(
+            f"All {count:,} training images that were sampled are alike as they are read, so there is nothing to "
+            f"learn. Check them, such as {train.source.name(indices[0])}, and data.range and data.channels."
+        )
 
 
 def _moments(decoder: Decoder, train: Split, indices: list[int]) -> dict[str, tuple[float, ...]]:

@@ -12,6 +12,7 @@ from nas.common.plugins import load_plugins
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.config.editions import EDITION, with_earlier_defaults
 from nas.config.loading import load_in_edition, without_recipe_changes
+from nas.config.unused import refuse_unused, unused_keys
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets, given_splits
@@ -40,10 +41,26 @@ def prepare_config(
     load_plugins(config.plugins)
     space = space_of(config)
     space.check()
-    if ignored := space.ignored_keys(searching):
-        kernel = "" if space.takes_genotypes else f" with model.kernel={config.model.kernel}"
-        log.warning(f"{', '.join(ignored)}: ignored by model.family={space.family}{kernel}.")
+    if folder is None or folder.recipe_edition() == EDITION:  # earlier releases began runs with such keys
+        _refuse_ignored(config, space, searching)
+    else:
+        config = config.with_written(())
     return config
+
+
+def _refuse_ignored(config: Config, space: Space, searching: bool) -> None:
+    if config.data.name == "fashion_mnist" and config.data.root and "data.root" in config.written:
+        raise InputError(
+            f"data.root is {config.data.root}, but data.name is fashion_mnist, which lies in the package. To read "
+            "those images, add data.name=folder or take the `folder` recipe. Or remove data.root."
+        )
+    kernel = "" if space.takes_genotypes else f" with model.kernel={config.model.kernel}"
+    if ignored := space.ignored_keys(searching):
+        log.warning(f"{', '.join(ignored)}: ignored by model.family={space.family}{kernel}.")
+    reasons = {}
+    if "model.genotype" in config.written and config.model.genotype and not configured_genotype(space):
+        reasons["model.genotype"] = f"by model.family={space.family}, as it is of another family"
+    refuse_unused(config, ({} if config.train.init_from else reasons) | unused_keys(config))
 
 
 def _as_begun(source: ConfigSource, overrides: Overrides, folder: RunFolder) -> Config:
@@ -67,6 +84,7 @@ def _as_begun(source: ConfigSource, overrides: Overrides, folder: RunFolder) -> 
 
 def for_datasets(config: Config, datasets: Datasets) -> Config:
     given_splits(datasets)  # refuses what is none
+    refuse_unused(config, {"data.root": "beside `datasets`"})
     return config.updated({"data.name": "custom", "data.root": None})
 
 
@@ -116,7 +134,6 @@ def configured_genotype(space: Space) -> AnyGenotype | None:
     """A borrowed recipe may name a genotype of its own family."""
     genotype = load_genotype(space.model.genotype) if space.model.genotype else None
     if genotype and genotype.family != space.family:
-        log.warning(f"model.genotype: ignored by model.family={space.family}, as it is of {genotype.family}.")
         return None
     return genotype
 
@@ -129,10 +146,18 @@ def with_source_model(config: Config, folder: RunFolder | None, genotype_given: 
         source = folder.config()  # the other run is no longer needed
     else:
         source, genotype = trained_setup(RunFolder.existing(config.train.init_from))
-        if genotype_given is not None and load_genotype(genotype_given) != genotype:
-            raise InputError(f"{config.train.init_from} was trained with another genotype. Remove --genotype.")
+        named = config.model.genotype if "model.genotype" in config.written else None
+        for key, given in (("--genotype", genotype_given), ("model.genotype", named)):
+            if given is not None and load_genotype(given) != genotype:
+                raise InputError(f"{config.train.init_from} was trained with another genotype. Remove {key}.")
         log.info(f"The network's `model` settings are those of {config.train.init_from}.")
     current, stored = config.flat(), source.flat()
+    own = [key for key in sorted(config.written) if key.startswith("model.") and key != "model.genotype"]
+    if others := [f"{key}={stored[key]}" for key in own if current[key] not in (stored[key], "auto")]:
+        raise InputError(
+            f"train.init_from takes the network of {config.train.init_from}, which has {', '.join(others)}. "
+            "Remove your own value, or train.init_from."
+        )
     # Other moments are on a scale that belongs to that run's own data.
     moments = ("data.mean", "data.std") if source.data.range == "bytes" else ()
     inputs = [key for key in ("data.image_size", "data.channels", *moments) if current[key] is None]

@@ -9,7 +9,8 @@ from nas.data.prepared import Data
 from nas.data.readers.python import Datasets
 from nas.data.transforms import check_split
 from nas.errors import InputError
-from nas.runtime.hardware import choose_device, loader_workers
+from nas.runtime.hardware import choose_device, workers_for
+from nas.runtime.session import check_as_recorded
 from nas.store.run_folder import RunFolder
 
 
@@ -20,6 +21,8 @@ def stored_config(folder: RunFolder, overrides: Overrides, free: tuple[str, ...]
     """
     stored = folder.config().updated({"device": "auto", "plugins": (), "runtime.backend": "auto"})
     config = load_config(stored, overrides)
+    if "data.root" in config.written and config.data.name in ("fashion_mnist", "custom"):
+        raise InputError(f"{folder.path} has no data.root to move. To score other images, give them with --data.")
     if changes := [change for change in refused_changes(stored, config, ["study"]) if change.key not in free]:
         raise InputError(f"These settings of {folder.path} cannot change here: {'; '.join(map(str, changes))}.")
     load_plugins(config.plugins)
@@ -31,9 +34,8 @@ def stored_data(folder: RunFolder, config: Config, device: torch.device, dataset
     facts, index = folder.read("data.json"), folder.index_file if folder.index_file.exists() else None
     if datasets is not None and config.data.name != "custom":
         raise InputError(f"{folder.path} did not get its data from Python, and finds it itself. Leave out `datasets`.")
-    data = open_data(config, device, loader_workers(config.runtime.workers), index, True, datasets)[1]
-    if not facts.get("unnamed"):
-        data.check_classes(folder.classes(), folder.path)
+    data = open_data(config, device, workers_for(config), index, True, datasets)[1]
+    check_as_recorded(data, folder)
     if datasets is not None:
         if facts.get("fingerprint") not in (None, data.from_python["fingerprint"]):
             raise InputError(f"`datasets` has other training data than {folder.path} had. Give the same.")

@@ -14,6 +14,7 @@ from nas.data import loading
 from nas.data.augmentation import Normalisation
 from nas.data.batches import evaluation_batches
 from nas.data.held_out import labelled_images
+from nas.data.inventory import Inventory
 from nas.data.opening import fingerprint
 from nas.data.prepared import Data
 from nas.data.readers.python import Datasets, scored_dataset
@@ -99,6 +100,8 @@ class TrainedRun:
         split, workers = Split.whole(next(iter(sources.splits.values()))), workers_for(self.config)
         check_split(split, self.config.data)
         tell(sources.notes)
+        if trained := Inventory.read(self.folder.index_file).count_trained(split.source, workers):
+            log.warning(f"The run trained on {trained:,} of these {len(split):,} images, so this is no test score.")
         data = Data(self.config.data, sources.classes, {"test": split}, self.device, workers)
         for _, images, _ in data.load(split, [loading.Job(permutation(0, len(split))[:SCORING_BATCH])], workers=0):
             if len(images) and (warning := scale_warning(self.normalise(images))):

@@ -73,10 +73,6 @@ def _advise(workers: int, gigabytes: int) -> None:
     )
 
 
-def loader_workers(requested: int | None) -> int:
-    return min(usable_cores(), 12) if requested is None else requested
-
-
 def synchronise(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

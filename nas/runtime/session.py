@@ -14,11 +14,12 @@ from nas.config.schema import TORCHVISION
 from nas.data import summary
 from nas.data.batches import Sharing
 from nas.data.catalog import with_stored_choices
+from nas.data.changes import changed
 from nas.data.opening import open_data
 from nas.data.prepared import Data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError, RunError
-from nas.runtime.hardware import choose_device, describe_device, loader_workers, software_versions, tuned_for
+from nas.runtime.hardware import choose_device, describe_device, software_versions, tuned_for, workers_for
 from nas.runtime.ranks import Ranks, joined_ranks
 from nas.runtime.stopping import Stopper
 from nas.spaces.base import Space
@@ -52,7 +53,7 @@ def open_session(
 ) -> Iterator[Session]:
     """`check` may refuse the resolved config, before anything in the folder changes."""
     device = choose_device(config.device)
-    workers = loader_workers(config.runtime.workers)
+    workers = workers_for(config)
     data: Data | None = None
     with ExitStack() as stack:
         ranks = stack.enter_context(joined_ranks(device))
@@ -64,17 +65,43 @@ def open_session(
             nonlocal data
             stack.enter_context(folder.claimed())
             begun, requested = folder.stages_begun(), continued(config, folder)
-            resolved, data = open_data(requested, device, workers, folder.index_file, bool(begun), datasets)
+            fixed = bool(begun) or _takes_a_studys_data(folder)
+            resolved, data = open_data(requested, device, workers, folder.index_file, fixed, datasets)
             if begun:
-                data.check_classes(folder.classes(), folder.path)
+                check_as_recorded(data, folder)
             check(resolved, folder)
+            if not fixed and resolved.train.test_every is not None:
+                replace(data, skipped=set()).check_test_images()  # a search counts only those that it meets
             _record(folder, resolved, data, ranks)
             return resolved, folder
 
         # The leader downloads or lists the data once; the others then read what it left.
         config, folder = ranks.from_leader(set_up)
-        data = data or open_data(config, device, workers, folder.index_file, True, datasets)[1]
+        data = data or open_data(config, device, workers, folder.index_file, True, datasets, is_checked=True)[1]
+        data.workers = workers_for(config)
         yield Session(config, space_of(config), folder, data, device, ranks, stopper)
+
+
+def _takes_a_studys_data(folder: RunFolder) -> bool:
+    """All of a study's trials must split the same images, or one would be tested on what another chose by."""
+    study = RunFolder(folder.path.parent.parent)
+    if folder.path.parent.name != "trials" or not all(own.index_file.exists() for own in (folder, study)):
+        return False
+    folder.index_file.unlink()  # it may be from before the study began
+    study.share_index_with(folder)
+    return True
+
+
+def check_as_recorded(data: Data, folder: RunFolder) -> None:
+    """Against `data.json`, which is all that runs without digests have."""
+    facts = folder.read("data.json")
+    if not facts.get("unnamed"):
+        data.check_classes(folder.classes(), folder.path)
+    if data.config.limit == folder.config().data.limit:
+        now = summary.record(data)
+        for split, counts in facts.get("counts", facts.get("images", {})).items():
+            if counts != now["counts" if "counts" in facts else "images"].get(split):
+                raise changed(f"its {split} split has other numbers of images")
 
 
 def continued(config: Config, folder: RunFolder) -> Config:
@@ -100,6 +127,7 @@ def continued(config: Config, folder: RunFolder) -> Config:
 
 def _record(folder: RunFolder, config: Config, data: Data, ranks: Ranks) -> None:
     record_settings(folder, config, data.device, ranks)
+    data.inventory.write(folder.index_file)
     folder.write("data.json", summary.record(data))
     log.info(f"Run folder {folder.path}, on {data.device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
     summary.announce(config, data)
