@@ -198,8 +198,22 @@ def test_the_fourth_band_of_a_deep_array_is_no_alpha(axis, tmp_path, cli):
     assert found.data.mean == pytest.approx([0, 0, 0, 0.5], abs=0.02)
 
 
-@pytest.mark.parametrize("mark", [-9999, np.finfo(np.float32).min])
-def test_a_mark_for_missing_data_is_named(mark, tmp_path, cli):
-    splits = converted(lambda values: np.where(values < 0.02, mark, 290 + values).astype(np.float32))
-    found = train_on(cli, write_folders(tmp_path / "data", splits, ".tif", tifffile.imwrite))
-    assert f"hold {mark:g}, which usually marks missing data" in found.said
+@pytest.mark.parametrize(
+    ("mark", "dtype"), [(-9999, np.float32), (np.finfo(np.float32).min, np.float32), (-32768, np.int16)]
+)
+def test_a_mark_for_missing_data_does_not_flatten_the_values(mark, dtype, tmp_path, cli):
+    splits = converted(lambda values: np.where(values < 0.02, mark, 290 + 20 * values).astype(dtype))
+    root = write_folders(tmp_path / "data", splits, ".tif", tifffile.imwrite)
+    tifffile.imwrite(blank := root / "train/plain/blank.tif", np.full((12, 12), mark, dtype))
+    found = train_on(cli, root, *LEARN)
+    assert found.data.range == pytest.approx((290, 310), abs=1) and "Marks for missing values" in found.said
+    assert found.result["top1"] == 100 and not Decoder.of(found.data)(blank).any()
+
+
+def test_stacks_of_several_depths_are_asked_about(tmp_path, cli):
+    def save(path, pages):
+        save_pages(path, pages[::-1][: 2 + int(path.stem) % 3])
+
+    root = write_folders(tmp_path / "data", on_the_last_page(4, np.uint8), ".tif", save)
+    assert "data.pages=first" in train_on(cli, root, status=2).said
+    assert train_on(cli, root, "data.pages=first").data.channels == 1

@@ -82,6 +82,23 @@ def test_the_column_of_groups_is_obeyed_or_refused(tmp_path, cli):
     assert "data.group_column" in train_on(cli, folders, "data.group_column=patient", status=2).said
 
 
+def test_training_gives_up_the_groups_of_the_users_test_split_or_asks(tmp_path, cli):
+    table = write_lesions(root := tmp_path / "data") / "metadata.csv"
+    header, *rows = table.read_text().splitlines()
+
+    def hold_out(chosen):
+        marked = [f"{row},{'test' if number in chosen else 'train'}" for number, row in enumerate(rows)]
+        table.write_text("\n".join([f"{header},split", *marked]))
+
+    hold_out(range(10))  # two lesions, and half of a third
+    found = train_on(cli, root)
+    assert found.images == {"train": 108, "test": 10} and "2 of the 110 train images share" in found.said
+    hold_out(range(0, 120, 4))
+    assert "data.group_column=false" in train_on(cli, root, status=2).said
+    assert train_on(cli, root, "data.group_column=false").images == {"train": 90, "test": 30}
+    assert train_on(cli, root, "data.split_column=false").images == {"train": 96, "test": 24}
+
+
 def test_a_search_and_its_trials_see_no_group_on_both_sides(tmp_path):
     seen = []
 

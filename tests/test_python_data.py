@@ -357,13 +357,13 @@ def test_a_run_on_rescaled_floats_refuses_plain_ones(scale, files, tmp_path):
         nas.predict(tmp_path / "run", plain)
 
 
-def test_a_data_set_that_lacks_the_runs_transform_is_remarked_on(files, tmp_path, caplog):
+def test_a_data_set_that_lacks_the_runs_transform_is_refused(files, tmp_path):
     cropped = [ImageFolder(files / split, transforms.CenterCrop(8)) for split in SPLITS]
     train(tmp_path / "run", cropped)
     nas.evaluate(tmp_path / "run", datasets=cropped)
-    assert "its files' own pixels" not in caplog.text
-    nas.evaluate(tmp_path / "run", datasets=ImageFolder(files / "test"))
-    assert "its files' own pixels" in caplog.text
+    with pytest.raises(nas.InputError, match="its files' own pixels"):
+        nas.evaluate(tmp_path / "run", datasets=ImageFolder(files / "test"))
+    assert "top1" in nas.evaluate(tmp_path / "run", datasets=list(ImageFolder(files / "test")))
 
 
 def test_a_bright_normalised_image_is_not_taken_for_plain_pixels(tmp_path):

@@ -22,6 +22,7 @@ Range = Literal["bytes"] | tuple[float, float]
 _CROP_ATTEMPTS = 10
 CROP_DRAWS = 2 * _CROP_ATTEMPTS + 2
 CENTRE_SHARE = 224 / 256
+_NO_DATA, _NO_DATA_BEYOND = (-9999, -99999, -32768), 1e30  # as GIS tools and scanners mark a missing value
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,9 @@ class Decoder:
             raise Unreadable("it holds NaN or infinite values")
         if self.range != "bytes":
             low, high = self.range
+            if self.edition != 1 and (values.min() < low or values.max() > high):
+                is_missing = marks_no_data(values) & ((values < low) | (values > high))
+                values = values.double().masked_fill(is_missing, low)
             return values.float() if self.range == (0, 1) else ((values.double() - low) / (high - low)).float()
         if values.is_floating_point():
             return values.float()
@@ -119,6 +123,11 @@ class Decoder:
         if draws is not None:
             return _random_box(width / height, draws.tolist())
         return _centred_box(width / height, self.size[1] / self.size[0], CENTRE_SHARE)
+
+
+def marks_no_data(values: Tensor) -> Tensor:
+    values = values.double()
+    return torch.isin(values, values.new_tensor(_NO_DATA)) | (values.abs() > _NO_DATA_BEYOND)
 
 
 def is_full_scale(range: tuple[float, float]) -> bool:

@@ -10,6 +10,7 @@ from nas.data.splits import FEW_GROUPS, Split
 from nas.errors import InputError
 
 _NAMED = 3  # images in a note
+_MOST_LEFT_OUT = 0.5  # of the training images; splits that share more may be meant to
 
 
 def divided(data: DataConfig, sources: Sources, digests: dict[str, np.ndarray] | None) -> dict[str, Split]:
@@ -20,7 +21,8 @@ def divided(data: DataConfig, sources: Sources, digests: dict[str, np.ndarray] |
         splits["train"] = Split.whole(sources.splits["train"], _groups(sources, digests))
     if digests is not None:
         splits = _without_shared_images(splits, digests, notes)
-    _describe_groups(sources)
+    if "train" in sources.groups:
+        splits["train"] = _without_held_out_groups(splits["train"], sources)
 
     def hold_out(name: str, fraction: float) -> None:
         splits["train"], splits[name] = splits["train"].hold_out(fraction, derive_seed(data.split_seed, name))
@@ -89,18 +91,23 @@ def _without_shared_images(
     return splits
 
 
-def _describe_groups(sources: Sources) -> None:
-    if "train" not in sources.groups:
-        return
-    column, own = sources.group_column, {name: np.unique(each[each >= 0]) for name, each in sources.groups.items()}
-    trained = own.pop("train")
+def _without_held_out_groups(train: Split, sources: Sources) -> Split:
+    """Training gives up the groups that the data's own splits share with it, as it does copies."""
+    column, groups = sources.group_column, sources.groups["train"][train.indices]
+    held_out = [own[own >= 0] for name, own in sources.groups.items() if name != "train"]
+    is_shared = np.isin(groups, np.concatenate(held_out)) if held_out else np.zeros(len(train), bool)
     sources.notes.understood.append(
-        f"The column '{column}' names {len(trained):,} groups, and each stays on one side of every split that the "
-        "run makes (data.group_column)."
+        f"The column '{column}' names {len(np.unique(groups[groups >= 0])):,} groups, and each stays on one side of "
+        "every split (data.group_column)."
     )
-    for name, groups in own.items():
-        if shared := int(np.isin(groups, trained).sum()):
-            sources.notes.warnings.append(
-                f"The data's own {name} split shares {shared:,} of its {len(groups):,} '{column}' with training, so "
-                f"its score does not hold for a new '{column}'. Remove the split, and the run makes one that does."
-            )
+    if not is_shared.any():
+        return train
+    shared = f"{is_shared.sum():,} of the {len(train):,} train images share their '{column}' with held-out images"
+    if is_shared.mean() > _MOST_LEFT_OUT or len(np.setdiff1d(train.labels, train.labels[~is_shared])):
+        raise InputError(
+            f"In the data's own splits, {shared}, and training cannot spare them. For a score that holds for a new "
+            f"'{column}', remove the splits (a table's with data.split_column=false), and the run makes its own. "
+            "If the splits are meant to share them, set data.group_column=false."
+        )
+    sources.notes.understood.append(f"{shared}, and are left out. data.group_column=false keeps them.")
+    return train.subset(~is_shared)

@@ -15,7 +15,7 @@ from nas.config import DataConfig
 from nas.data.arrays import as_tensor, channels_first, choose_axis, refuse_signals
 from nas.data.augmentation import to_unit_range
 from nas.data.backgrounds import WHITE, choose_background
-from nas.data.decoding import Decoder, Range
+from nas.data.decoding import Decoder, Range, marks_no_data
 from nas.data.deep_files import Planes
 from nas.data.pictures import opened, seen_shape
 from nas.data.sources import Notes, Picture, Unreadable
@@ -24,7 +24,6 @@ from nas.errors import InputError
 
 _HEADERS, _DECODED = 2000, 256  # images sampled
 _LARGEST_SIDE = 224
-_NO_DATA = (-9999, -99999, -32768)  # as GIS tools write it, beside the extremes of floats
 _ALIKE = 0.9  # of the images must have the same pages, for those to be channels
 
 
@@ -38,6 +37,7 @@ class Look:
     low: float = 0
     high: float = 255
     is_bytes_scaled: bool = False  # floats that are bytes divided by 255
+    has_gaps: bool = False  # marks for missing values, which `low` and `high` leave out
 
     @property
     def is_float_array(self) -> bool:
@@ -67,8 +67,12 @@ def look_at(picture: Picture, deep: bool = True, all_pages: bool = True) -> Look
     low, high = values.min().item(), values.max().item()
     if not math.isfinite(low) or not math.isfinite(high):
         raise Unreadable("it holds NaN or infinite values")
-    if not values.is_floating_point():
-        return Look(tuple(values.shape), form, "integers", low, high)
+    if has_gaps := bool(marks_no_data(torch.tensor([low, high], dtype=torch.float64)).any()):
+        known = values[~marks_no_data(values)]
+        low, high = (known.min().item(), known.max().item()) if len(known) else (math.inf, -math.inf)
+    if has_gaps or not values.is_floating_point():
+        kind: Any = "floats" if values.is_floating_point() else "integers"
+        return Look(tuple(values.shape), form, kind, low, high, has_gaps=has_gaps)
     is_bytes_scaled = low >= 0 and high <= 1 and bool((values * 255 - (values * 255).round()).abs().max() < 1e-3)
     return Look(tuple(values.shape), form, "floats", low, high, is_bytes_scaled)
 
@@ -103,11 +107,8 @@ def survey(data: DataConfig, train: Split, notes: Notes) -> dict[str, Any]:
     channels = data.channels or (max(counts) if pages == "first" else max(counts, key=counts.count))
     size = data.image_size or _size([shape[1:] for shape in shapes])
     range = data.range if data.range != "auto" else _range(list(looks.values()), data)
-    if marks := [end for end in range if not isinstance(end, str) and (abs(end) > 1e30 or end in _NO_DATA)]:
-        notes.warnings.append(
-            f"The images hold {marks[0]:g}, which usually marks missing data. It is read as a value, beside which "
-            "the others may look flat. Replace it with one among them."
-        )
+    if range != "bytes" and any(look.has_gaps for look in looks.values()):
+        notes.understood.append(f"Marks for missing values, such as -9999, are read as {range[0]:g} (data.range).")
     decoder = Decoder(size, channels, "pad", range, pages, axis)
     background = data.background
     if (
@@ -124,7 +125,15 @@ def survey(data: DataConfig, train: Split, notes: Notes) -> dict[str, Any]:
 def _pages(looks: list[Look], channels: int | None) -> str:
     stacks = [look.shape[0] for look in looks if look.form == "stack"]
     usual = channels or max(stacks, key=stacks.count, default=0)
-    return "all" if stacks.count(usual) >= _ALIKE * len(looks) else "first"
+    if stacks.count(usual) >= _ALIKE * len(looks):
+        return "all"
+    if len(looks) - len(stacks) < _ALIKE * len(looks):
+        raise InputError(
+            f"{len(stacks):,} of {len(looks):,} sampled images have several pages or bands, but only "
+            f"{stacks.count(usual):,} have {usual}, so those cannot be the channels. Give every image the same "
+            "number, or set data.pages=first to read only the first."
+        )
+    return "first"
 
 
 def _channel_axis(looks: list[Look], data: DataConfig) -> str:
@@ -153,12 +162,14 @@ def _size(sizes: list[tuple[int, ...]]) -> tuple[int, int]:
 
 
 def _range(looks: list[Look], data: DataConfig) -> Range:
+    looks = [look for look in looks if look.low <= look.high]  # the others hold only marks
     deep = [look for look in looks if look.values != "bytes"]
     if not deep:
         return "bytes"
     low, high = min(look.low for look in deep), max(look.high for look in deep)
     if data.name == "custom" and any(look.is_float_array for look in deep):  # the user has scaled these
-        return "bytes" if not data.transformed and low >= 0 and high <= 1 else (0, 1)
+        is_plain = not data.transformed and low >= 0 and high <= 1 and not any(look.has_gaps for look in deep)
+        return "bytes" if is_plain else (0, 1)
     if low >= 0:
         white = 2 ** max(math.ceil(math.log2(high + 1)), 1) - 1
         is_mixed = len(deep) < len(looks) and (2 * len(deep) <= len(looks) or high - low >= white / 4)

@@ -1,6 +1,5 @@
 """What a user's own transform did to their images, and so which other pictures a run can be given."""
 
-import logging
 import math
 from pathlib import Path
 
@@ -17,8 +16,6 @@ from nas.data.sources import Picture, Unreadable
 from nas.data.splits import Split
 from nas.data.survey import Look, look_at, sample_looks
 from nas.errors import InputError
-
-log = logging.getLogger("nas")
 
 _SAMPLED = 16
 _ROUNDING = 0.05  # of an image's own deviation; two libraries' resizing differs by less
@@ -106,9 +103,9 @@ def check_split(split: Split, data: DataConfig) -> None:
     if not (data.transformed and isinstance(source, DatasetSource) and source.title in ("test", "given")):
         return
     if source.is_transparent() and not was_transformed(source, data):
-        log.warning(
+        raise InputError(
             f"The {source.title} data holds its files' own pixels, but this run's images went through a transform "
-            "of your own. The scores hold only if these need none."
+            "of your own. Give it the same transform. If that leaves these as they are, give a list of its items."
         )
 
 
