@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nas.engine.backends import Runner, runner
+from nas.engine.hooked import HookWatch
 from nas.ops.plan import Engine, Factors, Fusible, Mixing, Plan, Running, plain_engine
 
 PLAIN = "plain"  # in place of a back end: the modules' own forward passes
@@ -21,8 +22,14 @@ class FusedEngine:
         # Where only some candidates run, they may change with each pass, so only the latest runner is kept.
         self.narrowed: dict[tuple[Fusible, str], tuple[Running, Runner]] = {}
         self.plans: dict[Fusible, Plan] = {}
+        self.hooks: dict[Fusible, HookWatch] = {}
 
     def __call__(self, module: Fusible, *given: Any) -> Tensor:
+        if module not in self.plans:
+            self.plans[module] = module.plan()
+            self.hooks[module] = HookWatch(_never_called(self.plans[module]))
+        if self.hooks[module].finds_any():
+            return module(*given)
         *inputs, argument = given
         through_stored_statistics = not module.training and torch.is_grad_enabled()  # the kernels lack that gradient
         lowered_by_caller = self.backend == "cpp" and inputs[-1].dtype.itemsize < 4  # under an autocast of their own
@@ -33,14 +40,18 @@ class FusedEngine:
         key = module, backend
         if not isinstance(argument, Mixing) or argument.running is None:
             if key not in self.runners:
-                self.runners[key] = runner(backend, module.plan())
+                self.runners[key] = runner(backend, self.plans[module])
             return self.runners[key]
-        if module not in self.plans:
-            self.plans[module] = module.plan()
         if key not in self.narrowed or self.narrowed[key][0] != argument.running:
             plan = self.plans[module].narrowed(argument.running, argument.ops.shape[1])
             self.narrowed[key] = argument.running, runner(backend, plan)
         return self.narrowed[key][1]
+
+
+def _never_called(plan: Plan) -> set[nn.Module]:
+    """Every back end calls an op that declares no structure. Of the other modules, it may only read the weights."""
+    called = (module for branch in plan.branches if branch.chain is None for module in branch.module.modules())
+    return set(plan.module.modules()).difference(called)
 
 
 class Recomputing:

@@ -15,7 +15,9 @@ from collections import Counter
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from nas.engine.hooked import HookWatch
 
 log = logging.getLogger("nas")
 
@@ -32,17 +34,22 @@ class Replayer:
         self.stream = torch.cuda.Stream(device)
         self.calls: Counter[tuple] = Counter()
         self.replays: dict[tuple, Pass] = {}
+        self.hooks = HookWatch()
 
     @staticmethod
     def works_on(device: torch.device) -> bool:
         return device.type == "cuda"
 
+    def serve(self, network: nn.Module) -> None:
+        """Passes run eagerly while this network has hooks, since a replay calls no Python."""
+        self.hooks = HookWatch(network.modules())
+
     def wrap(self, function: Pass) -> Pass:
         def run(*inputs: Tensor) -> Tensor:
+            if self.failed or self.hooks.finds_any():
+                return function(*inputs)
             shapes = tuple(tensor.shape for tensor in inputs)
             self.calls[function, shapes] += 1
-            if self.failed:
-                return function(*inputs)
             if self.calls[function, shapes] <= EAGER_CALLS:
                 return self._warm_up(function, inputs)
             if (function, shapes) not in self.replays:

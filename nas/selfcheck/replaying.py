@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nas.runtime.graphs import EAGER_CALLS, Pass, Replayer
 from nas.runtime.hardware import seed_generators
@@ -23,6 +23,9 @@ class ComparingReplayer(Replayer):
         self.mode: Literal["eager", "both", "replayed"] = "eager"
         self.diverged = False
         self.errors: list[float] = []
+
+    def serve(self, network: nn.Module) -> None:
+        """Hooks are captured too: a run replays as soon as they are removed."""
 
     def start_again(self) -> None:
         self.release()

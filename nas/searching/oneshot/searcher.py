@@ -82,6 +82,8 @@ class Searcher:
         )
         self.image_layout = compute.image_layout(self.network, space.channels_last)
         self.engine = build_engine(compute.backend, settings.recompute)
+        if compute.replayer:
+            compute.replayer.serve(self.network)
         self._prepare_gradients(problem.method(GumbelSampling))
 
     def _prepare_gradients(self, sampling: GumbelSampling | None) -> None:
