@@ -257,7 +257,6 @@ def _draw(session: Session, genotype: AnyGenotype) -> None:
     with suppress(DrawingFailed):  # only TensorBoard wants a PNG
         for kind in genotype.graphs():
             logbook.picture(f"cells/{kind}", draw_cell(genotype, kind, "png"), epoch=0)
-    logbook.close()
 
 
 def _conclude(

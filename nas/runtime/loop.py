@@ -53,9 +53,9 @@ def run_stage(stage: StageWork, session: Session, passing: str | None = None) ->
     epochs, total = stage.settings.epochs, stage.settings.epochs * stage.steps_per_epoch
     if at.step and not at.finished and not passing:
         log.info(f"Continuing the {stage.name} stage at step {at.step:,} of {total:,}")
+    logbook = Logbook(session, stage.name, len(at.history))
     with (
         session.stopper.listening(),
-        closing(Logbook(session, stage.name, len(at.history))) as logbook,
         closing(stage.steps(at.step)) as steps,
         progress_bar(passing or stage.name, total, at.step) as advance,
     ):

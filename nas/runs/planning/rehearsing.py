@@ -140,9 +140,9 @@ class Rehearsal:
         return seconds / count, max(untimed - _UNTIMED_STEPS * seconds / count, 0)
 
     def _ending(self, stage: StageWork, session: Session) -> float:
-        with closing(Logbook(session, stage.name, 0)) as logbook:
-            logbook.curves({}, 0)  # opening it is slow, and happens once
-            return self._timed(lambda: stage.end_epoch(0, [], logbook))
+        logbook = Logbook(session, stage.name, 0)
+        logbook.curves({}, 0)  # its imports are slow, and happen once
+        return self._timed(lambda: stage.end_epoch(0, [], logbook))
 
     def _saving(self, stage: StageWork, session: Session) -> float:
         checkpoints = Checkpointer(session, stage.name, stage.steps_per_epoch, stage.state)
