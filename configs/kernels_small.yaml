@@ -14,3 +14,4 @@ train:
   lr: 0.1
   weight_decay: 5e-4
   test_every: 0
+  settle_bn: false

@@ -33,7 +33,7 @@ def minute_steps(monkeypatch):
 
 def test_stages_add_up_as_worked_by_hand():
     config = resolved("quickstart", "search.warmup_epochs=1", "train.test_every=5")
-    assert PACE.whole(config.train, SIZES, 12) == pytest.approx(1 + 12 * (10 + 0.5) + 3 * 1)
+    assert PACE.whole(config.train, SIZES, 12) == pytest.approx(1 + 12 * (10 + 0.5) + 3 * 1 + 2048 / 64 * 0.1)
     supernet, proxies = 50 * (0.2 + 3 * 0.4), 40 * 0.25
     trials = sum(count * (1 + epochs * 5.5 + 3.456) for count, epochs in [(6, 2), (2, 6)])
     assert SEARCH.counted(config, 6400) == pytest.approx(supernet + proxies + trials)
@@ -54,7 +54,7 @@ def test_the_two_stages_fill_their_time(seconds):
 
 @pytest.mark.parametrize(("seconds", "epochs"), [(25, 2), (32, 2), (33, 3), (36, 3), (1000, 86)])
 def test_a_long_epoch_is_rounded_up_only_if_it_nearly_fits(seconds, epochs):
-    config = resolved("quickstart", "time_limit_minutes=1")  # n epochs take 1 + 11.5 n seconds
+    config = resolved("quickstart", "time_limit_minutes=1", "train.settle_bn=false")  # n epochs take 1 + 11.5 n seconds
     fit = rounded_up(fit_training(config, SIZES, [PACE], seconds), config, SIZES, [PACE], seconds)
     assert fit.chosen["train.epochs"] == epochs
 

@@ -125,3 +125,8 @@ def test_the_recipes_give_the_published_table_5(depth, resnet, o_resnet):
 def test_setting_one_key_of_the_optimiser_changes_no_other(recipe, settings, expected):
     train = nas.load_config(recipe, ["data.root=images", *settings]).train
     assert (train.optimizer, train.lr, train.weight_decay) == expected
+
+
+def test_only_our_own_recipes_settle_bn():
+    settling = {name for name in recipe_names() if nas.load_config(name).train.settle_bn}
+    assert settling == {"quickstart", "cifar10_cpu", "folder"}

@@ -24,7 +24,8 @@ def test_a_stored_network_gives_its_logits(version):
 
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(("name", "command"), [("in_search", "search"), ("in_training", "run")])
-def test_a_run_stopped_in_mid_epoch_continues_as_it_would_have(version, name, command, tmp_path, cli):
+def test_a_run_stopped_in_mid_epoch_continues_as_it_would_have(version, name, command, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("nas.training.stage.settle", lambda *_: pytest.fail("its release kept the running statistics"))
     run = shutil.copytree(STORED / version / name, tmp_path / name)
     before = metrics(run)
     assert "Continuing" in cli(command, run / "config.yaml", "--out", run).err

@@ -76,7 +76,7 @@ class Chooser:
             return "torch", "each pass takes another path, and Triton's tables are made for one"
         if job.stage == "train" and job.config.train.compile:
             return "torch", "torch.compile does its own fusing"
-        if job.shares_statistics(self.device):
+        if job.shares_statistics:
             if job.config.runtime.backend not in ("auto", "torch"):
                 raise _refusal(job.config.runtime.backend, "train.sync_bn needs PyTorch's own BN")
             return "torch", "train.sync_bn needs PyTorch's own BN"
@@ -109,7 +109,7 @@ class Chooser:
             if Replayer.works_on(self.device):
                 log.info(f"Steps run eagerly: to check their replay, register {job.space.family} in a plugin.")
             return False
-        possible = Replayer.works_on(self.device) and not job.shares_statistics(self.device)
+        possible = Replayer.works_on(self.device) and not job.shares_statistics
         if asked is True and not possible:
             log.info("Steps run eagerly: CUDA graphs need a CUDA device, and cannot hold synchronised BN.")
         return possible

@@ -96,8 +96,9 @@ class Job:
     def precision(self, device: torch.device) -> torch.dtype:
         return torch.float32 if self.stage == "score" else choose_precision(self.config.runtime.precision, device)
 
-    def shares_statistics(self, device: torch.device) -> bool:
-        return self.stage == "train" and self.config.train.sync_bn and self.ranks > 1 and device.type == "cuda"
+    @property
+    def shares_statistics(self) -> bool:
+        return self.stage == "train" and self.config.train.sync_bn and self.ranks > 1
 
     @cached_property
     def stand_ins(self) -> list["Job"]:

@@ -22,6 +22,10 @@ class MovingAverage:
     def restart(self) -> None:
         torch._foreach_copy_(self.means, self.live)
 
+    def adopt_statistics(self) -> None:
+        for mean, live in zip(self.means[1:], self.live[1:], strict=True):
+            mean.copy_(live)
+
     def update(self, step: int) -> None:
         # An average that began at the full decay would hold on to the random start.
         decay = min(self.decay, (step + 1) / (step + 10))

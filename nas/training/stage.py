@@ -2,18 +2,23 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from nas.common.seeds import derive_seed
 from nas.config import Stage
-from nas.data.batches import evaluation_batches
+from nas.data.batches import Sharing, evaluation_batches
 from nas.genotype import AnyGenotype
+from nas.ops.plan import plain_engine
 from nas.runtime.compute import Compute
+from nas.runtime.hardware import seed_generators
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
 from nas.store.run_folder import RunFolder
+from nas.training.norms import settle, settling_steps
 from nas.training.review import Review
 from nas.training.scoring import classifier, score
 from nas.training.stored import start_from
@@ -29,7 +34,9 @@ class TrainStage:
         data, settings = session.data, self.settings
         self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute)
         if settings.init_from and not session.folder.checkpoint(self.name).exists():
-            start_from(self.trainer.network, session.space.head_names(genotype), RunFolder.existing(settings.init_from))
+            start_from(
+                self.trainer.network, session.space, genotype, data.classes, RunFolder.existing(settings.init_from)
+            )
             if self.trainer.average:
                 self.trainer.average.restart()
         self.stream = training_stream(data, settings, self.trainer.seed, session.sharing(settings))
@@ -48,9 +55,11 @@ class TrainStage:
 
     def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
         session, network, average = self.session, self.trainer.network, self.trainer.average
+        is_last, every = epoch + 1 == self.settings.epochs, self.settings.test_every
+        if is_last and self.settings.settle_bn:
+            self._settle_norms()
         for buffer in (*network.buffers(), *(average.means[1:] if average else ())):
             session.ranks.copy_from_leader(buffer)  # the leader's BN statistics are the ones saved
-        is_last, every = epoch + 1 == self.settings.epochs, self.settings.test_every
         metrics: dict[str, Any] = {"lr": self._rate(epoch * self.steps_per_epoch)}
         review = Review(self.settings.shown_mistakes) if is_last and every is not None else None
         with average.in_place() if average else nullcontext():
@@ -65,6 +74,25 @@ class TrainStage:
             if session.ranks.leads:
                 session.folder.write("review.json", record)
         return metrics
+
+    def _settle_norms(self) -> None:
+        """For the weights that are saved. It starts from nothing, so a run that stops here does it again."""
+        network, average = self.trainer.network, self.trainer.average
+        with average.in_place() if average else nullcontext(), closing(self._settling_batches()) as batches:
+            seed_generators(derive_seed(self.trainer.seed, "settling"), self.session.device)
+            settle(network, batches, classifier(network, plain_engine, self.session.space.channels_last))
+            if average:
+                average.adopt_statistics()
+
+    def _settling_batches(self) -> Generator[Tensor]:
+        """The training's own first batches. Every rank takes all their pieces."""
+        settings, session = self.settings, self.session
+        steps = settling_steps(settings, settings.epochs * self.steps_per_epoch)
+        stream = replace(self.stream, sharing=Sharing(accumulation=session.ranks.size * settings.accumulation))
+        with closing(stream.batches(0, steps)) as batches:
+            for batch in batches:
+                session.stopper.check()
+                yield from (piece.images for piece in batch.pieces)
 
     def _rate(self, step: int) -> float:
         if self.settings.per_step_schedule:

@@ -2,6 +2,8 @@
 
 import logging
 import shlex
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from nas.config import Config
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.layers import fold_convolutions
+from nas.spaces.base import Space
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import load_genotype
 from nas.store.checkpoints import AVERAGE, WEIGHTS, is_finished, restore
@@ -53,10 +56,34 @@ def trained_setup(folder: RunFolder) -> tuple[Config, AnyGenotype | None]:
     return config, genotype
 
 
-def start_from(network: nn.Module, heads: tuple[str, ...], folder: RunFolder) -> None:
-    """Take another run's weights, except for the tensors whose names start with one of `heads`."""
-    body = {name: tensor for name, tensor in network.state_dict().items() if not name.startswith(heads)}
-    restore(body, _stored_weights(folder), folder.checkpoint("train"))
+def start_from(
+    network: nn.Module, space: Space, genotype: AnyGenotype | None, classes: list[str], folder: RunFolder
+) -> None:
+    """Take another run's weights. Its heads are taken too if it has the same classes, in whatever order."""
+    live, stored, heads = network.state_dict(), _stored_weights(folder), space.head_names(genotype)
+    theirs, kept = folder.classes(), set()
+    if sorted(theirs) == sorted(classes):
+        kept = {name for name, tensor in live.items() if name in stored and stored[name].shape == tensor.shape}
+        if theirs != classes:
+            order = torch.tensor(list(map(theirs.index, classes)))
+            for name, axis in _axes_of_classes(live, space, genotype):
+                if name in kept and stored[name].shape[axis] == len(order):
+                    stored[name] = stored[name].index_select(axis, order)
+                else:
+                    kept.discard(name)
+    log.info(f"The classifier {'is that of' if kept else 'starts afresh: the classes are not those of'} {folder.path}.")
+    taken = {name: tensor for name, tensor in live.items() if name in kept or not name.startswith(heads)}
+    restore(taken, stored, folder.checkpoint("train"))
+
+
+def _axes_of_classes(live: dict[str, Tensor], space: Space, genotype: AnyGenotype | None) -> Iterator[tuple[str, int]]:
+    """Those that grow with the number of classes."""
+    wider = type(space)(space.model, space.search, replace(space.task, classes=space.task.classes + 1))
+    with torch.random.fork_rng(devices=[]):
+        grown = wider.network(genotype, auxiliary=True).state_dict()
+    for name in live.keys() & grown.keys():
+        sizes = zip(live[name].shape, grown[name].shape, strict=True)
+        yield from ((name, axis) for axis, (own, other) in enumerate(sizes) if own != other)
 
 
 def _stored_weights(folder: RunFolder) -> dict[str, Tensor]:

@@ -1,11 +1,9 @@
 """A training step of any fixed network."""
 
-import logging
-
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from nas.common.seeds import derive_seed, uniform_draws
 from nas.config import TrainConfig
@@ -24,9 +22,8 @@ from nas.runtime.weights import FlatWeights
 from nas.spaces.base import Space
 from nas.training.average import MovingAverage
 from nas.training.mixing import mixed
+from nas.training.norms import with_shared_statistics
 from nas.training.optimiser import Optimiser
-
-log = logging.getLogger("nas")
 
 
 def weights_seed(run_seed: int) -> int:
@@ -49,10 +46,7 @@ class Trainer:
         seed_generators(weights_seed(seed), self.device)
         network = space.network(genotype, auxiliary=settings.auxiliary_weight > 0)
         if settings.sync_bn and compute.ranks.size > 1:
-            if self.device.type == "cuda":
-                network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
-            else:
-                log.warning("train.sync_bn needs CUDA; each rank keeps its own BN statistics.")
+            network = with_shared_statistics(network, compute.ranks, self.device)
         self.network = network.to(self.device)
         self.weights = FlatWeights(self.network, compute.loss_scale)
         self.optimiser = Optimiser(self.weights, settings)
@@ -67,6 +61,8 @@ class Trainer:
 
         self.engine = build_engine(PLAIN if settings.compile else compute.backend)
         self.image_layout = compute.image_layout(self.network, space.channels_last)
+        if compute.replayer:
+            compute.replayer.serve(self.network)
         loss: Loss = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
         self.gradient = Gradient(loss, self.weights.parameters, compute, gaps=self.weights.gaps)
 

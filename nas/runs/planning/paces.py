@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nas.config import Config, SearchConfig, TrainConfig
 from nas.searching.oneshot.single_path import CALIBRATION_BATCHES, SCORED_IMAGES
 from nas.searching.trials.halving import longest_trial, rung_epochs, survivors
+from nas.training.norms import settling_steps
 from nas.training.scoring import SCORING_BATCH
 
 
@@ -25,7 +26,9 @@ class TrainPace:
         every = settings.test_every
         tests = 0 if every is None else -(-epochs // (every or epochs))
         scored = tests * sizes.get("test", 0) + epochs * sizes.get("validation", 0)
-        between = self.setting_up + scored * self.scoring + epochs * self.saving
+        # A forward pass of the plain modules is counted as a whole step.
+        settling = settling_steps(settings, epochs * _steps(sizes["train"], settings.batch_size)) * self.step
+        between = self.setting_up + scored * self.scoring + epochs * self.saving + settling
         return between + self.stepping(settings, sizes["train"], epochs)
 
 
