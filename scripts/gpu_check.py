@@ -1,8 +1,10 @@
 """Tries everything that needs a CUDA card, and writes one file to send back. Its time limits add up to 10 minutes."""
 
 import argparse
+import getpass
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -63,6 +65,17 @@ def run(part: Part) -> dict[str, Any]:
     return {"command": part.command[1:], "status": status, "seconds": round(time.monotonic() - start), **kept}
 
 
+def anonymous(text: str, cifar10: str | None) -> str:
+    """Without the names of the user and their folders."""
+    folders = {"CIFAR10": cifar10, "CHECKOUT": ROOT, "ENVIRONMENT": sys.prefix, "PYTHON": sys.base_prefix}
+    folders |= {"HOME": Path.home(), "TEMPORARY": tempfile.gettempdir()}
+    names = {str(folder): name for name, folder in folders.items() if folder and str(folder) != "/"}
+    names[f"pytest-of-{getpass.getuser()}"] = "PYTEST"
+    for private in sorted(names, key=len, reverse=True):
+        text = re.sub(rf"{re.escape(json.dumps(private)[1:-1])}\b", f"<{names[private]}>", text)
+    return text
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar10", type=os.path.abspath, help="CIFAR-10's folder; else the embedded images serve")
@@ -77,7 +90,7 @@ def main() -> int:
             print(f"Running the {part.name}, for at most {part.seconds} seconds", file=sys.stderr)
             report["parts"][part.name] = run(part)
             report["search_files"] = {path.name: path.read_text("utf-8") for path in Path(scratch).glob("*.json*")}
-            arguments.out.write_text(json.dumps(report, indent=2), encoding="utf-8")
+            arguments.out.write_text(anonymous(json.dumps(report, indent=2), arguments.cifar10), encoding="utf-8")
     failed = [name for name, result in report["parts"].items() if result["status"] != 0]
     print(f"Failed or unfinished: {', '.join(failed)}." if failed else "All passed.", f"See {arguments.out}.")
     return 1 if failed else 0

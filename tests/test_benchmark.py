@@ -3,6 +3,7 @@
 import json
 import sys
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,7 +98,7 @@ def test_the_gpu_check_writes_one_file_whatever_its_parts_do(gpu_check, tmp_path
     def parts(cifar10, scratch):
         programs = {
             "passes": (60, f"open(r'{scratch}/result.json', 'w').write('7'); print('fine')"),
-            "fails": (60, "raise SystemExit('no')"),
+            "fails": (60, f"raise SystemExit('no {ROOT}/nas, {Path.home()}/data')"),
             "hangs": (1, "import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(600)"),
         }
         return [gpu_check.Part(name, limit, (sys.executable, "-c", code)) for name, (limit, code) in programs.items()]
@@ -114,6 +115,6 @@ def test_the_gpu_check_writes_one_file_whatever_its_parts_do(gpu_check, tmp_path
     assert "Failed or unfinished: fails, hangs" in capsys.readouterr().out
     report = json.loads((tmp_path / "check.json").read_text())
     found = [(part["status"], part["output"] + part["messages"]) for part in report["parts"].values()]
-    assert found[:2] == [(0, "fine\n"), (1, "no\n")]
+    assert found[:2] == [(0, "fine\n"), (1, "no <CHECKOUT>/nas, <HOME>/data\n")]
     assert found[2][0] is None
     assert report["search_files"] == {"result.json": "7"}
