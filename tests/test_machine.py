@@ -1,12 +1,14 @@
 """Containers, jobs and nodes: what a run may use, and how long its ranks wait."""
 
 import os
+import platform
+import sys
 from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 import torch
-from support import TINY, environment, resolved
+from support import ROOT, TINY, environment, resolved, run_process
 
 import nas
 from nas.common import machine
@@ -15,6 +17,19 @@ from nas.runtime.hardware import workers_for
 
 GB = 2**30
 VERSION_1 = "4:memory:/docker/a1\n3:cpu,cpuacct:/docker/a1\n1:name=systemd:/docker/a1"
+ON_AN_OLD_GLIBC = """
+import ctypes, resource, types
+from nas.engine.backends.cpp.library import _keep_freed_memory
+real = ctypes.CDLL(None).mallopt
+old = types.SimpleNamespace(mallopt=lambda option, value: 0 if option == -3 and value > 2**25 else real(option, value))
+ctypes.CDLL = lambda _: old
+_keep_freed_memory()
+for _ in range(3):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    activations = [bytearray(2**size) for size in (20, 23, 26)]
+    del activations
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
 
 
 @pytest.fixture
@@ -106,3 +121,17 @@ def test_ranks_meet_over_gloo_before_each_collective_of_their_cards(monkeypatch)
         collective(torch.empty(1, device="meta"))
     two.add_up(torch.empty(1))
     assert groups == ["gloo", "nccl", "gloo", "nccl", "gloo"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_kept_where_glibc_refuses_a_high_threshold():
+    assert int(run_process(sys.executable, "-c", ON_AN_OLD_GLIBC).stdout) < 30  # page faults, for 18,688 pages
+
+
+def test_the_manuals_slurm_script_gives_srun_the_jobs_cores(tmp_path):
+    """Slurm 22.05 to 23.02 do not pass them on."""
+    script = "#SBATCH" + (ROOT / "docs" / "runs.md").read_text().partition("#SBATCH")[2].partition("```")[0]
+    stand_ins = 'srun() { printf "%s\\n" "$@"; }; scontrol() { echo node1; }; SLURM_CPUS_PER_TASK=96\n'
+    words = run_process("bash", "-c", stand_ins + script, cwd=tmp_path).stdout.split()
+    assert "--cpus-per-task=96" in words[: words.index("torchrun")]

@@ -66,9 +66,11 @@ def _load(real: str, compiler: str) -> ctypes.CDLL | str:
 def _keep_freed_memory() -> None:
     """glibc returns large blocks to the system, and each step would pay to fault its activations in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+        trim_threshold, mmap_threshold, most_mappings = -1, -3, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        if not mallopt(mmap_threshold, 2**31 - 1):  # up to 2.34, it refuses more than 32 MB
+            mallopt(most_mappings, 0)
 
 
 def _compile_and_open(flags: list[str], path: Path) -> ctypes.CDLL:
