@@ -122,7 +122,8 @@ def test_imported_weights_evaluate_and_fine_tune_on_other_data(bring_in, tmp_pat
     assert list(nas.evaluate(tmp_path / "run", data=seven)["classes"]) == [f"n0{number}" for number in range(7)]
 
     root = make_images(tmp_path / "images", {"a": 6, "b": 6})
-    command = ["train", "folder", *TINY, f"data.root={root}", f"train.init_from={tmp_path / 'run'}", "train.lr=1e-9"]
+    tiny = [setting for setting in TINY if not setting.startswith("model.")]
+    command = ["train", "folder", *tiny, f"data.root={root}", f"train.init_from={tmp_path / 'run'}", "train.lr=1e-9"]
     cli(*command, "runtime.pause_after_epochs=1", "--out", tmp_path / "tuned")
     source = stored((tmp_path / "run").rename(tmp_path / "gone"), "train")
     cli(*command, "--out", tmp_path / "tuned")

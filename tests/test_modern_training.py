@@ -177,7 +177,7 @@ def test_with_every_option_a_run_continues_exactly_and_its_average_is_what_is_us
 
 def test_a_fine_tuned_average_starts_from_the_other_runs_weights(finished_run, tmp_path):
     frozen = ["train.lr=1e-12", "train.average_decay=0.99", "train.epochs=1", "data.limit=8"]
-    nas.train("quickstart", [*TINY, *frozen, f"train.init_from={finished_run}"], out=tmp_path)
+    nas.train("quickstart", ["device=cpu", *frozen, f"train.init_from={finished_run}"], out=tmp_path)
     torch.testing.assert_close(*(next(nas.load_model(run).parameters()) for run in (tmp_path, finished_run)))
 
 
