@@ -1,5 +1,7 @@
 """A network as a graph, for other runtimes."""
 
+import io
+from contextlib import redirect_stdout
 from importlib.util import find_spec
 from typing import Any
 
@@ -32,7 +34,8 @@ def traced(network: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
 def as_onnx(network: nn.Module, example: Tensor, description: str = "") -> bytes:
     names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"], "dynamic_shapes": ({0: "batch"},)}
     try:
-        program = torch.onnx.export(traced(network, example), verbose=False, **names)
+        with redirect_stdout(io.StringIO()):  # onnxscript 0.6 prints its progress among our results
+            program = torch.onnx.export(traced(network, example), verbose=False, **names)
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
         while cause.__cause__:
