@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
 OLD_TRITON := .venv/triton-3.6
+LOWEST := .venv/lowest
 INSTALL_ZIG := $(BIN)/pip install --editable '.[zig]'
 # Builds the CPU kernels as a run would, and keeps them for it.
 KERNELS_BUILD := NAS_CPU_KERNELS=1 $(BIN)/python -c "import sys, torch; from nas.engine.backends import cpp; \
 	sys.exit(bool(cpp.obstacle(torch.device('cpu'), torch.float32)))"
 
-.PHONY: install install-zig quickstart test test-slow gpu-check lint
+.PHONY: install install-zig quickstart test test-slow test-lowest gpu-check lint
 
 install: .venv/.installed
 
@@ -34,6 +35,18 @@ test-slow: install $(OLD_TRITON)
 
 $(OLD_TRITON): | install
 	$(BIN)/pip install --no-deps --target $@ triton==3.6.0
+
+# The wheel, on the lowest version of each dependency that pyproject.toml allows. These tests use every one of them.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pip install --no-deps --force-reinstall .
+	$(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow' \
+		$(patsubst %,tests/test_%.py,cli config install stored_runs using report budget containers depth locks)
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) scripts/lowest_versions.py > $(LOWEST)/versions.txt
+	$(LOWEST)/bin/pip install --no-compile --requirement $(LOWEST)/versions.txt pytest pytest-xdist hypothesis
+	touch $@
 
 gpu-check: install
 	$(BIN)/python scripts/gpu_check.py $(if $(CIFAR10),--cifar10 '$(CIFAR10)')

@@ -1,13 +1,30 @@
-"""Who gets Zig: `make install` is run with a stand-in for pip."""
+"""What is installed, and who gets Zig. `make install` is run with a stand-in for pip."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
 import tomllib
+from importlib.resources import files
 
 import pytest
 from support import ROOT, run_process
+
+
+def test_the_version_heads_the_changelog(cli):
+    assert re.findall(r"^## (.*\n)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0] == cli("--version").out
+
+
+def test_type_checkers_may_read_the_package():
+    """Under `make test-lowest`, the package is the wheel's."""
+    assert (files("nas") / "py.typed").is_file()
+
+
+def test_every_dependency_has_a_lowest_version():
+    pins = run_process(sys.executable, ROOT / "scripts" / "lowest_versions.py").stdout.splitlines()
+    assert [pin for pin in pins if not re.fullmatch(r"[\w-]+==[\d.]+", pin)] == []
+    assert {"torch", "pydantic", "typer", "onnx", "pyarrow"} <= {pin.partition("=")[0] for pin in pins}
 
 
 def test_only_its_own_extra_brings_zig():
