@@ -12,6 +12,7 @@ from nas.runs.planning.fitting import Fit, fit_search, fit_training, rounded_up
 from nas.runs.planning.paces import SearchPace, SupernetPace, TrainPace
 from nas.workflows import planning
 
+STEPS_ALONE = (*TINY, "train.settle_bn=false")  # for plans that are worked out from the count of steps
 SIZES = {"train": 6400, "test": 1000}
 PACE = TrainPace(setting_up=1, step=0.1, scoring=0.001, saving=0.5)
 SEARCH = SearchPace(SupernetPace(2, 0.4, 0.2, 0.5, phases=1, has_alpha=True), PACE, 0.25, trains_trials=True, ranks=1)
@@ -99,28 +100,28 @@ def test_only_what_the_user_did_not_set_is_open(tmp_path):
 
 
 def test_a_limited_run_is_the_run_that_it_chose_and_continues_as_that(minute_steps, monkeypatch, tmp_path, cli):
-    limited = ["run", "quickstart", *TINY, "time_limit_minutes=21", OPEN, "--out", tmp_path / "limited"]
+    limited = ["run", "quickstart", *STEPS_ALONE, "time_limit_minutes=21", OPEN, "--out", tmp_path / "limited"]
     first = cli(*limited, "runtime.pause_after_epochs=2").err
     assert "To end within 21 minutes: search.epochs=1." in first
     assert "To end within 21 minutes: train.epochs=3 train.ramp_epochs=3." in first
     monkeypatch.delattr(rehearsing.Rehearsal, "_step")
     cli(*limited)
-    nas.run("quickstart", [*TINY, "search.epochs=1", "train.epochs=3"], out=tmp_path / "by_hand")
+    nas.run("quickstart", [*STEPS_ALONE, "search.epochs=1", "train.epochs=3"], out=tmp_path / "by_hand")
     assert_same_bits(tmp_path / "limited", tmp_path / "by_hand")
     assert nas.load_config(tmp_path / "limited").train.epochs == 3
-    cli("run", "quickstart", *TINY, "--out", tmp_path / "limited")
+    cli("run", "quickstart", *STEPS_ALONE, "--out", tmp_path / "limited")
     assert "train.epochs was 3 and is now 2" in cli(*limited, "train.epochs=2", status=2).err
 
 
 def test_a_pause_while_steps_are_timed_says_how_to_go_on(minute_steps, tmp_path, cli):
-    limited = ["run", "quickstart", *TINY, "time_limit_minutes=21", OPEN, "--out", tmp_path / "run"]
+    limited = ["run", "quickstart", *STEPS_ALONE, "time_limit_minutes=21", OPEN, "--out", tmp_path / "run"]
     said = cli(*limited, "runtime.pause_after_epochs=1").err
     assert f"while steps were timed. To go on, run the same command with --out {tmp_path / 'run'}." in said
     assert "top1" in json.loads(cli(*limited).out)
 
 
 def test_a_limit_that_cannot_be_met_is_refused_with_one_that_can(minute_steps, tmp_path, cli):
-    command = ["run", "quickstart", *TINY, "--out", tmp_path / "run"]
+    command = ["run", "quickstart", *STEPS_ALONE, "--out", tmp_path / "run"]
     refusal = cli(*command, "time_limit_minutes=5", status=2).err
     assert re.search("leave search.epochs, .*train.epochs to it", refusal)
     least = float(re.search(r"can meet is ([\d.]+)\. ", refusal)[1])
@@ -131,7 +132,7 @@ def test_a_limit_that_cannot_be_met_is_refused_with_one_that_can(minute_steps, t
         in cli(
             "train",
             "resnet_cifar10",
-            *TINY,
+            *STEPS_ALONE,
             "data.name=fashion_mnist",
             "time_limit_minutes=5",
             "--out",
@@ -143,7 +144,7 @@ def test_a_limit_that_cannot_be_met_is_refused_with_one_that_can(minute_steps, t
 
 
 def test_the_baseline_shares_the_time(minute_steps, tmp_path):
-    settings = [*TINY, "time_limit_minutes=25", OPEN, "train.baseline=true"]
+    settings = [*STEPS_ALONE, "time_limit_minutes=25", OPEN, "train.baseline=true"]
     heard, hook = {}, nas.Hook()
     hook.on_start = lambda _, settings: heard.update(settings)
     result = nas.train("quickstart", [*settings, "train.epochs=9", OPEN], genotype="darts_v2", out=tmp_path, hooks=hook)
@@ -163,7 +164,7 @@ def test_a_plan_counts_each_stages_steps_and_leaves_nothing(
     settings, minutes, minute_steps, tmp_path, monkeypatch, cli
 ):
     monkeypatch.chdir(tmp_path)
-    plan = json.loads(cli("plan", "quickstart", *TINY, *settings, "--json").out)
+    plan = json.loads(cli("plan", "quickstart", *STEPS_ALONE, *settings, "--json").out)
     assert plan["search_seconds"] == pytest.approx(60 * minutes, rel=0.1)
     assert plan["train_seconds"] == 60 * 10
     assert plan["total_seconds"] > plan["search_seconds"] + plan["train_seconds"]
@@ -172,7 +173,7 @@ def test_a_plan_counts_each_stages_steps_and_leaves_nothing(
 
 
 def test_a_plan_of_a_training_says_what_a_limit_would_choose(minute_steps, cli):
-    text = cli("plan", "quickstart", *TINY, "time_limit_minutes=20", OPEN, "--genotype", "darts_v2").out
+    text = cli("plan", "quickstart", *STEPS_ALONE, "time_limit_minutes=20", OPEN, "--genotype", "darts_v2").out
     assert "Search" not in text
     assert "Retraining: about 0:15:00" in text
     assert "would choose train.epochs=3" in text
@@ -181,6 +182,6 @@ def test_a_plan_of_a_training_says_what_a_limit_would_choose(minute_steps, cli):
 @pytest.mark.slow
 def test_two_ranks_agree_on_a_plan(tmp_path):
     settings = ["time_limit_minutes=10", "time_limit_chooses=search.epochs", "runtime.ranks=2"]
-    done = run_process(*NAS, "run", "quickstart", *TINY, "search.epochs=1", *settings, "--out", tmp_path)
+    done = run_process(*NAS, "run", "quickstart", *STEPS_ALONE, "search.epochs=1", *settings, "--out", tmp_path)
     epochs = int(re.search(r"minutes: search.epochs=(\d+)", done.stderr)[1])
     assert len(metrics(tmp_path)) == epochs + 2
