@@ -1,18 +1,28 @@
 """The kernels that a step launches on a card, and the bytes that they move. Counting needs no card."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from nas.data.prepared import Data
+from nas.engine import build_engine
 from nas.engine.backends.triton.launching import Launch, listening
+from nas.engine.backends.triton.tiles import as_on_card
 from nas.selfcheck.jobs import Job
 from nas.selfcheck.rehearsal import rehearsal
+from nas.training.scoring import classifier
 
 CARD = 90
+IMAGES = {"cifar10": {"train": 50_000, "test": 10_000}, "imagenet": {"train": 1_281_167, "test": 50_000}}
 
+_META = torch.device("meta")
 _TENSORS_IN_A_LAUNCH = 64  # of `cat` and the `foreach` operators, whose arguments must fit in 4 KB
 _NO_LAUNCH = ("empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view")
 _READS_NOTHING = ("new_zeros", "zeros_like", "ones_like")
@@ -25,27 +35,72 @@ _LIBRARY_LAUNCHES = {
 }
 
 
+class Work(NamedTuple):
+    """A launch of one of our kernels, or a PyTorch operator. It counts what it reads or writes once."""
+
+    name: str
+    launches: int
+    bytes: int
+    kernel: tuple[Launch, dict[str, Any]] | None = None  # with its arguments
+
+
+class Part(NamedTuple):
+    work: list[Work]
+    times: float = 1  # that it is done, for each step
+
+
 def count_launches(job: Job) -> dict[str, int]:
-    """Of the Triton back end, on an sm_90 card. Each launch counts what it reads or writes once."""
-    counter, name = _Counter(), job.config.runtime.precision
+    parts = parts_of_step(job).values()
+    totals = {
+        key: round(sum(part.times * getattr(work, key) for part in parts for work in part.work))
+        for key in ("launches", "bytes")
+    }
+    return {"batch_size": job.batch_size, **totals}
+
+
+def parts_of_step(job: Job) -> dict[str, Part]:
+    """Of the Triton back end, on an sm_90 card. A retraining's step bears its share of the epoch's scoring."""
+    name, train = job.config.runtime.precision, job.config.train
     precision = torch.float32 if job.stage == "score" else getattr(torch, "bfloat16" if name == "auto" else name)
     with rehearsal(job, "triton", CARD, precision) as workload:
-        for half in workload.halves:  # the first step also makes the tables
-            half()
-        with counter, listening(counter.hear):
-            for half in workload.halves:
-                half()
-    return {"batch_size": job.batch_size, "launches": counter.launches, "bytes": counter.bytes}
+        parts = {"network": Part(_work_of(workload.halves))}
+    parts["augmentation"] = Part(_work_of([_preparation(job)]), 2 if job.stage == "search" else 1)
+    if job.stage == "train" and train.test_every and (images := IMAGES.get(job.config.data.name)):
+        prepare = _preparation(replace(job, stage="score"), job.batch_size)
+        classify = classifier(workload.network.eval(), build_engine("triton"), job.space.channels_last)
+        with as_on_card(CARD):
+            scoring = _work_of([lambda: classify(prepare())])
+        parts["scoring"] = Part(scoring, images["test"] / images["train"] / train.test_every)
+    return parts
 
 
-class _Counter(TorchDispatchMode):
-    launches = bytes = 0
+def _preparation(job: Job, size: int | None = None) -> Callable[[], Tensor]:
+    """From a batch's bytes to the network's input."""
+    data, size = Data(job.config.data, [], {}, _META), size or job.batch_size
+    images = torch.empty(size, *job.space.task.input_shape, dtype=torch.uint8, device=_META)
+    augment = data.augmentation(job.config.train if job.stage == "train" else None)
+    if job.stage == "score":
+        return partial(augment.normalise, images)
+    return partial(augment, images, augment.draws(0, np.arange(size)))
+
+
+def _work_of(steps: Sequence[Callable[[], Any]]) -> list[Work]:
+    for step in steps:  # the first time also makes the tables
+        step()
+    with _Recorder() as recorder, listening(recorder.hear):
+        for step in steps:
+            step()
+    return recorder.work
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.work: list[Work] = []
 
     def hear(self, launch: Launch, arguments: dict[str, Any]) -> None:
-        self.launches += 1
-        self.bytes += (
-            launch.elements and launch.elements * arguments["values" if "values" in arguments else "inputs"].itemsize
-        )
+        size = launch.elements and launch.elements * arguments["values" if "values" in arguments else "inputs"].itemsize
+        self.work.append(Work(launch.kernel.__name__, 1, size, (launch, arguments)))
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result, name = function(*arguments, **(keywords or {})), function.overloadpacket.__name__
@@ -53,6 +108,6 @@ class _Counter(TorchDispatchMode):
         tensors = {id(leaf): leaf for leaf in touched if isinstance(leaf, Tensor) and leaf.is_meta}
         if tensors and not function.is_view and name not in _NO_LAUNCH:
             listed = len(arguments[0]) if name == "cat" or name.startswith("_foreach") else 1
-            self.launches += _LIBRARY_LAUNCHES.get(name, -(-listed // _TENSORS_IN_A_LAUNCH))
-            self.bytes += sum(tensor.nbytes for tensor in tensors.values())
+            launches = _LIBRARY_LAUNCHES.get(name, -(-listed // _TENSORS_IN_A_LAUNCH))
+            self.work.append(Work(name, launches, sum(tensor.nbytes for tensor in tensors.values())))
         return result

@@ -44,9 +44,7 @@ class Variant(NamedTuple):
 
     def needs(self, capability: int) -> dict[str, Any]:
         compiled = self.compile(capability)
-        with tempfile.TemporaryDirectory() as scratch:
-            (path := Path(scratch, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
-            report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+        report = _examined(compiled, triton.knobs.nvidia.cuobjdump.path, "-res-usage")
         usage = {key: int(number) for key, number in re.findall(r"(\w+):(\d+)", report)}
         return {
             "name": self.name,
@@ -54,3 +52,14 @@ class Variant(NamedTuple):
             "spill_bytes": usage["STACK"] + usage["LOCAL"],
             "shared_bytes": compiled.metadata.shared + usage["SHARED"],
         }
+
+
+def listing(compiled: Any) -> str:
+    """A kernel's machine code, as text."""
+    return _examined(compiled, triton.knobs.nvidia.nvdisasm.path, "--print-code")
+
+
+def _examined(compiled: Any, *tool: str) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        return subprocess.run([*tool, path], capture_output=True, text=True, check=True).stdout

@@ -23,6 +23,7 @@ class Launch:
     programs: int
     fixed: dict[str, Any]  # tables and numbers
     aliases: Mapping[str, str]  # for the arguments that are not named after their buffer
+    tables: Mapping[str, np.ndarray]  # the host's copies
     elements: int  # of activations and their gradients, each counted once if read and once if written
 
     def __call__(self, buffers: Buffers) -> None:

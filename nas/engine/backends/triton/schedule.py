@@ -44,7 +44,7 @@ class Schedule:
         fixed: dict[str, Any] = {name: self.tensor(array) for name, array in table.arrays.items()}
         fixed |= {"columns": columns, "pixels": columns // self.placement.output.images, "DROPPING": self.dropping}
         fixed |= {"ROWS": table.rows, "SPAN": self.tiles.span_for(columns), **numbers}
-        self.steps.append(Launch(kernel, programs, fixed, aliases or {}, elements))
+        self.steps.append(Launch(kernel, programs, fixed, aliases or {}, table.arrays, elements))
 
     def mix(self, buffer: str, reads: Mapping[int, Sequence[Fields]], columns: int, through: Mapping[int, int]) -> None:
         """Each row of `buffer` that `reads` names becomes the sum of its reads."""
