@@ -9,7 +9,7 @@ os.environ["TRITON_INTERPRET"] = "0"  # the interpreter cannot compile
 from nas.benchmark.counting.estimate import estimate
 from nas.errors import InputError, suggest
 from nas.reporting.tables import Table
-from nas.workflows.benchmarking import CASES, _job
+from nas.workflows.benchmarking import CASES, case_job
 
 UNITS = {"launches": 1, "bytes": 1e9, "instructions": 1e9, "seconds": 1e-3}
 HEADINGS = "launches", "GB moved", "G warp instructions", "estimated ms"
@@ -25,7 +25,7 @@ def main() -> None:
     for name in set(names) - CASES.keys():
         parser.error(f"Unknown case '{name}'. {suggest(name, CASES)}")
     try:
-        jobs = {name: _job(CASES[name], settings, on_card=True) for name in names}
+        jobs = {name: case_job(CASES[name], settings, on_card=True) for name in names}
     except InputError as error:
         parser.error(str(error))
     results = {}

@@ -13,20 +13,29 @@ class MemoryFault(AssertionError):
     pass
 
 
+def extent_of(tensor):
+    """A table is a slice of one buffer, and must be read within that slice. Rows of images include their padding."""
+    if tensor.ndim == 1:
+        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
 class Launch:
     def __init__(self, name, arguments):
         tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
-        self.name, self.starts = name, np.array(sorted(storages), np.uint64)
-        self.ends = self.starts + np.array([storages[start] for start in sorted(storages)], np.uint64)
+        extents = sorted({extent_of(tensor) for tensor in tensors if tensor.numel()})
+        self.name, (self.starts, self.ends) = name, np.array(extents, np.uint64).T
         self.reads, self.writes = defaultdict(list), defaultdict(list)
         self.accesses = 0
 
     def note(self, accesses, pointers, mask):
         """Before the access is made, so that a wild one cannot end the tests."""
-        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-        owner = np.searchsorted(self.starts, addresses, side="right") - 1
-        if (owner < 0).any() or (addresses >= self.ends[owner]).any() or len(set(owner.tolist())) > 1:
+        live = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
+        owners, addresses = np.searchsorted(self.starts, pointers.data, side="right") - 1, pointers.data[live]
+        # Each row of a tile may lie in a buffer of its own, but must not stray from one into another.
+        strays = np.where(live, owners, -1).max(axis=-1) > np.where(live, owners, len(self.starts)).min(axis=-1)
+        if (owners[live] < 0).any() or (addresses >= self.ends[owners[live]]).any() or strays.any():
             raise MemoryFault(f"{self.name}: an address is out of bounds")
         program = interpreter.interpreter_builder.grid_idx
         # Another thread of the program may have stored it, and the interpreter has no threads to show that.

@@ -63,7 +63,10 @@ def backends_that_ran(engine):
     engine = engine.engine if isinstance(engine, Recomputing) else engine
     if engine is plain_engine:
         return {PLAIN}
-    return {inspect.getmodule(runner).__name__.split(".")[3] for runner in engine.runners.values()}
+    return {
+        inspect.getmodule(runner).__name__.split(".")[3] + "_cublas" * getattr(runner, "cublas", False)
+        for runner in engine.runners.values()
+    }
 
 
 def assert_ran(engine, backend):

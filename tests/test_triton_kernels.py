@@ -38,6 +38,8 @@ class Case(NamedTuple):
     mean: float = 0
     after_reduction: bool = False
     card: int = 90
+    target: int = 16  # the width whose fan-in a search's optimal ops take
+    backend: str = "triton"
     family: str = "cells"  # a mobile block widens by `nodes` - 1 channels
 
 
@@ -57,6 +59,9 @@ SLOW_CASES = {
     "circular at stride 2": Case(("sep_circle_conv_5x5", "dil_circle_conv_5x5"), 3, (2, 9, 6), stride=2),
     "optimal separable": Case(("opt_sep_conv_3x3", "opt_dil_conv_3x3"), 11, (2, 4, 3)),
     "optimal separable at stride 2": Case(("opt_dil_conv_3x3", "skip_connect"), 10, (2, 5, 4), stride=2),
+    "optimal separable 5×5": Case(("opt_sep_conv_5x5", "skip_connect"), 6, (2, 3, 5), stride=2, target=100, divisor=1),
+    "strips in several programs": Case(("sep_conv_5x5", "dil_conv_5x5"), 2, (19, 5, 9)),
+    "pools in several programs": Case(POOLS, 2, (19, 5, 9), divisor=1),
     "7×7": Case(("dil_conv_7x7", "conv_7x1_1x7"), 2, (2, 8, 3)),
     "to one pixel": Case(("sep_conv_3x3", "avg_pool_3x3"), 3, (6, 2, 1), stride=2),
     "one pixel at stride 2": Case(("skip_connect", "max_pool_3x3"), 3, (6, 1, 1), stride=2, after_reduction=True),
@@ -64,10 +69,13 @@ SLOW_CASES = {
     "a chain of nodes": Case((*POOLS, *POOLS, "dil_conv_3x3", "skip_connect"), 3, (2, 3, 4), nodes=3),
     "several spans at stride 2": Case(("dil_conv_3x3", "max_pool_3x3"), 2, (5, 21, 23), stride=2),
     "the wider block": Case(("dil_conv_3x3", "skip_connect"), 19, (2, 3, 3), F32),
-    "cuBLAS": Case(("dil_conv_3x3", "skip_connect"), 33, (2, 3, 3)),
+    "wide products": Case(("dil_conv_3x3", "skip_connect"), 33, (2, 3, 3)),
+    "wide products over several spans": Case(("skip_connect", "skip_connect"), 34, (7, 13, 12), F32),
+    "wide products in half precision": Case(("dil_conv_3x3", "skip_connect"), 66, (3, 2, 3), F16),
+    "cuBLAS": Case(("dil_conv_3x3", "skip_connect"), 33, (2, 3, 3), backend="triton_cublas"),
     "the wider block in half precision": Case(("dil_conv_3x3", "skip_connect"), 36, (3, 4, 3), F16),
     "cuBLAS in half precision": Case(
-        ("dil_conv_3x3", "skip_connect"), 18, (3, 4, 3), F16, after_reduction=True, card=75
+        ("dil_conv_3x3", "skip_connect"), 33, (3, 4, 3), F16, after_reduction=True, card=75, backend="triton_cublas"
     ),
     "a large mean in half precision": Case(("dil_conv_3x3", "avg_pool_3x3"), 2, (3, 13, 15), F16, mean=30),
     "search at stride 2": Case((*POOLS, "skip_connect", "sep_conv_3x3"), 6, (2, 5, 6), stride=2, divisor=3),
@@ -109,7 +117,9 @@ def build(case):
         cell = cell_of_one_input(case)
         argument = [torch.rand(cell.mixing_shape), torch.rand(cell.mixing_shape[0]) + 0.5] if case.divisor else []
     elif case.divisor:
-        cell = SearchCell(slot, CellSpace(case.ops, case.nodes, case.divisor), OpContext(True, target_channels=16))
+        cell = SearchCell(
+            slot, CellSpace(case.ops, case.nodes, case.divisor), OpContext(True, target_channels=case.target)
+        )
         argument = [torch.rand(len(cell.edges), len(case.ops)), torch.rand(len(cell.edges)) + 0.5]
     else:
         edges = [(op, edge % 2 * (1 + edge // 2)) for edge, op in enumerate(case.ops)]
@@ -149,10 +159,10 @@ def results(case, engine, dtype, device):
 
 def assert_equals_pytorch(case, device):
     """Below float64, ours may be as far from the exact answer as a few times PyTorch's own rounding."""
-    engine = build_engine("triton")
+    engine = build_engine(case.backend)
     ours, rounded = (results(case, own, case.dtype, device) for own in (engine, plain_engine))
     exact = results(case, plain_engine, torch.float64, "cpu")
-    assert_ran(engine, "triton")
+    assert_ran(engine, case.backend)
     assert ours.keys() == exact.keys()
     # A mean is known to ε·mean. A variance from sums of x and x² would be off by ε·mean², and fail.
     floor = 1e-9 if case.dtype == torch.float64 else max(case.mean, 20) * torch.finfo(case.dtype).eps
@@ -192,7 +202,7 @@ def test_kernels_on_the_card_equal_pytorch_and_repeat_their_bits(name, dtype):
     case = CASES[name]._replace(dtype=dtype, mean=min(CASES[name].mean, 0.03 / torch.finfo(dtype).eps))
     with full_float32(torch.device("cuda")), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         ours = assert_equals_pytorch(case, "cuda")
-        torch.testing.assert_close(results(case, build_engine("triton"), dtype, "cuda"), ours, rtol=0, atol=0)
+        torch.testing.assert_close(results(case, build_engine(case.backend), dtype, "cuda"), ours, rtol=0, atol=0)
 
 
 @needs_interpreter
@@ -209,10 +219,8 @@ def test_kernels_do_not_hide_nan(op):
 
 
 @needs_interpreter
-def test_more_spans_than_a_program_joins_at_once(monkeypatch):
-    monkeypatch.setattr("nas.engine.backends.triton.forward.SPANS_AT_ONCE", 2)
-    monkeypatch.setattr("nas.engine.backends.triton.backward.SPANS_AT_ONCE", 2)
-    with as_on_card(90):
+def test_more_parts_than_a_program_joins_at_once():
+    with as_on_card(90, parts=2, span=64):
         assert_equals_pytorch(Case(("skip_connect", "skip_connect"), 2, (5, 21, 21)), "cpu")
 
 

@@ -1,14 +1,17 @@
 """Whole runs on the Triton kernels, what a step launches, and the kernels' compilation for real cards."""
 
 import json
+import os
+import sys
 
 import pytest
 import torch
-from support import NAS, distance, environment, metrics, needs_interpreter, resolved, run_process, stored
+from support import NAS, ROOT, distance, environment, metrics, needs_interpreter, resolved, run_process, stored
 
 import nas
 from nas.benchmark.launches import count_launches
 from nas.selfcheck import Job
+from nas.workflows.benchmarking import CASES, case_job
 
 pytest.importorskip("triton")
 
@@ -45,33 +48,71 @@ def test_a_pc_darts_circle_step_is_at_most_2000_launches():
     assert counted["bytes"] > 561e6 * 8
 
 
-def compiled_kernels(card, *words):
-    result = json.loads(run_process(*NAS, "doctor", "--compile", card, *words, "--json").stdout)
-    kernels = result["kernels"]
-    assert 10 <= len(kernels) <= 40
-    assert [kernel["name"] for kernel in kernels if kernel["spill_bytes"]] == []
-    assert all(0 < kernel["registers"] <= 255 for kernel in kernels)
-    assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= result["shared_limit_bytes"]
-    return result
+def test_a_cifar_retraining_step_is_at_most_1300_launches_and_19_gb():
+    counted = count_launches(case_job(CASES["retrain_cifar"], [], on_card=True))
+    assert counted["batch_size"] == 96
+    assert 0 < counted["scoring"]["launches"] < counted["launches"] <= 1300 - counted["scoring"]["launches"]
+    assert 0 < counted["scoring"]["bytes"] < counted["bytes"] <= 19e9
+
+
+def printed(script, *words):
+    compiling = os.environ | {"TRITON_INTERPRET": "0"}
+    return json.loads(run_process(sys.executable, ROOT / script, *words, env=compiling).stdout)
 
 
 @pytest.mark.slow
 @pytest.mark.compiles
-@pytest.mark.parametrize("card", ["sm_75", "sm_80", "sm_90"])
-def test_every_kernel_that_any_recipe_can_need_compiles(card):
-    """These widths reach each stride, block and setting of drop-path, in both types: all that tells kernels apart."""
-    small = ["search.cells=3", "search.nodes=1", "model.cells=3", "model.channels=16"]
-    result = compiled_kernels(card, "pc_darts_circle_cifar10", *small)
-    assert (result["card"], len(result["kernels"])) == (card, 36)
+def test_the_count_follows_each_programs_own_branches():
+    starts, least = [0, 1, 7, 8, 100, 4, 3, 65535], 4
+    counted = printed("tests/machine_code.py", "stores", json.dumps(starts), least)
+    assert counted == sum(start.bit_length() for start in starts if start >= least)
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_a_5x5_filter_takes_at_most_110_instructions_an_element_and_no_barrier():
+    found = printed("tests/machine_code.py", "filters")
+    assert len(found) == 6
+    for name, launches in found.items():
+        for launch in launches:
+            multiplications = 25 if name.endswith("forward") else 50
+            assert multiplications < launch["instructions"] <= 110, name
+            assert launch["barriers"] == 0, name
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_a_launch_would_compile_the_code_that_is_counted():
+    same = printed("tests/machine_code.py", "launched")
+    assert {"filter_forward", "filter_backward", "wide_backward", "product_backward"} <= same.keys()
+    assert [name for name, launches in same.items() if not all(launches)] == []
+
+
+@pytest.mark.slow
+def test_whole_steps_stay_within_their_instructions():
+    counted = printed("scripts/count_instructions.py", "pc_darts_circle", "retrain_cifar", "--json")
+    assert 4e9 < counted["pc_darts_circle"]["total"]["instructions"] <= 14e9
+    assert 2e9 < counted["retrain_cifar"]["total"]["instructions"] <= 5.5e9
+    assert {"scoring", "augmentation", "filter_forward"} <= counted["retrain_cifar"].keys()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("card", "recipe"),
-    [("sm_90", "pc_darts_circle_cifar10"), ("sm_80", "pc_darts_circle_imagenet"), ("sm_90", "macro_cifar10")],
+    [
+        *(pytest.param(card, "pc_darts_circle_cifar10", marks=pytest.mark.compiles) for card in ("sm_75", "sm_90")),
+        ("sm_80", "pc_darts_circle_imagenet"),
+        ("sm_90", "macro_cifar10"),
+    ],
 )
-def test_whole_recipes_compile(card, recipe):
-    assert compiled_kernels(card, recipe)["precision"] == "bfloat16"
+def test_a_recipes_kernels_compile_without_a_spill(card, recipe):
+    result = json.loads(run_process(*NAS, "doctor", "--compile", card, recipe, "--json").stdout)
+    kernels = result["kernels"]
+    assert (result["card"], result["precision"]) == (card, "float16" if card == "sm_75" else "bfloat16")
+    assert 10 <= len(kernels) <= 80
+    assert [kernel["name"] for kernel in kernels if kernel["spill_bytes"]] == []
+    assert all(0 < kernel["registers"] <= 255 for kernel in kernels)
+    assert 0 < max(kernel["shared_bytes"] for kernel in kernels) <= result["shared_limit_bytes"]
 
 
 @needs_interpreter
@@ -82,13 +123,13 @@ def test_the_compiled_signatures_are_those_of_a_launch():
     def hear(launch, arguments):
         numbers = {name for name, value in arguments.items() if not torch.is_tensor(value) and not name.isupper()}
         assert numbers <= set(launch.kernel.kwargs["do_not_specialize"])
-        assert all(x.storage_offset() == 0 for x in arguments.values() if torch.is_tensor(x))
+        assert all(x.storage_offset() * x.itemsize % 16 == 0 for x in arguments.values() if torch.is_tensor(x))
         seen.add(launch.kernel)
 
     seen, job = set(), Job("search", resolved("pc_darts_circle_cifar10", "search.cells=3", "search.nodes=3"))
     with listening(hear):
         count_launches(job)
-    assert len(seen) == 11
+    assert len(seen) == 13
 
 
 @pytest.mark.parametrize(

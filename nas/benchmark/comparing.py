@@ -9,7 +9,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from nas.benchmark.launches import count_launches
+from nas.benchmark.launches import IMAGES, count_launches
 from nas.engine.backends.triton import triton_version
 from nas.errors import RunError
 from nas.runtime.graphs import EAGER_CALLS, Replayer
@@ -18,10 +18,8 @@ from nas.selfcheck import Chooser, Job
 
 log = logging.getLogger("nas")
 
-_IMAGES = {"cifar10": {"train": 50_000, "test": 10_000}, "imagenet": {"train": 1_281_167, "test": 50_000}}
 
-
-def launches_on_card(job: Job) -> dict[str, int] | None:
+def launches_on_card(job: Job) -> dict[str, Any] | None:
     if triton_version() is None or (job.stage == "train" and job.config.train.compile):
         return None
     try:
@@ -76,7 +74,7 @@ def _compiled_worker(start: Callable[[bool], "_Worker"], replay: bool) -> "_Work
 def _timing(steps: list[list[float]], job: Job) -> dict[str, Any]:
     """The recipe's time takes the same seconds per image. Warm-up epochs have only a step's last half."""
     settings, totals = job.settings, [sum(halves) for halves in steps]
-    images = _IMAGES[job.config.data.name]["test" if job.stage == "score" else "train"]
+    images = IMAGES[job.config.data.name]["test" if job.stage == "score" else "train"]
     warm_up = getattr(settings, "warmup_epochs", 0)
     seconds = warm_up * median(halves[-1] for halves in steps) + (settings.epochs - warm_up) * median(totals)
     hours = seconds * images * getattr(settings, "weight_fraction", 1) / job.batch_size / 3600

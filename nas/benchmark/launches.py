@@ -49,13 +49,16 @@ class Part(NamedTuple):
     times: float = 1  # that it is done, for each step
 
 
-def count_launches(job: Job) -> dict[str, int]:
-    parts = parts_of_step(job).values()
-    totals = {
-        key: round(sum(part.times * getattr(work, key) for part in parts for work in part.work))
-        for key in ("launches", "bytes")
-    }
-    return {"batch_size": job.batch_size, **totals}
+def count_launches(job: Job) -> dict[str, Any]:
+    """Of a step with its augmentation. `scoring` is what the test after each epoch adds to a step."""
+
+    def totals(*parts: Part) -> dict[str, int]:
+        works = [(work, part.times) for part in parts for work in part.work]
+        return {key: round(sum(times * getattr(work, key) for work, times in works)) for key in ("launches", "bytes")}
+
+    parts = parts_of_step(job)
+    scoring = totals(parts.pop("scoring", Part([])))
+    return {"batch_size": job.batch_size, **totals(*parts.values()), "scoring": scoring}
 
 
 def parts_of_step(job: Job) -> dict[str, Part]:
@@ -100,6 +103,7 @@ class _Recorder(TorchDispatchMode):
 
     def hear(self, launch: Launch, arguments: dict[str, Any]) -> None:
         size = launch.elements and launch.elements * arguments["values" if "values" in arguments else "inputs"].itemsize
+        size += launch.sums and launch.sums * arguments["sums"].itemsize
         self.work.append(Work(launch.kernel.__name__, 1, size, (launch, arguments)))
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:

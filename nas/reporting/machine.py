@@ -33,8 +33,8 @@ def bench_text(result: Result) -> str:
     )
     counted = [(case["name"], case["on_card"]) for case in cases if case["on_card"]]
     on_card = Table(
-        ("counted for Triton on sm_90", "batch", "launches", "GB moved"),
-        [(name, counts["batch_size"], counts["launches"], counts["bytes"] / 1e9) for name, counts in counted],
+        ("counted for Triton on sm_90", "batch", "launches", "GB moved", "scoring adds launches", "and GB"),
+        [(name, own["batch_size"], *_traffic(own), *_traffic(own["scoring"])) for name, own in counted],
     )
     keys = ("photographs", "files_per_second", "packed_per_second", "packing_per_second", "packed_bytes")
     loading = Table(
@@ -81,6 +81,10 @@ def _seconds(side: Result) -> str:
 
 def _rival(side: Result) -> str:
     return _seconds(side) + " with graphs" * side["cuda_graphs"] + " WITHOUT graphs" * bool(side["graph_problem"])
+
+
+def _traffic(counts: dict[str, Any]) -> tuple[int, float]:
+    return counts["launches"], counts["bytes"] / 1e9
 
 
 def _both(case: Result, key: str, style: str) -> str:

@@ -7,11 +7,14 @@ import json
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import torch
 
 from nas.common.plugins import load_plugins
+from nas.engine.backends import CUBLAS
+from nas.engine.backends.triton import has_wide_products
 from nas.errors import RunError
 from nas.runtime.processes import child_environment, python_module
 from nas.selfcheck.jobs import Job
@@ -37,8 +40,11 @@ def needed_variants(jobs: Sequence[Job], capability: int, precision: torch.dtype
     variants = set()
     with listening(lambda launch, arguments: variants.add(Variant.of(launch, arguments))):
         for job in jobs:
-            for dtype in {torch.float32} if job.stage == "score" else {torch.float32, precision}:
-                with rehearsal(job, "triton", capability, dtype) as workload:
+            backends = ["triton", *[CUBLAS] * any(map(has_wide_products, job.plans))]
+            for backend, dtype in product(
+                backends, {torch.float32, torch.float32 if job.stage == "score" else precision}
+            ):
+                with rehearsal(job, backend, capability, dtype) as workload:
                     for half in workload.halves:
                         half()
     return sorted(variants, key=lambda variant: variant.name)

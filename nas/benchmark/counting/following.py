@@ -25,6 +25,7 @@ Registers = dict[str, Word]
 class MachineCode:
     def __init__(self, listing: str) -> None:
         self.code = parse(listing)
+        self.followed: list[tuple[_Memory, np.ndarray]] = []  # a network repeats its cells
         places = np.array(sorted(steering(self.code, {*ARITHMETIC, *JUMPS})))
         self.next_steering = places[np.searchsorted(places, np.arange(places[-1] + 1))].tolist()
         names = {self.code[place].name for place in places} - {*ARITHMETIC, *JUMPS}
@@ -36,7 +37,15 @@ class MachineCode:
 
         `arguments` leave out the constexprs. Tables are NumPy arrays, and any other tensor reads as zeros.
         """
-        changes, memory = np.zeros(len(self.code) + 1, np.int64), _Memory(programs, arguments)
+        memory = _Memory(programs, arguments)
+        for earlier, counts in self.followed:
+            if memory.agrees_with(earlier):
+                return counts
+        self.followed.append((memory, self._follow(programs, memory)))
+        return self.followed[-1][1]
+
+    def _follow(self, programs: int, memory: "_Memory") -> np.ndarray:
+        changes = np.zeros(len(self.code) + 1, np.int64)
         paths: list[tuple[int, Registers]] = [(0, {_PROGRAM: np.arange(programs)})]
         while paths:
             start, registers = paths.pop()
@@ -57,22 +66,29 @@ class MachineCode:
 
 class _Memory:
     def __init__(self, programs: int, arguments: Sequence[Any]) -> None:
-        self.constants, self.tensors = {_PROGRAMS: programs}, {}
+        self.constants, self.tables = {_PROGRAMS: programs}, {}
+        self.read: set[int] = set()
         place = _PARAMETERS
         for number, argument in enumerate(arguments, 1):
             if isinstance(argument, int):
                 self.constants[place] = argument & WORD
             else:
                 place += place % 8 + 4  # to an address's upper half
-                self.constants[place], self.tensors[number] = number << _APART - 32, argument
+                self.constants[place] = number << _APART - 32
+                self.tables[number] = argument if isinstance(argument, np.ndarray) else np.zeros(1, np.int64)
             place += 4
+
+    def agrees_with(self, other: "_Memory") -> bool:
+        """In all that was read from the other."""
+        tables = (np.array_equal(self.tables[number], other.tables[number]) for number in other.read)
+        return self.constants == other.constants and all(tables)
 
     def load(self, addresses: Word) -> Word:
         """Eight bytes. Programs whose load is masked may bring any address."""
-        table = self.tensors.get(int(addresses.max()) >> _APART)
-        if not isinstance(table, np.ndarray):
+        if (owner := int(addresses.max()) >> _APART) not in self.tables:
             return np.zeros_like(addresses)
-        words, place = table.view(np.uint32), (addresses & 2**_APART - 1) // 4
+        self.read.add(owner)
+        words, place = self.tables[owner].view(np.uint32), (addresses & 2**_APART - 1) // 4
         low, high = (words.take(place + half, mode="clip").astype(np.int64) for half in (0, 1))
         return high << 32 | low
 

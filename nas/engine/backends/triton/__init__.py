@@ -16,7 +16,7 @@ def runner(plan: Plan, cublas: bool = False) -> Callable[[Sequence[torch.Tensor]
     """`cublas` gives it the wide products, with separate passes for ReLU and BN around them."""
     from nas.engine.backends.triton.cells import TritonCell  # Triton may be missing
 
-    return TritonCell(plan)
+    return TritonCell(plan, cublas)
 
 
 def has_wide_products(plan: Plan) -> bool:

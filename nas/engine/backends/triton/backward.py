@@ -1,61 +1,39 @@
 """A cell's backward pass, from its last level to its first.
 
 Many branches read one state, and no two programs may write one row. So each branch leaves its own share of
-the state's gradient in spare rows, and one launch adds the shares up.
+the state's gradient in spare rows, and one launch adds the shares up. The output's gradient is read where it lies.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import product
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nas.engine.backends.triton.calls import call_backward
-from nas.engine.backends.triton.kernels.filters import filter_backward
+from nas.engine.backends.triton.forms import form_of
+from nas.engine.backends.triton.kernels.filter_gradients import filter_backward
 from nas.engine.backends.triton.kernels.norms import norm_backward, sink_sums
 from nas.engine.backends.triton.kernels.pools import pool_backward
 from nas.engine.backends.triton.kernels.products import product_backward
+from nas.engine.backends.triton.kernels.wide_products import wide_backward
 from nas.engine.backends.triton.launching import Buffers
-from nas.engine.backends.triton.placement import Block, Layer, Level, Placement, Rows, Unit
-from nas.engine.backends.triton.schedule import (
-    SPANS_AT_ONCE,
-    Schedule,
-    block_rows,
-    by_input,
-    filter_shape,
-    place_of,
-    pool_shape,
-    sides,
-)
-from nas.engine.backends.triton.tables import Fields, Row, Table, table_of, tiled
-from nas.engine.backends.triton.totals import Totals, span_sums, sums_per_span
-from nas.ops.plan import Plan
+from nas.engine.backends.triton.placement import Block, Layer, Level, Placement, Product, Rows, Unit, grouped
+from nas.engine.backends.triton.products import DEPTH, WARPS, WideInputs, packed_rows
+from nas.engine.backends.triton.schedule import Parts, Schedule, Windows, place_of
+from nas.engine.backends.triton.tables import ELSEWHERE, Fields, Row, Table, columns_of, table_of, tiled
+from nas.engine.backends.triton.totals import MixTerms, WeightSums
+from nas.engine.backends.triton.wanted import Wanted
 from nas.ops.structure import Kind
 
-
-class Wanted(NamedTuple):
-    """Which gradients a pass must give. Work that leads to none of them is left out."""
-
-    states: frozenset[int]
-    weights: bool
-    mix: bool
-
-    @classmethod
-    def of(cls, plan: Plan, inputs: Sequence[bool], weights: bool, mix: bool) -> "Wanted":
-        states = set(range(len(plan.states))) if weights else {index for index, wanted in enumerate(inputs) if wanted}
-        for index, state in enumerate(plan.states):
-            sinks = [sink for branch in state.branches for sink in branch.sinks]
-            states |= {sink.target for sink in sinks if index in states or (mix and sink.weight >= 0)}
-        return cls(frozenset(states), weights, mix)
-
-    def state(self, index: int) -> bool:
-        return index in self.states
+_GRADIENTS = "gradients", "output_gradient"
+_NORM_SUMS = 2  # a part's Σg and Σg·(y − mean)
 
 
-def gradient_buffer(rows: Rows) -> str:
-    return "gradients" if rows.buffer == "values" else f"{rows.buffer}_gradient"
+def gradient_buffer(buffer: str) -> str:
+    return "gradients" if buffer == "values" else f"{buffer}_gradient"
 
 
 class Backward(Schedule):
@@ -63,60 +41,71 @@ class Backward(Schedule):
         self, placement: Placement, device: torch.device, dropping: bool, wanted: Wanted, mix_size: int
     ) -> None:
         super().__init__(placement, device, dropping)
-        self.wanted, self.totals = wanted, Totals(placement)
+        self.wanted, self.weight_sums, self.mix_terms = wanted, WeightSums(self), MixTerms()
         self.size = self.spare = placement.size
-        self.most_sums = 0
+        self.norm_sums: dict[Unit | None, list[Parts]] = {}  # for each of a unit's sinks
         for level in reversed(placement.levels):
             self._level(level)
-        self.totals.close(mix_size, device)
+        self.weight_sums.add_up()
+        self.close(mix_index=self.mix_terms.index(mix_size))
 
-    def __call__(self, saved: Buffers, output_gradient: torch.Tensor) -> Buffers:
-        values, weights = saved["values"], saved["weights"]
-        buffers = saved | self.totals.buffers(weights, saved["matrices"]) | {"gradients": values.new_empty(self.size)}
-        buffers |= {name: weights.new_empty(self.placement.channels) for name in ("slopes", "intercepts")}
-        buffers |= {name: weights.new_empty(self.most_sums) for name in ("span_plain", "span_centred")}
-        for rows in map(self.placement.states.__getitem__, filter(self.wanted.state, self.placement.read_in_place)):
-            buffers[gradient_buffer(rows)] = values.new_empty(rows.end)
-        self.placement.output.as_images(buffers["gradients"]).copy_(output_gradient)
+    def __call__(self, saved: Buffers, output_gradient: Tensor) -> Buffers:
+        """Among the buffers that it returns are `weight_gradient` and `mix_gradient`, if they are wanted."""
+        values, weights, placement, wanted = saved["values"], saved["weights"], self.placement, self.wanted
+        buffers = saved | {"gradients": values.new_empty(self.size), "sums": weights.new_empty(self.sums_size)}
+        buffers["output_gradient"] = placement.output.holding(output_gradient, values.dtype)
+        buffers |= {name: weights.new_empty(placement.channels) for name in ("slopes", "intercepts")}
+        buffers["weight_gradient"] = (torch.zeros_like if wanted.weights else torch.empty_like)(weights)
+        buffers["mix_terms"] = (weights.new_zeros if wanted.mix else weights.new_empty)(self.mix_terms.size)
+        for rows in map(placement.states.__getitem__, filter(wanted.state, placement.read_in_place)):
+            buffers[gradient_buffer(rows.buffer)] = values.new_empty(rows.end)
         self.run(buffers)
+        if wanted.mix:
+            terms = buffers["mix_terms"].index_select(0, self.constants["mix_index"])
+            buffers["mix_gradient"] = terms.view(len(saved["mix"]), -1).sum(1)
         return buffers
 
     def _level(self, level: Level) -> None:
-        self.spare = self.placement.size
+        self.spare, placement = self.placement.size, self.placement
         self.shares: dict[int, list[Fields]] = defaultdict(list)
         for layer in reversed(level.layers):
             self._layer(layer)
         reads = {}
-        for state in sorted(self.wanted.states.intersection(level.states).difference(self.placement.read_in_place)):
-            rows, is_output = self.placement.states[state], state in self.placement.plan.concat
-            for row in map(rows.row, range(rows.channels)):
-                if self.shares[row] or not is_output:
-                    reads[row] = [{"source": row}] * is_output + self.shares[row]
-        self.mix("gradients", reads, self.placement.states[level.states[0]].columns, through={})
+        for state in filter(self.wanted.state, level.states):
+            if not placement.is_final(state) and not placement.has_one_reader(state):
+                rows, is_output = placement.states[state], state in placement.plan.concat
+                for row in map(rows.row, range(rows.channels)):
+                    reads[row] = [{"source": ELSEWHERE + row}] * is_output + self.shares[row]
+        self.mix(_GRADIENTS, reads, placement.states[level.states[0]].columns, through={})
 
     def _layer(self, layer: Layer) -> None:
         def is_summed(unit: Unit) -> bool:
             is_mixed = self.wanted.mix and any(sink.weight >= 0 for sink in unit.sinks)
             return is_mixed or (unit.first_channel >= 0 and self.wanted.state(unit.state))
 
-        if summed := [unit for unit in layer.units if is_summed(unit)]:
+        def wanted_blocks(kind: Product) -> list[Block]:
+            return [block for block in layer.products(kind) if any(unit in units for unit in block.units)]
+
+        if summed := list(filter(is_summed, layer.units)):
+            self._sink_sums([unit for unit in summed if unit not in self.norm_sums], layer.columns)
             self._norms(summed, layer.columns)
         units = [unit for unit in layer.units if self.wanted.state(unit.state)]
-        blocks = [block for block in layer.blocks if any(self.wanted.state(unit.state) for unit in block.units)]
-        wide = [block for block in blocks if block.is_wide]
-        # A narrow product gathers its result's gradient itself.
-        gathered = [unit for unit in units if unit.is_pool or unit.is_called] + [block.units[0] for block in wide]
-        gathered += [unit for unit in layer.only_filtered if unit in units]
-        self._result_gradients(gathered, layer.columns)
+        # Our own products gather their result's gradient themselves.
+        gathered = [unit for unit in units if unit.is_pool or unit.is_called or unit.is_only_filtered]
+        self._result_gradients(gathered + [block.units[0] for block in wanted_blocks(Product.CUBLAS)], layer.columns)
 
-        self.steps += [partial(_multiply, block, self.wanted.weights) for block in wide]
-        self.totals.wide += wide
-        if narrow := [block for block in blocks if not block.is_wide]:
-            self._narrow_products(narrow, layer.columns)
-        for alike in by_input(unit for unit in units if unit.stage.kind == Kind.CONVOLUTION):
-            self._filters(alike)
-        for alike in by_input(unit for unit in units if unit.is_pool):
-            self._pools(alike)
+        for block in wanted_blocks(Product.CUBLAS):
+            places = block.places[: block.units[0].result.channels]
+            self.steps.append(partial(_multiply, block, self._weight_sums(places, 1)))
+            self.sums_of_next_launch = 0  # cuBLAS writes those
+        if packed := wanted_blocks(Product.PACKED):
+            self._packed_products(packed, layer.columns)
+        for wide in grouped(wanted_blocks(Product.WIDE), lambda block: block.side):
+            self._wide_products(wide, layer.columns)
+        for windows in Windows.of(self, (unit for unit in units if unit.is_filtered)):
+            self._filters(windows)
+        for windows in Windows.of(self, (unit for unit in units if unit.is_pool)):
+            self._pools(windows)
         for unit in units:
             if unit.is_called:
                 self.steps.append(partial(call_backward, unit, self._target(unit)))
@@ -128,11 +117,16 @@ class Backward(Schedule):
         """The reads that make up the gradient of one of a unit's channels, after its BN."""
         if not unit.sinks:
             return [{"source": unit.result.row(index), "weight": -1, "keep": -1}]
-        return [{"source": self.placement.sink_row(sink, index), **self.factors(sink)} for sink in unit.sinks]
+        placement = self.placement
+        return [
+            {"source": placement.sink_row(sink, index) + ELSEWHERE * placement.is_final(sink.target)}
+            | self.factors(sink)
+            for sink in unit.sinks
+        ]
 
     def _target(self, unit: Unit) -> Rows:
         """Where a unit puts its source's gradient: in that one's own rows, if it is their only reader."""
-        if unit.before or unit.state in self.placement.read_in_place:
+        if unit.before or self.placement.has_one_reader(unit.state):
             return unit.source
         share = unit.source._replace(start=self.spare)
         self.spare, self.size = share.end, max(self.size, share.end)
@@ -140,25 +134,37 @@ class Backward(Schedule):
             self.shares[unit.source.row(index)].append({"source": share.row(index)})
         return share
 
+    def _weight_sums(self, places: np.ndarray, parts: int) -> int:
+        return self.weight_sums.reserve(places, parts) if self.wanted.weights else -1
+
+    def _sink_sums(self, units: list[Unit], columns: int) -> None:
+        terms = []
+        for unit in units:
+            channels = unit.result.channels
+            own = [self.reserve_parts(channels, self.spans(columns), _NORM_SUMS) for _ in self._from_sinks(unit, 0)]
+            self.norm_sums[unit] = own
+            for index in range(channels):
+                for sink, parts in zip(self._from_sinks(unit, index), own, strict=True):
+                    fields = {"result": unit.result.row(index), "channel": unit.channel(index), "sums": parts.of(index)}
+                    terms.append(Row(fields | {"sink": sink["source"], "keep": sink["keep"]}))
+        if terms:
+            table = tiled(terms, self.tiles)
+            self.launch_by_span(sink_sums, table, columns, table.distinct("row_result") + table.distinct("row_sink"))
+
     def _norms(self, units: list[Unit], columns: int) -> None:
-        terms: list[Row] = []
-        channels = []
+        rows = []
         for unit in units:
             for index in range(unit.result.channels):
-                channel, reads = unit.channel(index), []
-                for sink in self._from_sinks(unit, index):
-                    total = self.totals.for_mix(sink["weight"])
-                    reads.append({"term": len(terms), "weight": sink["weight"], "total": total})
-                    term = {"result": unit.result.row(index), "sink": sink["source"], "keep": sink["keep"]}
-                    terms.append(Row({"term": len(terms), "channel": channel, **term}))
+                reads = [
+                    {"sums": parts.of(index), "weight": sink["weight"], "term": self.mix_terms.reserve(sink["weight"])}
+                    for sink, parts in zip(self._from_sinks(unit, index), self.norm_sums[unit], strict=True)
+                ]
                 scale, shift = (place_of(starts, unit, index) for starts in (self.vector.scales, self.vector.shifts))
-                totals = {"scale_total": self.totals.for_weight(scale), "shift_total": self.totals.for_weight(shift)}
-                channels.append(Row({"channel": channel, "shift": shift, **totals}, reads))
-        self.most_sums = max(self.most_sums, len(terms) * self.tiles.spans(columns))
-        table = tiled(terms, self.tiles)
-        self.launch(sink_sums, table, columns, (table.distinct("row_result") + table.distinct("row_sink")) * columns)
-        table = tiled(channels, self.tiles, ("term", "weight", "total"))
-        self.launch(norm_backward, table, columns, by_span=False, STEP=SPANS_AT_ONCE)
+                fields = {"channel": unit.channel(index), "scale": scale, "shift": shift}
+                rows.append(Row(fields, reads, {"parts": self.norm_sums[unit][0].count}))
+        table = tiled(rows, self.tiles, ("sums", "weight", "term"))
+        read = _NORM_SUMS * sum(len(row.reads) * row.shared["parts"] for row in rows)
+        self.launch(norm_backward, table, sums_read=read, columns=columns, STEP=self.tiles.parts)
 
     def _result_gradients(self, units: list[Unit], columns: int) -> None:
         reads, through = {}, {}
@@ -167,78 +173,96 @@ class Backward(Schedule):
                 row, channel = unit.result.row(index), unit.channel(index)
                 reads[row] = [read | {"gain": channel} for read in self._from_sinks(unit, index)]
                 through[row] = channel
-        self.mix("gradients", reads, columns, through)
+        self.mix(_GRADIENTS, reads, columns, through)
 
-    def _narrow_products(self, blocks: list[Block], columns: int) -> None:
-        def of_result(unit: Unit, index: int) -> Fields:
-            (sink,) = self._from_sinks(unit, index)
-            if not self.wanted.state(unit.state):  # it only shares a block with one that is wanted
-                return dict.fromkeys(("result", "channel", "sink", "weight", "keep"), -1)
-            return {"sink": sink["source"], "weight": sink["weight"], "keep": sink["keep"]}
+    def _outlet(self, unit: Unit, index: int) -> Fields:
+        """A product's result has one sink."""
+        (sink,) = self._from_sinks(unit, index)
+        fields = {"result": unit.result.row(index), "channel": unit.channel(index), "sink": sink["source"]}
+        fields |= {"weight": sink["weight"], "keep": sink["keep"]}
+        return fields if self.wanted.state(unit.state) else dict.fromkeys(fields, -1)  # it only shares a block
 
-        tiles = [block_rows(block, of_result, sums=self._span_sums(block.places, columns)) for block in blocks]
-        table = table_of(tiles, len(blocks[0].places))
+    def _packed_products(self, blocks: list[Block], columns: int) -> None:
+        side, tiles = blocks[0].side, []
+        for block in blocks:
+            dropping = any(self._outlet(unit, 0)["keep"] >= 0 for unit in block.units)
+            sums = self._weight_sums(block.places, self.spans(columns))
+            tiles.append(packed_rows(block, self._outlet, sums=sums, dropping=dropping))
+        table = table_of(tiles, side)
         rows = table.distinct("row_sink") + table.distinct("row_result")
         rows += table.distinct("row_filtered") * (1 + self.wanted.weights)
-        self._launch_learning(
-            product_backward, table, columns, rows * columns, {}, STEP=self.product_step(table.rows, columns)
-        )
+        step = self.tiles.step_for(side, columns) // 2  # it holds twice as many tiles as going forward
+        self.launch_by_span(product_backward, table, columns, rows, warps=WARPS, STEP=step)
 
-    def _filters(self, units: list[Unit]) -> None:
-        source, columns, stride = units[0].source, units[0].result.columns, units[0].stage.stride
-        rows = []
-        for unit in units:
-            stage, target = unit.stage, self._target(unit)
+    def _wide_products(self, blocks: list[Block], columns: int) -> None:
+        height, side, inputs = max(self.tiles.blocks), blocks[0].side, WideInputs(blocks)
+        span, step = self.tiles.span_for(columns), self.tiles.step_for(height, columns)
+        learning, giving, read, written = [], [], set(), 0
+        for block in blocks:
+            (unit,), pitch = block.units, block.places.shape[1]
+            outputs, target = unit.result.channels, unit.middle if unit.is_filtered else self._target(unit)
+            start = self._weight_sums(block.places[:outputs], self.spans(columns))
+            sink_step = unit.sinks[0].channel_step if unit.sinks else 1
+            for out, first in product(range(0, outputs, side), range(0, unit.middle.channels, height)):
+                tile = inputs.fields(block, out, first) | self._outlet(unit, out)
+                tile |= {"outputs": outputs - out, "sink_step": sink_step, "sums_pitch": outputs * pitch}
+                if start >= 0:
+                    learning.append(tile | {"column": 0, "sums": start + out * pitch + first})
+                if out == 0:
+                    giving += [
+                        tile | {"column": at, "target": inputs.offset(target, first)} for at in range(0, span, step)
+                    ]
+            read |= {("values", unit.result.start, outputs), ("sink", self._outlet(unit, 0)["sink"], outputs)}
+            if start >= 0 or (unit.stage.rectified and not unit.is_filtered):
+                read.add((unit.middle.buffer, unit.middle.start, unit.middle.channels))
+            written += target.channels
+        tiles = learning + giving  # the long programs first
+        table = Table(len(tiles), height, columns_of("tile", giving[0] | {"sums": -1}, tiles))
+        gradients = {"input_gradients": inputs.buffers[0], "other_input_gradients": inputs.buffers[-1]}
+        aliases = inputs.aliases | {name: gradient_buffer(buffer) for name, buffer in gradients.items()}
+        numbers = {"OUTPUTS": side, "DEPTH": min(DEPTH, side), "STEP": step}
+        rows = written + sum(count for _, _, count in read)
+        self.launch_by_span(wide_backward, table, columns, rows, aliases, warps=WARPS, **numbers)
+
+    def _filters(self, windows: Windows) -> None:
+        for unit in windows.units:
+            stage, target, parts = unit.stage, self._target(unit), windows.parts(unit)
+            first, size = self.vector.taps_of(stage, 0), len(stage.gather) * stage.kernel**2
+            sums = -1 if stage.spatial is None else self._weight_sums(first + np.arange(size), parts)
             reads: list[list[Fields]] = [[] for _ in range(stage.in_channels)]
             for entry, channel in enumerate(stage.gather):
                 taps = self.vector.taps_of(stage, entry)
-                sums = -1 if stage.spatial is None else self._span_sums(taps + np.arange(stage.kernel**2), columns)
-                reads[channel].append({"output": unit.middle.row(entry // stage.fan_in), "taps": taps, "sums": sums})
-            for index, own in enumerate(reads):
+                own = {"output": unit.middle.row(entry // stage.fan_in), "taps": taps}
+                reads[channel].append(own | ({"sums": sums + taps - first} if sums >= 0 else {}))
+            if unit.before and form_of(stage, learning=sums >= 0).summing:
+                self.norm_sums[unit.before] = [self.reserve_parts(stage.in_channels, parts, _NORM_SUMS)]
+            for index, own_reads in enumerate(reads):
                 fields = {"source": unit.source.row(index), "channel": unit.source_channel(index)}
-                fields["target"] = target.row(index)
-                rows += [Row(fields, own, filter_shape(unit) | {"phase": phase}) for phase in range(stride**2)]
-        table = tiled(rows, self.tiles, ("output", "taps", "sums"))
-        elements = (table.distinct("row_source") + table.distinct("row_target")) * source.columns
-        elements += table.distinct("read_output") * columns
-        aliases = {"inputs": source.buffer, "input_gradients": gradient_buffer(source)}
-        self._launch_learning(filter_backward, table, columns, elements, aliases, STRIDE=stride, **sides(source))
+                fields |= {"target": target.row(index), "sums_pitch": size}
+                fields["sums"] = self.norm_sums[unit.before][0].of(index) if unit.before in self.norm_sums else -1
+                windows.add(unit, fields, own_reads, learning=sums >= 0)
+        buffers = {"inputs": windows.source.buffer, "input_gradients": gradient_buffer(windows.source.buffer)}
+        windows.launch(filter_backward, ["row_source", "row_target"], ["read_output"], **buffers)
 
-    def _pools(self, units: list[Unit]) -> None:
-        source, columns, stride = units[0].source, units[0].result.columns, units[0].stage.stride
-        rows = []
-        for unit in units:
+    def _pools(self, windows: Windows) -> None:
+        for unit in windows.units:
             target = self._target(unit)
             for index in range(unit.result.channels):
-                fields = {
-                    "output": unit.result.row(index),
-                    "notes": unit.middle.row(index),
-                    "target": target.row(index),
-                }
-                rows += [Row(fields, (), pool_shape(unit) | {"phase": phase}) for phase in range(stride**2)]
-        table = tiled(rows, self.tiles)
-        elements = table.distinct("row_target") * (source.columns + 2 * columns)
-        self.launch(pool_backward, table, columns, elements, stride=stride, **sides(source))
-
-    def _span_sums(self, places: np.ndarray, columns: int) -> int:
-        return self.totals.for_span_sums(places, columns) if self.wanted.weights else -1
-
-    def _launch_learning(
-        self, kernel: object, table: Table, columns: int, elements: int, aliases: dict[str, str], **numbers: int
-    ) -> None:
-        """For the kernels that can also leave their weights' gradients, span by span."""
-        learning = table.distinct("read_sums" if "read_sums" in table.arrays else "tile_sums") > 0
-        if learning:
-            aliases |= {"span_sums": span_sums(columns), "sums_per_span": sums_per_span(columns)}
-        else:
-            aliases["span_sums"], numbers["sums_per_span"] = "totals", 0
-        self.launch(kernel, table, columns, elements, aliases, True, learning=int(learning), **numbers)
+                notes = unit.middle.row(index) if unit.stage.kind == Kind.MAX_POOL else -1
+                windows.add(unit, {"output": unit.result.row(index), "notes": notes, "target": target.row(index)})
+        windows.launch(pool_backward, ["row_target"], ["row_output", "row_notes"])
 
 
-def _multiply(block: Block, learning: bool, buffers: Buffers) -> None:
+def _multiply(block: Block, sums: int, buffers: Buffers) -> None:
     (unit,), gradients = block.units, buffers["gradients"]
     upstream = unit.result.as_matrix(gradients)
     torch.mm(block.as_matrix(buffers["matrices"]).T, upstream, out=unit.middle.as_matrix(gradients))
-    if learning:
-        filtered = unit.middle.as_matrix(buffers["values"])
-        torch.mm(upstream, filtered.T, out=block.as_matrix(buffers["matrix_gradients"]))
+    if sums >= 0:
+        filtered, learnt = (
+            unit.middle.as_matrix(buffers["values"]).T,
+            block._replace(start=sums).as_matrix(buffers["sums"]),
+        )
+        if upstream.is_cuda and upstream.dtype != learnt.dtype:
+            torch.mm(upstream, filtered, out_dtype=learnt.dtype, out=learnt)
+        else:
+            torch.mm(upstream.to(learnt.dtype), filtered.to(learnt.dtype), out=learnt)

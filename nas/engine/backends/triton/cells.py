@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nas.engine.backends.triton.backward import Backward, Wanted, gradient_buffer
+from nas.engine.backends.triton.backward import Backward, gradient_buffer
 from nas.engine.backends.triton.calls import Graphs, trained_parameters
 from nas.engine.backends.triton.forward import Forward
 from nas.engine.backends.triton.launching import Buffers
 from nas.engine.backends.triton.placement import Placement, Rows
 from nas.engine.backends.triton.tiles import tiles_for
 from nas.engine.backends.triton.vector import WeightVector
+from nas.engine.backends.triton.wanted import Wanted
 from nas.ops.plan import Factors, Plan
 
 
@@ -23,8 +24,8 @@ class TritonCell:
     The tables for a shape of input are made at its first pass, which a captured graph must not be.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.vector = plan, WeightVector(plan.stages)
+    def __init__(self, plan: Plan, cublas: bool = False) -> None:
+        self.plan, self.vector, self.cublas = plan, WeightVector(plan.stages), cublas
         self.forwards: dict[tuple, Forward] = {}
         self.backwards: dict[tuple[Forward, Wanted], Backward] = {}
 
@@ -33,7 +34,7 @@ class TritonCell:
         tiles = tiles_for(last.device, last.dtype)
         key = *(x.shape for x in inputs), tiles, dropping, training
         if key not in self.forwards:
-            placement = Placement(self.plan, self.vector, tiles, len(last), self.plan.sizes(inputs))
+            placement = Placement(self.plan, self.vector, tiles, self.cublas, len(last), self.plan.sizes(inputs))
             self.forwards[key] = Forward(placement, last.device, dropping, training)
         forward, weights = self.forwards[key], self.vector()
         # An absent factor is never read, but a kernel needs some tensor for it.
@@ -77,11 +78,11 @@ class _Run(torch.autograd.Function):
         buffers, placement = backward(saved, output_gradient), backward.placement
 
         def gradient_of(rows: Rows) -> Tensor:
-            return rows.as_images(buffers[gradient_buffer(rows)])
+            return rows.as_images(buffers[gradient_buffer(rows.buffer)])
 
         return (
-            backward.totals.weight_gradient(buffers) if weights else None,
-            backward.totals.mix_gradient(buffers) if mix else None,
+            buffers["weight_gradient"] if weights else None,
+            buffers["mix_gradient"] if mix else None,
             *[None] * 4,
             *(gradient_of(placement.states[index]) if needed else None for index, needed in enumerate(inputs)),
             *(gradient for unit in placement.called for gradient in buffers["called_gradients"].get(unit, ())),

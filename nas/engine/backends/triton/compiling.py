@@ -19,6 +19,7 @@ class Variant(NamedTuple):
     """What tells one compilation from another."""
 
     kernel: Any
+    warps: int
     signature: tuple[tuple[str, str], ...]
     constants: tuple[tuple[str, Any], ...]
 
@@ -29,18 +30,19 @@ class Variant(NamedTuple):
             name: "constexpr" if name in constants else mangle_type(value) if isinstance(value, Tensor) else "i32"
             for name, value in arguments.items()
         }
-        return cls(launch.kernel, tuple(types.items()), tuple(constants.items()))
+        return cls(launch.kernel, launch.warps, tuple(types.items()), tuple(constants.items()))
 
     @property
     def name(self) -> str:
-        settings = [self.signature[0][1].removeprefix("*"), *(f"{key}={value}" for key, value in self.constants)]
+        shown = {key: " ".join(map(str, value)) if isinstance(value, tuple) else value for key, value in self.constants}
+        settings = [self.signature[0][1].removeprefix("*"), *(f"{key}={value}" for key, value in shown.items())]
         return f"{self.kernel.__name__}({', '.join(settings)})"
 
     def compile(self, capability: int) -> Any:
         # As at a real launch, where every buffer is aligned.
         aligned = {(i,): [["tt.divisibility", 16]] for i, (_, kind) in enumerate(self.signature) if kind[0] == "*"}
         source = ASTSource(self.kernel, dict(self.signature), dict(self.constants), aligned)
-        return triton.compile(source, GPUTarget("cuda", capability, 32), OPTIONS)
+        return triton.compile(source, GPUTarget("cuda", capability, 32), OPTIONS | {"num_warps": self.warps})
 
     def needs(self, capability: int) -> dict[str, Any]:
         compiled = self.compile(capability)

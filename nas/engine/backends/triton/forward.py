@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,86 +13,86 @@ from nas.engine.backends.triton.kernels.filters import filter_forward
 from nas.engine.backends.triton.kernels.norms import norm_forward, span_moments
 from nas.engine.backends.triton.kernels.pools import pool_forward
 from nas.engine.backends.triton.kernels.products import product_forward
+from nas.engine.backends.triton.kernels.wide_products import wide_forward
 from nas.engine.backends.triton.launching import Buffers
-from nas.engine.backends.triton.placement import Block, Layer, Placement, Rows, Unit
-from nas.engine.backends.triton.schedule import (
-    SPANS_AT_ONCE,
-    Schedule,
-    block_rows,
-    by_input,
-    filter_shape,
-    place_of,
-    pool_shape,
-    sides,
-)
+from nas.engine.backends.triton.placement import Block, Layer, Placement, Product, Unit, grouped
+from nas.engine.backends.triton.products import DEPTH, WARPS, WideInputs, packed_rows
+from nas.engine.backends.triton.schedule import Parts, Schedule, Windows, place_of
 from nas.engine.backends.triton.statistics import Statistics
 from nas.engine.backends.triton.tables import Fields, Row, table_of, tiled
 from nas.engine.backends.triton.vector import ZERO
+from nas.ops.structure import Kind
+
+_MOMENTS = 3  # a part's count, mean and squares
 
 
 class Forward(Schedule):
     def __init__(self, placement: Placement, device: torch.device, dropping: bool, training: bool) -> None:
         super().__init__(placement, device, dropping)
         self.statistics = Statistics(placement, training)
-        places = np.full(placement.matrices_size, ZERO)
-        for block in (block for layer in placement.layers for block in layer.blocks):
-            places[block.start : block.start + block.places.size] = block.places.flatten()
-        self.matrix_places = self.tensor(places)
-        self.most_spans = max(self.tiles.spans(layer.columns) for layer in placement.layers)
+        self.moments: dict[Unit, Parts] = {}
         for level, following in zip(placement.levels, placement.levels[1:], strict=False):
             for layer in level.layers:
                 self._layer(layer)
             self._states(following.states)
+        places = np.full(placement.matrices_size, ZERO, np.int32)
+        for block in (block for layer in placement.layers for block in layer.blocks):
+            places[block.start : block.start + block.places.size] = block.places.flatten()
+        self.close(matrix_places=places, epsilons=self.statistics.epsilons)
 
     def __call__(self, inputs: Sequence[Tensor], given: Buffers) -> Buffers:
         """From the inputs, `weights`, `mix` and `keep`, to all that the backward pass needs."""
         like, weights = inputs[-1], given["weights"]
-        buffers = given | self.statistics.buffers(weights)
+        buffers = given | self.statistics.buffers(self.constants["epsilons"])
+        if self.dropping:
+            buffers["keep"] = given["keep"].repeat(1, self.placement.keep_pitch // len(like))
         buffers["values"] = like.new_empty(self.placement.size)
         for index, x in enumerate(inputs):
             rows = self.placement.states[index]
             if index in self.placement.read_in_place:
-                buffers[rows.buffer] = _in_rows(x, rows, like.dtype)
+                buffers[rows.buffer] = rows.holding(x, like.dtype)
             else:
                 rows.as_images(buffers["values"]).copy_(x)
-        buffers["matrices"] = weights.index_select(0, self.matrix_places).to(like.dtype)
-        size = self.placement.channels * self.most_spans
-        scratch = {name: weights.new_empty(size) for name in ("span_means", "span_squares")}
+        buffers["matrices"] = weights.index_select(0, self.constants["matrix_places"]).to(like.dtype)
         unused = dict.fromkeys(("slopes", "intercepts"), weights)
-        self.run(buffers := buffers | scratch | unused)
+        self.run(buffers | unused | {"sums": weights.new_empty(max(self.sums_size, 1))})
         self.statistics.update_running(buffers)
-        return {name: tensor for name, tensor in buffers.items() if name not in scratch | unused}
+        return buffers
 
     def _layer(self, layer: Layer) -> None:
         self.steps += [partial(call_forward, unit) for unit in layer.units if unit.is_called]
-        for units in by_input(layer.pools):
-            self._pools(units)
-        for units in by_input(layer.convolutions):
-            self._filters(units)
-        if narrow := [block for block in layer.blocks if not block.is_wide]:
-            self._narrow_products(narrow, layer.columns)
-        wide = [block for block in layer.blocks if block.is_wide]
-        self.steps += [partial(_multiply, block) for block in wide]
-        # A narrow product takes its result's moments itself.
-        if self.statistics.of_batch and (unmeasured := [block.units[0] for block in wide] + layer.only_filtered):
-            self._moments(unmeasured, layer.columns)
+        for windows in Windows.of(self, layer.pools):
+            self._pools(windows)
+        for windows in Windows.of(self, layer.filtered):
+            self._filters(windows)
+        if packed := layer.products(Product.PACKED):
+            self._packed_products(packed, layer.columns)
+        for wide in grouped(layer.products(Product.WIDE), lambda block: block.side):
+            self._wide_products(wide, layer.columns)
+        self.steps += [partial(_multiply, block) for block in layer.products(Product.CUBLAS)]
         if self.statistics.of_batch and (normalised := [unit for unit in layer.units if unit.first_channel >= 0]):
+            if unmeasured := [unit for unit in normalised if unit not in self.moments]:
+                self._moments(unmeasured, layer.columns)
             self._norms(normalised, layer.columns)
 
-    def _pools(self, units: list[Unit]) -> None:
-        rows = []
-        for unit in units:
+    def _moments_of(self, unit: Unit, index: int, parts: int) -> int:
+        """Where a launch is to leave those of a channel, if they are needed."""
+        if not self.statistics.of_batch or unit.first_channel < 0:
+            return -1
+        if unit not in self.moments:
+            self.moments[unit] = self.reserve_parts(unit.result.channels, parts, _MOMENTS)
+        return self.moments[unit].of(index)
+
+    def _pools(self, windows: Windows) -> None:
+        for unit in windows.units:
             for index in range(unit.result.channels):
                 fields = {"source": unit.source.row(index), "target": unit.result.row(index)}
-                fields |= {"notes": unit.middle.row(index), "channel": unit.channel(index)}
-                rows.append(Row(fields, (), pool_shape(unit)))
-        table, source, columns = tiled(rows, self.tiles), units[0].source, units[0].result.columns
-        elements = table.distinct("row_source") * source.columns + 2 * len(rows) * columns
-        self.launch(pool_forward, table, columns, elements, stride=units[0].stage.stride, **sides(source))
+                fields["notes"] = unit.middle.row(index) if unit.stage.kind == Kind.MAX_POOL else -1
+                windows.add(unit, fields | {"moments": self._moments_of(unit, index, windows.parts(unit))})
+        windows.launch(pool_forward, ["row_source"], ["row_target", "row_notes"])
 
-    def _filters(self, units: list[Unit]) -> None:
-        rows = []
-        for unit in units:
+    def _filters(self, windows: Windows) -> None:
+        for unit in windows.units:
             stage = unit.stage
             reads = [
                 {
@@ -103,39 +104,62 @@ class Forward(Schedule):
             ]
             for index in range(stage.filters):
                 own = reads[index * stage.fan_in : (index + 1) * stage.fan_in]
-                rows.append(Row({"target": unit.middle.row(index)}, own, filter_shape(unit)))
-        table = tiled(rows, self.tiles, ("source", "channel", "taps"))
-        source, columns = units[0].source, units[0].result.columns
-        elements = table.distinct("read_source") * source.columns + len(rows) * columns
-        aliases = {"inputs": source.buffer}
-        self.launch(filter_forward, table, columns, elements, aliases, STRIDE=units[0].stage.stride, **sides(source))
+                windows.add(unit, {"target": unit.middle.row(index)}, own)
+        windows.launch(filter_forward, ["read_source"], ["row_target"], inputs=windows.source.buffer)
 
-    def _narrow_products(self, blocks: list[Block], columns: int) -> None:
-        table = table_of([block_rows(block, lambda unit, index: {}) for block in blocks], len(blocks[0].places))
+    def _packed_products(self, blocks: list[Block], columns: int) -> None:
+        span = self.tiles.step_for(blocks[0].side, columns)
+        parts = -(-columns // span)
+        tiles = [packed_rows(block, lambda *row: {"moments": self._moments_of(*row, parts)}) for block in blocks]
+        table = table_of(tiles, blocks[0].side)
         elements = table.distinct("row_filtered", "row_result") * columns
-        self.launch(product_forward, table, columns, elements, STEP=self.product_step(table.rows, columns))
+        self.launch(product_forward, table, parts, elements, **self._product_numbers(columns, span))
+
+    def _wide_products(self, blocks: list[Block], columns: int) -> None:
+        side, inputs, tiles = blocks[0].side, WideInputs(blocks), []
+        span = self.tiles.step_for(side, columns)
+        parts = -(-columns // span)
+        for block in blocks:
+            (unit,) = block.units
+            rows = [
+                {"result": unit.result.row(index), "moments": self._moments_of(unit, index, parts)}
+                for index in range(unit.result.channels)
+            ]
+            for first in range(0, len(rows), side):
+                shared = inputs.fields(block, first, 0)
+                tiles.append([Row(fields, (), shared) for fields in rows[first : first + side]])
+        table = table_of(tiles, side)
+        touched = {rows for block in blocks for rows in (block.units[0].middle, block.units[0].result)}
+        elements, numbers = columns * sum(rows.channels for rows in touched), self._product_numbers(columns, span)
+        self.launch(wide_forward, table, parts, elements, inputs.aliases, DEPTH=min(DEPTH, side), **numbers)
+
+    def _product_numbers(self, columns: int, span: int) -> dict[str, Any]:
+        return {"warps": WARPS, "columns": columns, "SPAN": span, "measuring": int(self.statistics.of_batch)}
 
     def _moments(self, units: list[Unit], columns: int) -> None:
         rows = [
-            Row({"result": unit.result.row(index), "channel": unit.channel(index)})
+            Row({"result": unit.result.row(index), "moments": self._moments_of(unit, index, self.spans(columns))})
             for unit in units
             for index in range(unit.result.channels)
         ]
-        self.launch(span_moments, tiled(rows, self.tiles), columns, len(rows) * columns)
+        self.launch_by_span(span_moments, tiled(rows, self.tiles), columns, len(rows))
 
     def _norms(self, units: list[Unit], columns: int) -> None:
         rows = [
             Row(
                 {
+                    "moments": self.moments[unit].of(index),
                     "channel": unit.channel(index),
                     "scale": place_of(self.vector.scales, unit, index),
                     "shift": place_of(self.vector.shifts, unit, index),
-                }
+                },
+                shared={"parts": self.moments[unit].count},
             )
             for unit in units
             for index in range(unit.result.channels)
         ]
-        self.launch(norm_forward, tiled(rows, self.tiles), columns, by_span=False, STEP=SPANS_AT_ONCE)
+        read = _MOMENTS * sum(row.shared["parts"] for row in rows)
+        self.launch(norm_forward, tiled(rows, self.tiles), sums_read=read, columns=columns, STEP=self.tiles.parts)
 
     def _states(self, states: list[int]) -> None:
         placed = [self.placement.states[state] for state in states]
@@ -149,17 +173,10 @@ class Forward(Schedule):
                         "offset": unit.channel(index),
                     }
                     reads[self.placement.sink_row(sink, index)].append(read | self.factors(sink))
-        self.mix("values", reads, placed[0].columns, through={})
+        self.mix(("values", "values"), reads, placed[0].columns, through={})
 
 
 def _multiply(block: Block, buffers: Buffers) -> None:
     (unit,), values = block.units, buffers["values"]
     matrix = block.as_matrix(buffers["matrices"])
     torch.mm(matrix, unit.middle.as_matrix(values), out=unit.result.as_matrix(values))
-
-
-def _in_rows(x: Tensor, rows: Rows, dtype: torch.dtype) -> Tensor:
-    """Another cell's output is in rows already."""
-    if x.stride() == rows.strides and x.dtype == dtype and x.storage_offset() == 0:
-        return x
-    return rows.as_images(x.new_empty(rows.end, dtype=dtype)).copy_(x)

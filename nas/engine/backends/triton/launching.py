@@ -12,7 +12,7 @@ Step = Callable[[Buffers], None]
 Listener = Callable[["Launch", dict[str, Any]], None]
 
 # Left to choose its own number of registers, the assembler spills a few to fit more programs on a multiprocessor.
-OPTIONS = {"num_warps": 4, "num_stages": 1, "maxnreg": 255}
+OPTIONS = {"num_stages": 1, "maxnreg": 255}
 
 _listeners: list[Listener] = []  # not thread-local: autograd has threads of its own
 
@@ -21,10 +21,12 @@ _listeners: list[Listener] = []  # not thread-local: autograd has threads of its
 class Launch:
     kernel: Any
     programs: int
-    fixed: dict[str, Any]  # tables and numbers
+    warps: int  # in each
+    fixed: dict[str, Any]  # numbers, and the tables on the device
     aliases: Mapping[str, str]  # for the arguments that are not named after their buffer
     tables: Mapping[str, np.ndarray]  # the host's copies
     elements: int  # of activations and their gradients, each counted once if read and once if written
+    sums: int  # likewise, of the parts of sums over the batch
 
     def __call__(self, buffers: Buffers) -> None:
         arguments = {
@@ -37,7 +39,7 @@ class Launch:
             return
         # The interpreter computes with NumPy, which would warn of what masked lanes hold.
         with np.errstate(all="ignore"):
-            self.kernel[(self.programs,)](**arguments, **OPTIONS)
+            self.kernel[(self.programs,)](**arguments, num_warps=self.warps, **OPTIONS)
 
 
 @contextmanager

@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nas.engine.backends.triton.tiles import Tiles
 from nas.engine.backends.triton.vector import ZERO, WeightVector
-from nas.ops.plan import Branch, Plan, Sink, State
+from nas.engine.weights import has_filters
+from nas.ops.plan import Branch, Plan, Sink
 from nas.ops.structure import KernelStage, Kind, identity
 
 T = TypeVar("T")
@@ -40,7 +43,7 @@ class Rows(NamedTuple):
 
     @property
     def strides(self) -> tuple[int, int, int, int]:
-        return self.height * self.width, self.pitch, self.width, 1
+        return 1, self.pitch, self.width * self.images, self.images
 
     def row(self, channel: int) -> int:
         return self.start + channel * self.pitch
@@ -54,6 +57,13 @@ class Rows(NamedTuple):
     def as_matrix(self, buffer: Tensor) -> Tensor:
         return buffer.as_strided((self.channels, self.columns), (self.pitch, 1), self.start)
 
+    def holding(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """As a buffer of its own. What another cell gives is in rows already."""
+        has_padding = x.untyped_storage().nbytes() >= self.end * x.itemsize
+        if x.stride() == self.strides and x.dtype == dtype and x.storage_offset() == 0 and has_padding:
+            return x
+        return self.as_images(x.new_empty(self.end, dtype=dtype)).copy_(x)
+
 
 @dataclass(frozen=True, eq=False)
 class Unit:
@@ -64,7 +74,7 @@ class Unit:
     stage: KernelStage
     source: Rows
     before: "Unit | None"  # the stage whose result `source` is, still to be normalised
-    middle: Rows  # a convolution's filtered rows, which are its result if it has no product; or a pool's notes
+    middle: Rows  # a convolution's filtered rows, or its source if it has no filters; or a max pool's notes
     result: Rows  # before BN
     first_channel: int  # among the cell's BN statistics, or -1
     sinks: Sequence[Sink]  # none if another stage follows
@@ -77,6 +87,14 @@ class Unit:
     def is_pool(self) -> bool:
         return self.stage.kind in (Kind.MAX_POOL, Kind.AVERAGE_POOL)
 
+    @property
+    def is_filtered(self) -> bool:
+        return self.stage.kind == Kind.CONVOLUTION and self.middle is not self.source
+
+    @property
+    def is_only_filtered(self) -> bool:
+        return self.is_filtered and not self.stage.pointwise
+
     def channel(self, index: int) -> int:
         return self.first_channel + index if self.first_channel >= 0 else -1
 
@@ -84,13 +102,22 @@ class Unit:
         return self.before.channel(index) if self.before else -1
 
 
+class Product(Enum):
+    """Who computes a block."""
+
+    PACKED = auto()
+    WIDE = auto()
+    CUBLAS = auto()
+
+
 class Block(NamedTuple):
-    """Convolutions whose pointwise products are one product."""
+    """Convolutions whose pointwise products are one product. Only a packed block has several."""
 
     units: list[Unit]
+    kind: Product
+    side: int  # the outputs that one tile takes
     start: int  # among the cell's matrices
     places: np.ndarray  # of its entries, in the weight vector
-    is_wide: bool
 
     def as_matrix(self, buffer: Tensor) -> Tensor:
         return buffer.narrow(0, self.start, self.places.size).view(self.places.shape)
@@ -111,12 +138,11 @@ class Layer(NamedTuple):
         return [unit for unit in self.units if unit.is_pool]
 
     @property
-    def convolutions(self) -> list[Unit]:
-        return [unit for block in self.blocks for unit in block.units] + self.only_filtered
+    def filtered(self) -> list[Unit]:
+        return [unit for unit in self.units if unit.is_filtered]
 
-    @property
-    def only_filtered(self) -> list[Unit]:
-        return [unit for unit in self.units if unit.stage.kind == Kind.CONVOLUTION and not unit.stage.pointwise]
+    def products(self, kind: Product) -> list[Block]:
+        return [block for block in self.blocks if block.kind == kind]
 
 
 class Level(NamedTuple):
@@ -128,13 +154,21 @@ class Level(NamedTuple):
 
 class Placement:
     def __init__(
-        self, plan: Plan, vector: WeightVector, tiles: Tiles, images: int, sizes: Sequence[tuple[int, int]]
+        self,
+        plan: Plan,
+        vector: WeightVector,
+        tiles: Tiles,
+        cublas: bool,
+        images: int,
+        sizes: Sequence[tuple[int, int]],
     ) -> None:
-        self.plan, self.vector, self.tiles = plan, vector, tiles
+        self.plan, self.vector, self.tiles, self.cublas = plan, vector, tiles, cublas
+        # Drop-path's factors repeat along a row of this length, so that any span finds them at a multiple of 16.
+        self.keep_pitch = 16 * images * (1 + -(-tiles.span // (16 * images)))
         self.size = self.channels = self.matrices_size = 0
         shapes = [Rows(0, state.channels, images, *size) for state, size in zip(plan.states, sizes, strict=True)]
         # The concatenated states come first and in order, so the output needs no copy.
-        self.read_in_place = [index for index in range(plan.inputs) if _has_one_reader(plan.states[index])]
+        self.read_in_place = [index for index in range(plan.inputs) if self.has_one_reader(index)]
         order = dict.fromkeys([*plan.concat, *(i for i in range(len(shapes)) if i not in self.read_in_place)])
         self.states = {index: self._take(shapes[index], shapes[index].channels) for index in order}
         self.states |= {index: shapes[index]._replace(buffer=f"input{index}") for index in self.read_in_place}
@@ -146,6 +180,17 @@ class Placement:
 
     def sink_row(self, sink: Sink, channel: int) -> int:
         return self.states[sink.target].row(sink.first_channel + channel * sink.channel_step)
+
+    def is_final(self, state: int) -> bool:
+        """Whether its gradient is just what the caller gives."""
+        return state in self.plan.concat and not self.plan.states[state].branches
+
+    def has_one_reader(self, state: int) -> bool:
+        """A convolution, which can write the state's whole gradient, and read it from another buffer."""
+        own = self.plan.states[state]
+        if state in self.plan.concat or [branch.channels for branch in own.branches] != [own.channels]:
+            return False
+        return any(stage.kind == Kind.CONVOLUTION for stage in own.branches[0].chain or ())
 
     def _take(self, like: Rows, channels: int) -> Rows:
         rows = like._replace(start=self.size, channels=channels)
@@ -171,7 +216,9 @@ class Placement:
             if stage.kind != Kind.IDENTITY:
                 height, width = (-(-side // stage.stride) for side in (source.height, source.width))
                 size = Rows(0, 0, source.images, height, width)
-                middle = self._take(size, stage.filters or stage.in_channels)
+                # Before cuBLAS, a filter of one tap applies the ReLU.
+                if stage.kind == Kind.MAX_POOL or has_filters(stage) or self._is_for_cublas(stage):
+                    middle = self._take(size, stage.filters or stage.in_channels)
                 is_only_filtered = stage.kind == Kind.CONVOLUTION and not stage.pointwise
                 result = middle if is_only_filtered else self._take(size, stage.out_channels)
             first_channel = -1 if stage.norm is None else self.channels
@@ -182,37 +229,43 @@ class Placement:
             source = result
         return units
 
-    def _blocks(self, units: list[Unit]) -> list[Block]:
-        def width(unit: Unit) -> int:
-            return max(unit.stage.filters, unit.stage.out_channels)
+    def _is_for_cublas(self, stage: KernelStage) -> bool:
+        return self.cublas and _width(stage) > max(self.tiles.blocks)
 
-        convolutions = [unit for unit in units if unit.stage.pointwise]
-        wide = [unit for unit in convolutions if width(unit) > max(self.tiles.blocks)]
-        blocks = [self._block([unit], (unit.stage.out_channels, unit.stage.filters), is_wide=True) for unit in wide]
-        if narrow := [unit for unit in convolutions if unit not in wide]:
-            widest = max(map(width, narrow))
+    def _blocks(self, units: list[Unit]) -> list[Block]:
+        blocks, narrow, widest_side = [], [], max(self.tiles.blocks)
+        for unit in (unit for unit in units if unit.stage.pointwise):
+            outputs, inputs = unit.stage.out_channels, unit.stage.filters
+            if self._is_for_cublas(unit.stage):
+                blocks.append(self._block([unit], Product.CUBLAS, outputs, (outputs, inputs)))
+            elif unit.is_filtered and _width(unit.stage) <= widest_side:
+                narrow.append(unit)
+            else:
+                side = self.tiles.side_for(outputs)
+                blocks.append(
+                    self._block([unit], Product.WIDE, side, (aligned(outputs, side), aligned(inputs, widest_side)))
+                )
+        if narrow:
+            widest = max(_width(unit.stage) for unit in narrow)
             side = min(side for side in self.tiles.blocks if side >= widest)
             count = side // widest
             groups = [narrow[start : start + count] for start in range(0, len(narrow), count)]
-            blocks += [self._block(group, (side, side), is_wide=False) for group in groups]
+            blocks += [self._block(group, Product.PACKED, side, (side, side)) for group in groups]
         return blocks
 
-    def _block(self, units: list[Unit], shape: tuple[int, int], is_wide: bool) -> Block:
+    def _block(self, units: list[Unit], kind: Product, side: int, shape: tuple[int, int]) -> Block:
         places, row, column = np.full(shape, ZERO), 0, 0
         for unit in units:
             matrix = self.vector.matrix(unit.stage)
             places[row : row + matrix.shape[0], column : column + matrix.shape[1]] = matrix
             row, column = row + matrix.shape[0], column + matrix.shape[1]
-        block = Block(units, self.matrices_size, places, is_wide)
+        block = Block(units, kind, side, self.matrices_size, places)
         self.matrices_size += aligned(places.size)
         return block
 
 
-def _has_one_reader(state: State) -> bool:
-    """Filters alone can read another buffer, and write its gradient. Any other input is copied among the values."""
-    if len(state.branches) != 1 or state.branches[0].channels != state.channels:
-        return False
-    return any(stage.kind == Kind.CONVOLUTION for stage in state.branches[0].chain or ())
+def _width(stage: KernelStage) -> int:
+    return max(stage.filters, stage.out_channels) if stage.pointwise else 0
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -222,8 +275,8 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def aligned(size: int) -> int:
-    return -(-size // 16) * 16
+def aligned(size: int, multiple: int = 16) -> int:
+    return -(-size // multiple) * multiple
 
 
 def _states_by_depth(plan: Plan) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,16 +22,17 @@ class Statistics:
         self.is_tracked = self.norms[0].track_running_stats
         self.of_batch = training or not self.is_tracked
         epsilons = [norm.eps for norm in self.norms for _ in range(norm.num_features)]
-        self.epsilons = torch.tensor(epsilons, dtype=torch.float64).to(placement.vector.constants)
+        self.epsilons = np.array(epsilons, str(placement.vector.constants.dtype).removeprefix("torch."))
 
-    def buffers(self, like: Tensor) -> Buffers:
+    def buffers(self, epsilons: Tensor) -> Buffers:
+        """`epsilons` are ours, on the device."""
         if self.of_batch:
-            return {name: like.new_empty(len(self.epsilons)) for name in _OF_BATCH} | {"epsilons": self.epsilons}
+            return {name: torch.empty_like(epsilons) for name in _OF_BATCH} | {"epsilons": epsilons}
         means, variances, scales, shifts = (
             torch.cat([getattr(norm, name) for norm in self.norms])
             for name in ("running_mean", "running_var", "weight", "bias")
         )
-        gains = scales * (variances + self.epsilons).rsqrt()
+        gains = scales * (variances + epsilons).rsqrt()
         return {"means": means, "gains": gains, "offsets": shifts.addcmul(gains, means, value=-1)}
 
     def update_running(self, buffers: Buffers) -> None:

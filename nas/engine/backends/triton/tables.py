@@ -1,16 +1,25 @@
 """The tables that tell each program of a launch what to do.
 
 A tile has `ROWS` rows, and each row a list of reads. A field `x` of a tile, a row or a read becomes the
-kernel's argument `tile_x`, `row_x` or `read_x`. Short tiles and short lists are filled up with -1.
+kernel's argument `tile_x`, `row_x` or `read_x`. A field that is left out is -1.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nas.engine.backends.triton.tiles import Tiles
+
+ELSEWHERE = 2**48  # is added to an offset into a kernel's second buffer of rows
+
+# These take 64 bits, since they pass 2³¹ at ImageNet's batch sizes.
+_OFFSETS = "source", "target", "result", "filtered", "sink", "output", "notes", "sums", "moments"
+_ALIGNMENT = 16  # bytes. Triton compiles a kernel again for an argument that has less
 
 Fields = dict[str, int]
 
@@ -33,36 +42,48 @@ class Table(NamedTuple):
 
 
 def tiled(rows: Iterable[Row], tiles: Tiles, read_fields: Sequence[str] = ()) -> Table:
-    """The rows with the most reads go together, and first, so that no long program starts last."""
+    """A short tile repeats its last row. Those with the most reads go first, so that no long program starts last."""
     alike: dict[tuple, list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: -len(row.reads)):
-        alike[*row.shared.values()].append(row)
-    height = tiles.rows_for(max(map(len, alike.values())))
+        alike[len(row.reads), *row.shared.values()].append(row)
+    height = tiles.fitted(tiles.rows, max(map(len, alike.values())))
     groups = [group[start : start + height] for group in alike.values() for start in range(0, len(group), height)]
-    return table_of(groups, height, read_fields)
+    return table_of([group + group[-1:] * (height - len(group)) for group in groups], height, read_fields)
 
 
 def table_of(tiles: Sequence[Sequence[Row]], height: int, read_fields: Sequence[str] = ()) -> Table:
-    """A field that a read leaves out is -1."""
+    """A short tile is filled up with -1. A tile's rows have equally many reads."""
     padded = [[*tile, *[Row({})] * (height - len(tile))] for tile in tiles]
     first = tiles[0][0]
-    arrays = {f"tile_{name}": np.array([tile[0].shared[name] for tile in tiles], np.int32) for name in first.shared}
-    arrays |= _columns("row", first.fields, [row.fields for tile in padded for row in tile])
+    arrays = columns_of("tile", first.shared, [tile[0].shared for tile in tiles])
+    arrays |= columns_of("row", first.fields, [row.fields for tile in padded for row in tile])
     if read_fields:
-        depths = [max(len(row.reads) for row in tile) for tile in tiles]
         reads = [
-            row.reads[index] if index < len(row.reads) else {}
-            for tile, depth in zip(padded, depths, strict=True)
-            for index in range(depth)
-            for row in tile
+            read
+            for tile in tiles
+            for side_by_side in zip(*(row.reads for row in tile), strict=True)
+            for read in side_by_side
         ]
-        arrays |= {
-            "tile_reads": np.cumsum([0, *depths], dtype=np.int32),
-            **_columns("read", read_fields, reads or [{}]),
-        }
+        arrays["tile_reads"] = np.cumsum([0, *(len(tile[0].reads) for tile in tiles)], dtype=np.int32)
+        arrays |= columns_of("read", read_fields, reads or [{}])
     return Table(len(tiles), height, arrays)
 
 
-def _columns(prefix: str, names: Iterable[str], entries: Sequence[Fields]) -> dict[str, np.ndarray]:
-    # In 64 bits, since offsets pass 2³¹ at ImageNet's batch sizes.
-    return {f"{prefix}_{name}": np.array([entry.get(name, -1) for entry in entries], np.int64) for name in names}
+def columns_of(prefix: str, names: Iterable[str], entries: Sequence[Fields]) -> dict[str, np.ndarray]:
+    return {
+        f"{prefix}_{name}": np.array([own.get(name, -1) for own in entries], np.int64 if name in _OFFSETS else np.int32)
+        for name in names
+    }
+
+
+def upload(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    """As views of one buffer, since each copy to a card waits for it."""
+    starts = [0, *accumulate(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays)]
+    joined = torch.zeros(starts[-1], dtype=torch.uint8)
+    for start, array in zip(starts, arrays, strict=False):
+        joined.numpy()[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+    joined = joined.to(device)
+    return [
+        joined[start : start + array.nbytes].view(getattr(torch, array.dtype.name))
+        for start, array in zip(starts, arrays, strict=False)
+    ]

@@ -3,89 +3,62 @@
 from collections import defaultdict
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from nas.engine.backends.triton.launching import Buffers
-from nas.engine.backends.triton.placement import Block, Placement
+from nas.engine.backends.triton.kernels.mixing import add_parts
+from nas.engine.backends.triton.products import WARPS
+from nas.engine.backends.triton.schedule import Schedule
+from nas.engine.backends.triton.tables import Fields, Table, columns_of
+from nas.engine.backends.triton.vector import ZERO
 
-_NOTHING = 0  # a total that stays zero
+_PARTS_AT_ONCE = 16
+_NOTHING = 0  # a term that stays zero
 
 
-class Totals:
-    """All gradients meet in the buffer `totals`. Some are written there whole; others are summed over spans first.
+class WeightSums:
+    """Kernels leave each weight's gradient in parts, and one last launch adds them all up."""
 
-    A schedule reserves places and then calls `close`.
-    """
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.height = schedule, schedule.tiles.weights
+        self.tiles: list[Fields] = []
+        self.places: list[np.ndarray] = []
+        self.written = 0
 
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
+    def reserve(self, places: np.ndarray, parts: int) -> int:
+        """Room for the gradients of the weights at these places of the vector, one part after another."""
+        places = np.where(places == ZERO, -1, places).flatten()
+        written = parts * int((places >= 0).sum())
+        start, self.written = self.schedule.reserve(parts * len(places), written), self.written + written
+        rows = np.pad(places, (0, -len(places) % self.height), constant_values=-1).reshape(-1, self.height)
+        used = np.flatnonzero((rows >= 0).any(axis=1))
+        self.tiles += [{"sums": start + self.height * tile, "pitch": len(places), "parts": parts} for tile in used]
+        self.places.append(rows[used])
+        return start
+
+    def add_up(self) -> None:
+        if self.tiles:
+            arrays = columns_of("tile", self.tiles[0], self.tiles)
+            arrays["row_place"] = np.concatenate(self.places, dtype=np.int32).flatten()
+            table = Table(len(self.tiles), self.height, arrays)
+            self.schedule.launch(add_parts, table, sums_read=self.written, warps=WARPS, STEP=_PARTS_AT_ONCE)
+
+
+class MixTerms:
+    """A mixing weight's gradient is the sum of a term for each channel that it weighs."""
+
+    def __init__(self) -> None:
         self.size = 1
-        self.of_weights = np.full(placement.vector.size, _NOTHING)
-        self.of_mix: dict[int, list[int]] = defaultdict(list)
-        self.by_span: dict[int, list[np.ndarray]] = defaultdict(list)  # for each number of columns
-        self.sums_per_span: dict[int, int] = defaultdict(int)
-        self.wide: list[Block] = []
+        self.of_weight: dict[int, list[int]] = defaultdict(list)
 
-    def for_weight(self, place: int) -> int:
-        if place < 0:
+    def reserve(self, weight: int) -> int:
+        if weight < 0:
             return -1
-        self.of_weights[place] = self._take(1)
+        self.of_weight[weight].append(self.size)
+        self.size += 1
         return self.size - 1
 
-    def for_mix(self, place: int) -> int:
-        """One of the parts whose sum is a mixing weight's gradient."""
-        if place < 0:
-            return -1
-        self.of_mix[place].append(self._take(1))
-        return self.size - 1
-
-    def for_span_sums(self, places: np.ndarray, columns: int) -> int:
-        self.by_span[columns].append(places.flatten())
-        self.sums_per_span[columns] += places.size
-        return self.sums_per_span[columns] - places.size
-
-    def close(self, mix_size: int, device: torch.device) -> None:
-        self.span_starts: dict[int, int] = {}
-        for columns, pieces in self.by_span.items():
-            places = np.concatenate(pieces)
-            self.span_starts[columns] = self._take(len(places))
-            self.of_weights[places] = self.span_starts[columns] + np.arange(len(places))
-        self.wide_start = self._take(self.placement.matrices_size if self.wide else 0)
-        for block in self.wide:
-            self.of_weights[block.places.flatten()] = self.wide_start + block.start + np.arange(block.places.size)
-        self.of_weights[: len(self.placement.vector.constants)] = _NOTHING
-        parts = np.full((mix_size, max(map(len, self.of_mix.values()), default=0)), _NOTHING)
-        for place, own in self.of_mix.items():
-            parts[place, : len(own)] = own
-        self.weight_index, self.mix_index = (torch.from_numpy(array).to(device) for array in (self.of_weights, parts))
-
-    def buffers(self, weights: Tensor, matrices: Tensor) -> Buffers:
-        buffers: Buffers = {"totals": weights.new_zeros(self.size), "matrix_gradients": torch.empty_like(matrices)}
-        for columns, size in self.sums_per_span.items():
-            buffers[span_sums(columns)] = weights.new_empty(self.placement.tiles.spans(columns), size)
-            buffers[sums_per_span(columns)] = size
-        return buffers
-
-    def weight_gradient(self, buffers: Buffers) -> Tensor:
-        totals = buffers["totals"]
-        for columns, start in self.span_starts.items():
-            torch.sum(buffers[span_sums(columns)], 0, out=totals.narrow(0, start, self.sums_per_span[columns]))
-        if self.wide:
-            totals.narrow(0, self.wide_start, self.placement.matrices_size).copy_(buffers["matrix_gradients"])
-        return totals.index_select(0, self.weight_index)
-
-    def mix_gradient(self, buffers: Buffers) -> Tensor:
-        return buffers["totals"].index_select(0, self.mix_index.flatten()).view_as(self.mix_index).sum(1)
-
-    def _take(self, size: int) -> int:
-        self.size += size
-        return self.size - size
-
-
-def span_sums(columns: int) -> str:
-    return f"span_sums_{columns}"
-
-
-def sums_per_span(columns: int) -> str:
-    return f"sums_per_span_{columns}"
+    def index(self, weights: int) -> np.ndarray:
+        """A row for each weight, with the places of its terms."""
+        terms = np.full((weights, max(map(len, self.of_weight.values()), default=1)), _NOTHING, np.int32)
+        for weight, own in self.of_weight.items():
+            terms[weight, : len(own)] = own
+        return terms

@@ -1,91 +1,150 @@
-"""K×K filters of any size and dilation, with the BN and the ReLU that may come before them."""
+"""K×K filters, with the BN and the ReLU that may come before them.
 
+A thread loads and activates each line of its strip once, and adds it to the few lines of outputs that it reaches.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
 import triton.language as tl
 
-from nas.engine.backends.triton.kernels.common import kernel, look_up, output_pixels, tile_and_span
+from nas.engine.backends.triton.kernels.common import at_least, kernel, least_value, look_up, tile_and_part
+from nas.engine.backends.triton.kernels.strips import (
+    apart,
+    filled,
+    form_at,
+    lanes_of,
+    load_line,
+    on_line,
+    side_of,
+    store_line,
+    strip_at,
+    together,
+)
+
+
+class Source(NamedTuple):
+    rows: Any
+    gain: Any
+    offset: Any
+    least: Any
 
 
 @kernel
 def filter_forward(
     inputs, values, weights, gains, offsets,
-    tile_reads, tile_size, tile_dilation, tile_rectified, row_target, read_source, read_channel, read_taps,
-    columns, height, width,
-    STRIDE: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    tile_form, tile_parts, tile_dilation, tile_phases, tile_rectified, tile_reads,
+    row_target, read_source, read_channel, read_taps,
+    tiles, images, height, width, stride,
+    FORMS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     """A row is one filter's output, and has a read for each of its input channels."""
-    tile, span, _ = tile_and_span(columns, SPAN)
-    rows, column = tl.arange(0, ROWS), span * SPAN + tl.arange(0, SPAN)
-    image, y, x, _, _ = output_pixels(column, height, width, STRIDE)
-    y, x, real = y * STRIDE, x * STRIDE, column < columns
-    centre = column if STRIDE == 1 else (image * height + y) * width + x
-    size, dilation = tl.load(tile_size + tile), tl.load(tile_dilation + tile)
-    padding, rectified = (size - 1) // 2 * dilation, tl.load(tile_rectified + tile) != 0
-
-    total = tl.full((ROWS, SPAN), 0, weights.dtype.element_ty)
-    for read in range(tl.load(tile_reads + tile), tl.load(tile_reads + tile + 1)):
-        source, channel = tl.load(read_source + read * ROWS + rows), tl.load(read_channel + read * ROWS + rows)
-        gain, offset = look_up(gains, channel, 1)[:, None], look_up(offsets, channel, 0)[:, None]
-        taps, used = weights + tl.load(read_taps + read * ROWS + rows), source >= 0
-        for i in range(size):
-            down = i * dilation - padding
-            line_inside = real & (y + down >= 0) & (y + down < height)
-            for j in range(size):
-                right = j * dilation - padding
-                inside = used[:, None] & (line_inside & (x + right >= 0) & (x + right < width))[None, :]
-                shifted = inputs + source + (down * width + right)
-                value = gain * tl.load(shifted[:, None] + centre[None, :], mask=inside).to(total.dtype) + offset
-                weight = tl.load(taps + (i * size + j), mask=used, other=0)
-                total += weight[:, None] * tl.where(inside & ~(rectified & (value < 0)), value, 0)  # NaN passes
-    target = tl.load(row_target + tile * ROWS + rows)
-    tl.store(values + target[:, None] + column[None, :], total, mask=(target >= 0)[:, None] & real[None, :])
+    tile, part = tile_and_part(tiles)
+    form = tl.where(part < tl.load(tile_parts + tile), tl.load(tile_form + tile), -1)
+    side, least = side_of(ROWS), least_value(tl.load(tile_rectified + tile), weights.dtype.element_ty)
+    buffers = inputs, weights, gains, offsets, read_source + side, read_channel + side, read_taps + side, least
+    reads = tl.load(tile_reads + tile), tl.load(tile_reads + tile + 1)
+    shape = images, height, width, stride, tl.load(tile_dilation + tile), tl.load(tile_phases + tile)
+    target = values + tl.load(row_target + tile * ROWS + side)
+    for index in tl.static_range(len(FORMS)):
+        if form == index:
+            _walk(target, buffers, reads, shape, part, form_at(FORMS, index), ROWS, LANES)
 
 
-@kernel
-def filter_backward(
-    inputs, input_gradients, gradients, weights, gains, offsets, span_sums,
-    tile_reads, tile_size, tile_dilation, tile_rectified, tile_phase, row_source, row_channel, row_target,
-    read_output, read_taps, read_sums,
-    columns, height, width, sums_per_span, learning,
-    STRIDE: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
-):  # fmt: skip
-    """A row is one input channel, and has a read for each filter that it feeds.
+@triton.jit
+def _walk(target, buffers, reads, shape, part, FORM: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr):
+    STEP: tl.constexpr = FORM.step
+    WIDE: tl.constexpr = FORM.wide
+    BEHIND: tl.constexpr = FORM.behind
+    images, height, width, stride, dilation, phases = shape
+    out_height, out_width = tl.cdiv(height, stride), tl.cdiv(width, stride)
+    image, x, first = lanes_of(part, images, phases, WIDE, LANES)
+    left = x + dilation * (STEP * first - FORM.reach)
+    source, taps = _read(buffers, reads[0] * ROWS, FORM.size)
+    zero = tl.zeros((ROWS, LANES), source.gain.dtype)
 
-    At stride 2 a tile takes one phase of the input's pixels, which only some taps reach. Each load of the
-    output's gradient serves both the input's gradient and the tap's.
-    """
-    tile, span, _ = tile_and_span(columns, SPAN)
-    rows, column = tl.arange(0, ROWS), span * SPAN + tl.arange(0, SPAN)
-    image, y, x, out_height, out_width = output_pixels(column, height, width, STRIDE)
-    size, dilation, phase = tl.load(tile_size + tile), tl.load(tile_dilation + tile), tl.load(tile_phase + tile)
-    padding, rectified = (size - 1) // 2 * dilation, tl.load(tile_rectified + tile) != 0
-    in_y, in_x = y * STRIDE + phase // STRIDE, x * STRIDE + phase % STRIDE
-    real = (column < columns) & (in_y < height) & (in_x < width)
-    pixel = column if STRIDE == 1 else (image * height + in_y) * width + in_x
+    for y in range(phases):
+        given = strip_at(image, y, left, dilation, images, height, width, STEP * (WIDE - 1) + FORM.size)
+        made = strip_at(image, y, x + phases * first, phases, images, out_height, out_width, WIDE)
+        unfinished = filled(zero, BEHIND + FORM.ahead, WIDE)
+        upcoming = _load_step(source.rows, on_line(given, 0), 0, STEP)
+        for line in range(made.lines):
+            totals = unfinished + filled(zero, 1, WIDE)
+            if FORM.many:  # their taps do not all fit in registers
+                for read in range(reads[0], reads[1]):
+                    own, own_taps = _read(buffers, read * ROWS, FORM.size)
+                    totals = _add_step(
+                        totals, _load_step(own.rows, given, line, STEP), own, own_taps, given, line, FORM
+                    )
+            else:
+                loaded, upcoming = upcoming, _load_step(source.rows, given, tl.minimum(line + 1, made.lines - 1), STEP)
+                totals = _add_step(totals, loaded, source, taps, given, line, FORM)
+            if line >= BEHIND:
+                store_line(target, made, line - BEHIND, together(totals[0]))
+            unfinished = totals[1:]
+        for late in tl.static_range(BEHIND):
+            last = made.lines - BEHIND + late
+            store_line(target, on_line(made, last), last, together(unfinished[late]))
 
-    source, channel = tl.load(row_source + tile * ROWS + rows), tl.load(row_channel + tile * ROWS + rows)
-    owned = (source >= 0)[:, None] & real[None, :]
-    total = tl.full((ROWS, SPAN), 0, weights.dtype.element_ty)
-    value = tl.load(inputs + source[:, None] + pixel[None, :], mask=owned).to(total.dtype)
-    value = look_up(gains, channel, 1)[:, None] * value + look_up(offsets, channel, 0)[:, None]
-    active = tl.where(owned & ~(rectified & (value < 0)), value, 0)
 
-    for read in range(tl.load(tile_reads + tile), tl.load(tile_reads + tile + 1)):
-        output, sums = tl.load(read_output + read * ROWS + rows), tl.load(read_sums + read * ROWS + rows)
-        taps, used = weights + tl.load(read_taps + read * ROWS + rows), output >= 0
-        tap_sums = span_sums + span.to(tl.int64) * sums_per_span + sums
-        for i in range(size):
-            up = phase // STRIDE + padding - i * dilation
-            line_inside = real & (y + up // STRIDE >= 0) & (y + up // STRIDE < out_height)
-            for j in range(size):
-                left = phase % STRIDE + padding - j * dilation
-                if (up % STRIDE == 0) & (left % STRIDE == 0):
-                    out_x = x + left // STRIDE
-                    inside = used[:, None] & (line_inside & (out_x >= 0) & (out_x < out_width))[None, :]
-                    shifted = gradients + output + (up // STRIDE * out_width + left // STRIDE)
-                    gradient = tl.load(shifted[:, None] + column[None, :], mask=inside, other=0).to(total.dtype)
-                    total += tl.load(taps + (i * size + j), mask=used, other=0)[:, None] * gradient
-                    if learning:
-                        tl.store(tap_sums + (i * size + j), tl.sum(active * gradient, axis=1), mask=sums >= 0)
-    target = tl.load(row_target + tile * ROWS + rows)
-    total = tl.where(rectified & (active == 0), 0, total)
-    tl.store(input_gradients + target[:, None] + pixel[None, :], total, mask=owned)
+@triton.jit
+def _read(buffers, entry, SIZE: tl.constexpr):
+    inputs, weights, gains, offsets, read_source, read_channel, read_taps, least = buffers
+    channel = tl.load(read_channel + entry)
+    source = Source(
+        inputs + tl.load(read_source + entry), look_up(gains, channel, 1), look_up(offsets, channel, 0), least
+    )
+    return source, load_taps(weights + tl.load(read_taps + entry), SIZE)
+
+
+@triton.jit
+def load_taps(first, SIZE: tl.constexpr):
+    taps = ()
+    for i in tl.static_range(SIZE):
+        line = ()
+        for j in tl.static_range(SIZE):
+            line += (tl.load(first + (i * SIZE + j)),)
+        taps += (line,)
+    return taps
+
+
+@triton.jit
+def activated(line, source, strip):
+    """What lies outside was loaded as zero, and stays so."""
+    offset = tl.where(strip.inside, source.offset, 0)
+    return apart(at_least(source.gain * line.to(source.gain.dtype) + offset, source.least))
+
+
+@triton.jit
+def _load_step(rows, strip, line, STEP: tl.constexpr):
+    """The lines of input that go with a line of outputs. The first of them is always there."""
+    lines = (load_line(rows, strip, STEP * line),)
+    for later in tl.static_range(1, STEP):
+        lines += (load_line(rows, on_line(strip, STEP * line + later), STEP * line + later),)
+    return lines
+
+
+@triton.jit
+def _add_step(totals, lines, source, taps, strip, line, FORM: tl.constexpr):
+    for later in tl.static_range(len(lines)):
+        active = activated(lines[later], source, on_line(strip, FORM.step * line + later) if later else strip)
+        added = ()
+        for out in tl.static_range(len(totals)):
+            added += (
+                _add_line(totals[out], active, taps, later + FORM.reach + FORM.step * (FORM.behind - out), FORM.step),
+            )
+        totals = added
+    return totals
+
+
+@triton.jit
+def _add_line(totals, active, taps, DOWN: tl.constexpr, STEP: tl.constexpr):
+    if DOWN >= 0 and len(taps) > DOWN:
+        added = ()
+        for out in tl.static_range(len(totals)):
+            total = totals[out]
+            for j in tl.static_range(len(taps)):
+                total += taps[DOWN][j] * active[STEP * out + j]
+            added += (total,)
+        totals = added
+    return totals
