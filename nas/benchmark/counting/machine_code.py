@@ -38,7 +38,7 @@ def parse(listing: str) -> list[Instruction]:
             labels[label[0]] = len(lines)
         elif match := _LINE.match(line):
             lines.append(match)
-    return [_instruction(*line.groups(), labels) for line in lines]
+    return [_instruction(line[1], line[2], line[3], labels) for line in lines]
 
 
 def following(register: str, count: int = 1) -> str:

@@ -161,7 +161,7 @@ class Backward(Schedule):
                 ]
                 scale, shift = (place_of(starts, unit, index) for starts in (self.vector.scales, self.vector.shifts))
                 fields = {"channel": unit.channel(index), "scale": scale, "shift": shift}
-                rows.append(Row(fields, reads, {"parts": self.norm_sums[unit][0].count}))
+                rows.append(Row(fields, reads, {"parts": self.norm_sums[unit][0].per_channel}))
         table = tiled(rows, self.tiles, ("sums", "weight", "term"))
         read = _NORM_SUMS * sum(len(row.reads) * row.shared["parts"] for row in rows)
         self.launch(norm_backward, table, sums_read=read, columns=columns, STEP=self.tiles.parts)

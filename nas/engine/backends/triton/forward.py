@@ -110,8 +110,11 @@ class Forward(Schedule):
     def _packed_products(self, blocks: list[Block], columns: int) -> None:
         span = self.tiles.step_for(blocks[0].side, columns)
         parts = -(-columns // span)
-        tiles = [packed_rows(block, lambda *row: {"moments": self._moments_of(*row, parts)}) for block in blocks]
-        table = table_of(tiles, blocks[0].side)
+
+        def of_result(unit: Unit, index: int) -> Fields:
+            return {"moments": self._moments_of(unit, index, parts)}
+
+        table = table_of([packed_rows(block, of_result) for block in blocks], blocks[0].side)
         elements = table.distinct("row_filtered", "row_result") * columns
         self.launch(product_forward, table, parts, elements, **self._product_numbers(columns, span))
 
@@ -153,7 +156,7 @@ class Forward(Schedule):
                     "scale": place_of(self.vector.scales, unit, index),
                     "shift": place_of(self.vector.shifts, unit, index),
                 },
-                shared={"parts": self.moments[unit].count},
+                shared={"parts": self.moments[unit].per_channel},
             )
             for unit in units
             for index in range(unit.result.channels)

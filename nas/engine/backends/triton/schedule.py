@@ -15,14 +15,14 @@ from nas.ops.plan import Sink
 
 
 class Parts(NamedTuple):
-    """Where the sums over the batch lie that a launch leaves for a unit: `count` parts for each of its channels."""
+    """Where the sums over the batch lie that a launch leaves for a unit."""
 
     start: int
-    count: int
+    per_channel: int
     size: int  # of a part
 
     def of(self, channel: int) -> int:
-        return self.start + channel * self.count * self.size
+        return self.start + channel * self.per_channel * self.size
 
 
 class Schedule:
@@ -139,7 +139,7 @@ class Windows:
         elements += sum(map(table.distinct, like_result)) * first.result.columns
         shape = {"height": source.height, "width": source.width, "stride": first.stage.stride}
         parts = max(map(self.parts, self.units))
-        self.schedule.launch(kernel, table, parts, elements, aliases, FORMS=forms, LANES=self.lanes, **shape)  # type: ignore[arg-type]
+        self.schedule.launch(kernel, table, parts, elements, aliases, FORMS=forms, LANES=self.lanes, **shape)
 
 
 def _strips(unit: Unit) -> int:

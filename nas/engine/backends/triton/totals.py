@@ -29,7 +29,7 @@ class WeightSums:
         written = parts * int((places >= 0).sum())
         start, self.written = self.schedule.reserve(parts * len(places), written), self.written + written
         rows = np.pad(places, (0, -len(places) % self.height), constant_values=-1).reshape(-1, self.height)
-        used = np.flatnonzero((rows >= 0).any(axis=1))
+        used = np.flatnonzero((rows >= 0).any(axis=1)).tolist()
         self.tiles += [{"sums": start + self.height * tile, "pitch": len(places), "parts": parts} for tile in used]
         self.places.append(rows[used])
         return start
