@@ -1,20 +1,19 @@
 """What other tables say of images that have their labels already: their groups, and perhaps other labels."""
 
+from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from nas.config import DataConfig
-from nas.data.readers.columns import NotLabels, Row, choose_columns, column_named, label_names, refuse_settings
+from nas.data.readers.columns import NotLabels, Row, choose_columns, label_names, refuse_settings
 from nas.data.readers.finder import Finder
 from nas.data.readers.groups import cell_key, determines, group_columns, with_groups
 from nas.data.readers.names import listed, says_labels
-from nas.data.readers.nearby import Found, is_called_labels, nearby_table_sources, read_table
-from nas.data.readers.parquet import parquet_header
-from nas.data.readers.table_text import Table, TableText
+from nas.data.readers.nearby import Found, is_called_labels, nearby_table_sources, opened_table
+from nas.data.readers.table_text import Table
 from nas.data.readers.tables import found_rows
-from nas.data.readers.tree import PARQUET_SUFFIXES
 from nas.data.sources import FileSource, Sources
 from nas.errors import InputError
 
@@ -52,8 +51,6 @@ def with_groups_beside(sources: Sources, tables: Found, finder: Finder, data: Da
     groups: dict[str, np.ndarray] = {}
     for _, columns in _columns(tables, finder, sources, data, lambda header, _: group_columns(header, data)):
         groups |= {name: np.where(keys, keys, groups.get(name, 0)) for name, keys in columns.items()}
-    if data.group_column and not groups:
-        column_named([], data.group_column, "group_column", f"the data in {finder.folder}")
     return with_groups(sources, groups, data, listed(tables))
 
 
@@ -63,22 +60,20 @@ def _columns(
     """The chosen columns of each table that names images, with a `cell_key` for every image of `sources`."""
     for path, split in tables.items():
         try:  # its first lines tell whether to list the images for it
-            is_parquet = path.suffix.lower() in PARQUET_SUFFIXES
-            if not choose(parquet_header(path) if is_parquet else TableText(path).first_cells(), path):
+            if not choose((file := opened_table(path)).plain, path):
                 continue
+            table = file.table(split, finder, data.image_column)
+        except NotLabels:  # such as a table of the classes' names
+            continue
         except InputError as error:
             if is_called_labels(path):
                 raise
             sources.notes.warnings.append(f"Not read: {error}")
             continue
-        try:
-            table = read_table(path, split, finder, data)
-        except NotLabels:  # such as a table of the classes' names
-            continue
-        chosen = [column for column in choose(table.header, path) if column not in table.image_columns]
+        chosen, images = [each for each in choose(table.header, path) if each not in table.image_columns], array("i")
+        cells = array("q", (cell_key(row[each]) for row in found_rows(table, finder, None, images) for each in chosen))
         keys = np.zeros((len(chosen), len(finder.files.labels) + 1), np.int64)  # the last is for what is not found
-        for rows, images in found_rows(table, finder, None) if chosen else ():
-            keys[:, np.maximum(images, -1)] = [[cell_key(row[column]) for row in rows] for column in chosen]
+        keys[:, np.maximum(images, -1)] = np.reshape(cells, (len(images), len(chosen))).T
         keys[:, -1] = 0
         files = (source for source in sources.splits.values() if isinstance(source, FileSource))
         places = finder.places(name for source in files for name in source.names())

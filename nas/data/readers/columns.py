@@ -1,10 +1,12 @@
 """Which of a table's columns give the label and the split."""
 
+import random
 import re
 import unicodedata
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from nas.config import DataConfig
 from nas.data.readers.groups import group_columns, surely_names_groups
@@ -15,6 +17,7 @@ from nas.errors import InputError, suggest
 
 Row = Sequence[str]
 
+SAMPLED = 2000  # rows, from which the columns are told
 _LABEL = (
     r"(labels?|class(es)?|categor(y|ies)|targets?|species|breed|diagnosis|dx|disease|synset|wnid|classification"
     r"|emotion|finding|ground ?truth)( ?(id|name|idx|index))?"
@@ -25,7 +28,7 @@ _ID = re.compile(r"id|name|uid|key")
 _SPLIT = {"split", "set", "subset", "dataset", "partition", "phase", "usage", "data"}
 _IN_A_FLAG = {"is", "in", "for", "image", "img", *_SPLIT}  # as in is_valid
 _SYNSET = re.compile(r"n\d{8}")  # Tiny-ImageNet's table has no header
-_SHARE = re.compile(r"[01]|0?\.\d+(e-\d+)?")
+_SHARE = re.compile(r"(\d?[.,]\d+(e-\d+)?)?")
 _YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
 _ONE_HOT = 0.9  # of the rows must have exactly one 1
 
@@ -56,19 +59,26 @@ def label_names(names: Sequence[str], data: DataConfig, image: str = "") -> list
     return found + [name for name in names if (image + name).lower() == "xy"]
 
 
-def column_named(header: Row, name: str, key: str, origin: object) -> int:
-    for spelling in (str, lambda text: text.strip().lower()):
-        if found := [number for number, own in enumerate(header) if spelling(own) == spelling(name)]:
-            if len(found) > 1:
-                raise InputError(f"{origin} has {len(found)} columns called '{name}'. Rename all but one.")
-            return found[0]
-    raise NotLabels(f"data.{key} is '{name}', but {origin} has no such column. {suggest(name, header[:50])}")
+def column_named(header: Row, name: str) -> list[int]:
+    exact = [number for number, own in enumerate(header) if own == name]
+    return exact or [number for number, own in enumerate(header) if own.strip().lower() == name.strip().lower()]
 
 
-def choice(names: Sequence[str], key: str, origin: object, more: str = "") -> InputError:
-    what = key.removesuffix("_column")
-    text = f"In {origin}, each of {listed(map(repr, names))} could be the {what}. Choose one with data.{key}."
-    return InputError(f"{text} {more}".strip())
+def chosen(header: Row, likely: Sequence[int], wanted: str | None, key: str, origin: object, more: str = "") -> int:
+    """The `wanted` column, or else the only `likely` one, or else the only one. `key` is the setting that chooses."""
+    if wanted is not None and not (likely := column_named(header, wanted)):
+        raise NotLabels(f"data.{key} is '{wanted}', but {origin} has no such column. {suggest(wanted, header[:50])}")
+    if len(likely := likely or range(len(header))) == 1:
+        return likely[0]
+    names, what = listed(repr(header[column]) for column in likely), key.removesuffix("_column")
+    more = f" If one has masks: {ONE_LABEL_EACH}" if what == "image" else more
+    mend = "Rename all but one" if wanted else f"Choose one with data.{key}"
+    raise InputError(f"In {origin}, each of {names} could be the {what}. {mend}.{more}")
+
+
+def sampled(rows: Iterable[Any], count: int, most: int = SAMPLED) -> list[Any]:
+    draw = random.Random(0)
+    return [row for row in rows if draw.random() * count < most]
 
 
 def refuse_settings(data: DataConfig, keys: Sequence[str], origin: object) -> None:
@@ -103,19 +113,18 @@ class Columns:
 
 def choose_columns(header: Row, sample: Sequence[Row], images: Set[int], data: DataConfig, origin: object) -> Columns:
     """`sample` has rows from all over the table, as wide as `header`. `images` are the columns that name images."""
-    label, split, group = (
-        column_named(header, name, key, origin) if (name := getattr(data, key)) else None
-        for key in ("label_column", "split_column", "group_column")
-    )
-    free = (column for column in range(len(header)) if column not in {*images, label, split, group})
-    values = {column: [tidy(row[column], data) for row in sample] for column in free}
+    label = None if data.label_column is None else chosen(header, [], data.label_column, "label_column", origin)
+    # One file of several may lack these two.
+    splits, groups = column_named(header, data.split_column or "\0"), group_columns(header, data)
+    taken = {*images, label, *splits, *(groups if data.group_column else ())}
+    values = {column: [tidy(row[column], data) for row in sample] for column in range(len(header))}
     values = {column: ["" if cell.lower() in NOTHING else cell for cell in cells] for column, cells in values.items()}
-    values = {column: cells for column, cells in values.items() if any(cells)}
-    if data.split_column is None and (split := _split_column(header, values, data, origin)) is not None:
-        del values[split]
-    labels = [label] if label is not None else _label_columns(header, values, data, origin, len(images) > 1)
-    groups = [column for column in group_columns(header, data) if column == group or column in values.keys() - labels]
-    return Columns(header, labels, split, groups)
+    values = {column: cells for column, cells in values.items() if any(cells) and column not in taken}
+    if data.split_column is None and (splits := _split_columns(header, values, data, origin)):
+        del values[chosen(header, splits, None, "split_column", origin)]
+    labels = [label] if label is not None else _label_columns(header, values, data, origin)
+    groups = [column for column in groups if data.group_column or column not in {*images, *labels}]
+    return Columns(header, labels, splits[0] if splits else None, groups)
 
 
 def _is_yes(cell: str) -> bool:
@@ -130,47 +139,35 @@ def _split_value(column: str, value: str) -> str | None:
     return role(value) if role(value) in SPLITS else None
 
 
-def _split_column(header: Row, values: dict[int, list[str]], data: DataConfig, origin: object) -> int | None:
+def _split_columns(header: Row, values: dict[int, list[str]], data: DataConfig, origin: object) -> list[int]:
     found, mend = [], "Choose with data.split_column, or set it to false."
     for column, cells in values.items():
         name, given = header[column], [cell for cell in cells if cell]
-        splits = [_split_value(name, cell) for cell in given]
-        is_named = bool(words(name)) and set(words(name)) <= _SPLIT
-        is_flag = {cell.lower() for cell in given} <= {*_YES, *_NO}
-        # A path, or `bullet_train`, only has a split's name in it. So has `test_result`.
-        is_meant = set(without_role(name)) <= _IN_A_FLAG if is_flag else not any(map(without_role, given))
-        is_meant = (is_meant or bool(role(name) is None and _SPLIT & {*words(name)[-1:]})) and not any(
-            re.search(r"[/\\]|\.[a-zA-Z]", cell) for cell in given
+        splits, parts = [_split_value(name, cell) for cell in given], set(words(name))
+        is_flag = role(name) is not None and {cell.lower() for cell in given} <= {*_YES, *_NO}
+        # A path, or `toy train`, only has a split's name in it. So has a flag called `test_result`.
+        is_meant = (
+            set(without_role(name)) <= _IN_A_FLAG if is_flag else parts & _SPLIT or not any(map(without_role, given))
         )
-        if not names_labels(name) and (is_meant or data.edition == 1) and (all if not is_named else any)(splits):
+        is_meant = data.edition == 1 or (is_meant and not re.search(r"[/\\]|\.[a-zA-Z]", " ".join(given)))
+        if is_meant and not names_labels(name) and (any if parts and parts <= _SPLIT else all)(splits):
             found.append(column)
             if is_flag and 2 * splits.count("train") < len(splits) and role(name) != "train" and data.edition != 1:
                 raise InputError(f"In {origin}, '{name}' could hold out most images, or say something else. {mend}")
-        elif words(name) == ["split"]:
-            raise InputError(
-                f"The column '{name}' of {origin} has {listed(map(repr, sorted(set(cells))), 5)}, which name no split. "
-                "Write train, val or test there, or set data.split_column=false."
-            )
-    found = [column for column in found if words(header[column]) == ["split"]] or found
-    if len(found) > 1:
-        raise choice([header[column] for column in found], "split_column", origin)
-    return found[0] if found else None
+        elif parts == {"split"}:
+            shown = listed(map(repr, sorted(set(cells))), 5)
+            raise InputError(f"'{name}' of {origin} has {shown}, which name no split: train, val or test. {mend}")
+    return [column for column in found if words(header[column]) == ["split"]] or found
 
 
-def _label_columns(
-    header: Row, values: dict[int, list[str]], data: DataConfig, origin: object, has_masks: bool
-) -> list[int]:
+def _label_columns(header: Row, values: dict[int, list[str]], data: DataConfig, origin: object) -> list[int]:
     said = label_names([header[column] for column in values], data)
     named = [column for column in values if header[column] in said]
-    shares = [column for column in values if all(_SHARE.fullmatch(cell or "0") for cell in values[column])]
     flags = [column for column, cells in values.items() if {cell.lower() for cell in cells} <= {*_YES, *_NO, ""}]
     ones = [sum(map(_is_yes, row)) for row in zip(*(values[column] for column in flags), strict=True)]
     is_only_flags = set(named) < set(flags) or (len(named) > 1 and set(named) == set(flags))
     if len(flags) > 1 and is_only_flags and ones.count(1) >= _ONE_HOT * len(ones):
         return flags
-    sums = [sum(float(cell or 0) for cell in row) for row in zip(*(values[column] for column in shares), strict=True)]
-    if len(shares) > 1 and set(shares) - set(flags) and not named and all(abs(each - 1) < 0.05 for each in sums):
-        raise InputError(f"In {origin}, {listed(header[each] for each in shares)} are soft labels. {ONE_LABEL_EACH}")
     # A column in which no value comes twice is an index or a measurement.
     repeating = [column for column, cells in values.items() if len(set(cells)) < len(cells)] or list(values)
     varying = [column for column in repeating if len(set(values[column])) > 1]
@@ -179,13 +176,13 @@ def _label_columns(
     likely = likely or [column for column in varying if all(map(_SYNSET.fullmatch, values[column]))]
     likely = likely or [column for column in varying if not is_no_label(header[column])] or varying or repeating
     if not likely:
-        masks = f" If its other files are masks: {ONE_LABEL_EACH}" if has_masks else ""
-        raise NotLabels(f"{origin} has no column of labels.{masks}")
+        raise NotLabels(f"{origin} has no column of labels. {ONE_LABEL_EACH}")
     # Columns that agree are one label if they are copies, or if one has names and the others their numbers.
     cells = [tuple(values[column]) for column in likely]
     texts = {own for own in cells if not all(cell.isdecimal() for cell in own)}
     agree = {len(set(own)) for own in cells} == {len(set(zip(*cells, strict=True)))}
     if agree and 1 in (len(texts), len(set(cells))):
         return [max(likely, key=lambda column: tuple(values[column]) in texts)]
-    together = f"They cannot be used together: {ONE_LABEL_EACH}" if set(likely) <= {*flags, *shares} else ""
-    raise choice([header[column] for column in likely], "label_column", origin, together)
+    are_shares = all(cell.lower() in _YES + _NO or _SHARE.fullmatch(cell) for own in cells for cell in own)
+    more = f" They cannot be used together: {ONE_LABEL_EACH}" if are_shares else ""
+    return [chosen(header, likely, None, "label_column", origin, more)]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
-from itertools import takewhile
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from nas.data.sources import SPLITS, FileSource
 
 MISSING, SEVERAL = -1, -2
 
-_DEEPEST = 4  # of a path's last parts that are looked up; further ones only break ties
+_DEEPEST = 4  # of a path's last parts that are looked up
 _MOST_TIED = 100
 
 
@@ -23,8 +22,8 @@ class Finder:
 
     def __init__(self, folder: Folder) -> None:
         self.folder, self.suffixes = folder, folder.tree.suffixes
-        self.first_tie: list[str] = []  # two images that one cell could name
         self.base = os.path.abspath(folder.tree.base).rstrip("/") + "/"
+        self.first_tie = ""  # a cell that could name two images
         self._index = lru_cache(maxsize=3)(self._build_index)
 
     @cached_property
@@ -34,20 +33,11 @@ class Finder:
     @cached_property
     def splits(self) -> np.ndarray:
         """For each image, the split that its folder is named after."""
-        of_folder = lru_cache(maxsize=1024)(_split_of_folder)
-        folders = (name.rpartition("/")[0] for name in self.files.names())
-        return np.fromiter(map(of_folder, folders), np.int8, len(self.files.labels))
-
-    @cached_property
-    def _splits_share_names(self) -> bool:
-        keys, order = self._index(1, False)
-        splits = self.splits[order]
-        return bool(((keys[1:] == keys[:-1]) & (splits[1:] != splits[:-1])).any())
+        return np.fromiter((_split_of_folder(name.rpartition("/")[0]) for name in self.files.names()), np.int8)
 
     def count_named(self, cells: Sequence[str], depth: int = 1) -> int:
         """How many of these different texts name an image."""
-        keys, _ = self._index(depth, False)
-        return int(_spans(keys, self._hashes(list({_path(cell) for cell in cells}), depth))[1].astype(bool).sum())
+        return int(np.count_nonzero(_spans(self._index(depth)[0], self._hashes(set(map(_path, cells)), depth))[1]))
 
     def best_depth(self, cells: Sequence[str]) -> int:
         """How many of the paths' last parts agree with the folders here. Earlier ones may be another machine's."""
@@ -59,68 +49,55 @@ class Finder:
 
     def find(self, cells: Sequence[str], depth: int, splits: np.ndarray) -> np.ndarray:
         """Each cell's image, `MISSING` or `SEVERAL`. A bare name is sought in its split, if splits share names."""
-        paths = [_path(cell) for cell in cells]
-        depths = np.array([min(path.count("/") + 1, depth) for path in paths])
-        found = np.full(len(paths), MISSING)
+        paths = np.array([_path(cell) for cell in cells], object)
+        depths, found = np.array([min(path.count("/") + 1, depth) for path in paths]), np.full(len(paths), MISSING)
         for own in np.unique(depths).tolist():
-            rows = np.flatnonzero(depths == own)
-            hashes = self._hashes([paths[row] for row in rows], own)
-            if own == 1 and self._splits_share_names:
-                is_there = np.isin(splits[rows], self._splits_present)
-                for split in (NO_SPLIT, np.where(is_there, splits[rows], 0)):
-                    hits = self._look_up(self._index(1, True), hashes + split, paths, rows)
-                    found[rows] = np.where(hits == MISSING, found[rows], hits)
-            else:
-                found[rows] = self._look_up(self._index(own, False), hashes, paths, rows)
+            rows, (keys, order) = np.flatnonzero(depths == own), self._index(own)
+            starts, counts = _spans(keys, self._hashes(paths[rows], own))
+            found[rows] = np.where(counts == 1, order[starts % len(order)], np.where(counts, SEVERAL, MISSING))
+            shared = self._sharing_splits if own == 1 else []
+            sought = np.where(np.isin(splits[rows], shared), splits[rows], 0)
+            is_astray = (counts == 1) & (self.splits[found[rows]] != sought) if shared else False
+            for place in np.flatnonzero(is_astray | (counts > 1) & (counts <= _MOST_TIED)):
+                tied = order[starts[place] :][: counts[place]]
+                if shared:
+                    tied = tied[
+                        self.splits[tied] == (sought[place] if sought[place] in self.splits[tied] else NO_SPLIT)
+                    ]
+                found[rows[place]] = self._only_one(paths[rows[place]], tied.tolist())
         return found
 
     def places(self, names: Iterable[str]) -> np.ndarray:
         """Of images that are named as `files` names them. It is `MISSING` for others."""
         ours, theirs = (np.fromiter(map(hash, each), np.int64) for each in (self.files.names(), names))
-        order = np.argsort(ours)
-        starts, counts = _spans(ours[order], theirs)
+        starts, counts = _spans(ours[order := np.argsort(ours)], theirs)
         return np.where(counts, order[starts % len(order)], MISSING)
 
     @cached_property
-    def _splits_present(self) -> np.ndarray:
-        return np.setdiff1d(np.unique(self.splits), [NO_SPLIT])
+    def _sharing_splits(self) -> list[int]:
+        """The folders' splits, if a name is in two of them."""
+        keys, order = self._index(1)
+        is_shared = ((np.diff(keys) == 0) & (np.diff(self.splits[order]) != 0)).any()
+        return np.setdiff1d(self.splits, [NO_SPLIT]).tolist() if is_shared else []
 
-    def _look_up(
-        self, index: tuple[np.ndarray, np.ndarray], hashes: np.ndarray, paths: list[str], rows: np.ndarray
-    ) -> np.ndarray:
-        keys, order = index
-        starts, counts = _spans(keys, hashes)
-        found = np.where(counts > 1, SEVERAL, MISSING)
-        found[counts == 1] = order[starts[counts == 1]]
-        for place in np.flatnonzero((counts > 1) & (counts <= _MOST_TIED)):
-            found[place] = self._break_tie(paths[rows[place]], order[starts[place] : starts[place] + counts[place]])
-        if not self.first_tie and len(ties := starts[found == SEVERAL]):
-            self.first_tie = [self.files.name(index) for index in order[ties[0] : ties[0] + 2]]
-        return found
+    def _only_one(self, path: str, tied: list[int]) -> int:
+        """Of namesakes, the one that the path leads to from here; or else the one whose end is spelt as it is."""
+        names = {index: composed(self.files.name(index)) for index in tied}
+        exact = [index for index, name in names.items() if path in (name, os.path.splitext(name)[0])]
+        ends = [index for index, name in names.items() if f"/{path}".endswith(f"/{name}") or name.endswith(f"/{path}")]
+        if len(best := exact or ends or tied) > 1:
+            self.first_tie = self.first_tie or f" '{path}' could be {names[best[0]]} or {names[best[1]]}."
+        return SEVERAL if best[1:] else best[0] if best else MISSING
 
-    def _break_tie(self, path: str, tied: np.ndarray) -> int:
-        """The file that the path leads to from here; or else the one whose end is spelt most like it."""
-        names = [composed(self.files.name(index)) for index in tied]
-        spellings = [(name, os.path.splitext(name)[0]) for name in names]
-        scores = [
-            (path in own, max(_shared_parts(path, self.base + spelling) for spelling in own)) for own in spellings
-        ]
-        return int(tied[scores.index(max(scores))]) if scores.count(max(scores)) == 1 else SEVERAL
-
-    def _build_index(self, depth: int, by_split: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _build_index(self, depth: int) -> tuple[np.ndarray, np.ndarray]:
         paths = (self.base + name if name[0] != "." else _path(self.base + name) for name in self.files.names())
-        keys = np.fromiter((self._hash(path, depth) for path in paths), np.int64, len(self.files.labels))
-        keys += self.splits if by_split else 0
-        order = np.argsort(keys, kind="stable").astype(np.int32)
+        order = np.argsort(keys := self._hashes(paths, depth), kind="stable").astype(np.int32)
         return keys[order], order
 
-    def _hashes(self, paths: Sequence[str], depth: int) -> np.ndarray:
-        return np.array([self._hash(path, depth) for path in paths], np.int64)
-
-    def _hash(self, path: str, depth: int) -> int:
-        tail = "/".join(path.rsplit("/", depth)[-depth:]).lower()
-        dot = tail.rfind(".")
-        return hash(composed(tail[:dot] if tail[dot:] in self.suffixes else tail))
+    def _hashes(self, paths: Iterable[str], depth: int) -> np.ndarray:
+        tails = ("/".join(path.rsplit("/", depth)[-depth:]).lower() for path in paths)
+        stems = (tail[:dot] if tail[(dot := tail.rfind(".")) :] in self.suffixes else tail for tail in tails)
+        return np.fromiter(map(hash, map(composed, stems)), np.int64)
 
 
 def _path(cell: str) -> str:
@@ -133,10 +110,6 @@ def _spans(keys: np.ndarray, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return starts, np.searchsorted(keys, hashes, "right") - starts
 
 
-def _shared_parts(first: str, second: str) -> int:
-    pairs = zip(reversed(first.split("/")), reversed(second.split("/")), strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-
-
+@lru_cache(maxsize=1024)
 def _split_of_folder(path: str) -> int:
     return next((SPLITS.index(split) for name in path.split("/") if (split := role(name)) in SPLITS), NO_SPLIT)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from nas.data.readers.labels import ONE_LABEL_EACH
 from nas.data.readers.layout import FolderLayout, Part
 from nas.data.readers.names import is_container, is_masks, is_sidecar, listed, speaks_of_pictures, words
 from nas.data.readers.nearby import held_out_labels
-from nas.data.readers.tree import Folder, listing
-from nas.data.sources import FileSource, Notes, Source, Sources, Unreadable
+from nas.data.readers.tree import listing
+from nas.data.sources import SPLITS, FileSource, Source, Sources, Unreadable
 from nas.errors import InputError
 
 _TRIED = 50  # of a class's files, for one that can be read
@@ -22,36 +23,29 @@ _TEXT_SUFFIXES = {"", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", "
 
 
 def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
-    train, notes = layout.parts["train"], layout.notes
-    _check_no_class_is_lost(train, layout)
-    _check_are_classes(train, data)
-    _leave_out_masks(layout)
-    classes = list(dict.fromkeys(name for name, _ in train.classes))
-    splits: dict[str, Source] = {"train": (files := _list_classes(train, classes))}
-    _check_readable(files, classes)
-    loose = {}
-    for split in ("validation", "test"):
-        if not (part := layout.parts.get(split)):
-            continue
-        if part.classes:
-            _check_no_class_is_lost(part, layout)
-            splits[split] = _list_classes(part, classes)
-        elif labelled := _label_loose(split, layout, data):
-            splits[split] = _in_classes(labelled, classes, part)
-        else:
-            loose[split] = part.trail[0]
-    if "validation" in loose and len(splits) == 1:
+    for part in layout.parts.values():
+        _check_no_class_is_lost(part, layout)
+    _check_are_classes(train := layout.parts["train"], data)
+    found = {split: own for split in SPLITS if (own := _labelled(split, layout, data))}
+    classes = found["train"][0]
+    _check_readable(found["train"][1], classes)
+    if "validation" in layout.parts and len(found) == 1:
+        loose = layout.parts["validation"].trail[0]
         raise InputError(
-            f"{loose['validation']} has no class folders with images, and no table beside it gives their labels. "
-            f"Move each image into a folder named as its class is in the training split, such as "
-            f"{loose['validation'].location / classes[0]}. For ImageNet's flat val, put LOC_val_solution.csv or "
-            f"ILSVRC2012_devkit_t12.tar.gz in {layout.trail[-1]}."
+            f"{loose} has no class folders with images, and no table beside it gives their labels. Move each image "
+            f"into a folder named as its class is in the training split, such as {loose.location / classes[0]}. For "
+            f"ImageNet's flat val, put LOC_val_solution.csv or ILSVRC2012_devkit_t12.tar.gz in {layout.trail[-1]}."
         )
-    notes.warnings += [f"{folder} is left out, as its images have no labels." for folder in loose.values()]
-    places = [f"{split}: {part.folder}" for split, part in layout.parts.items() if split in splits]
-    notes.understood.insert(0, f"Each folder is a class ({'; '.join(places)}).")
-    _note_left_out(layout, [part for split, part in layout.parts.items() if split in splits and part.classes])
-    sources, parts = Sources(classes, dict(splits), notes), [layout.parts[split] for split in splits]
+    labels = {name.lstrip("0") or "0": label for label, name in enumerate(classes) if name.isdecimal()}  # 7 is 00007
+    labels |= {name: label for label, name in enumerate(classes)}
+    splits, parts = dict[str, Source](), [layout.parts[split] for split in found]
+    for (split, (names, files)), part in zip(found.items(), parts, strict=True):
+        if unknown := [part.folder.location / name for name in names if name not in labels]:
+            raise InputError(f"{listed(unknown)} is a class that the training split lacks. Rename or remove it.")
+        splits[split] = replace(files, labels=np.array([labels[name] for name in names])[files.labels])
+    places = "; ".join(f"{split}: {layout.parts[split].folder}" for split in found)
+    layout.notes.understood.insert(0, f"Each folder is a class ({places}).")
+    sources = Sources(classes, splits, layout.notes)
     if data.labels != "subfolders" or not group_columns(["folder"], data) or not all(each.classes for each in parts):
         return sources
     outer = [(folder, cell_key(folder.location.parent.name)) for part in parts for _, folder in part.classes]
@@ -60,20 +54,11 @@ def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
 
 def held_out_sources(layout: FolderLayout, data: DataConfig) -> Sources | None:
     """What a trained run is to be scored on: the labelled test or validation split, or else all there is."""
-    _leave_out_masks(layout)
-    for split in ("test", "validation", "train"):
-        if not (part := layout.parts.get(split)):
-            continue
-        if part.classes:
-            _check_no_class_is_lost(part, layout)
-            _note_left_out(layout, [part])
-            classes = list(dict.fromkeys(name for name, _ in part.classes))
-            layout.notes.understood.append(f"Each folder in {part.folder} is a class.")
-            return Sources(classes, {"test": _list_classes(part, classes)}, layout.notes)
-        if split != "train" and (labelled := _label_loose(split, layout, data)):
-            return labelled
-        if split != "train":
-            layout.notes.warnings.append(f"{part.trail[0]} is left out, as its images have no labels.")
+    for split in reversed(SPLITS):
+        if split in layout.parts:
+            _check_no_class_is_lost(layout.parts[split], layout)
+        if found := _labelled(split, layout, data):
+            return Sources(found[0], {"test": found[1]}, layout.notes)
     return None
 
 
@@ -87,31 +72,20 @@ def has_class_folders(part: Part) -> bool:
     return not is_part or any(words(name) != first for name in names)
 
 
-def _list_classes(part: Part, classes: list[str]) -> FileSource:
-    labels = {name: label for label, name in enumerate(classes)}
-    for name, folder in part.classes:
-        if name not in labels:
-            raise InputError(f"{folder} is a class that the training split lacks. Rename or remove it.")
-    return listing(part.folder.tree, [(folder, labels[name]) for name, folder in part.classes])
-
-
-def _label_loose(split: str, layout: FolderLayout, data: DataConfig) -> Sources | None:
-    found = held_out_labels(split, layout, data) or devkit_labels(layout.parts[split].folder, layout.trail)
-    if found:
-        layout.notes.understood += found.notes.understood
-        layout.notes.warnings += found.notes.warnings
-    return found and replace(found, notes=layout.notes)
-
-
-def _in_classes(labelled: Sources, classes: list[str], part: Part) -> FileSource:
-    """A table's 7 is the folder 00007."""
-    labels = {name.lstrip("0") or "0": label for label, name in enumerate(classes) if name.isdecimal()}
-    labels |= {name: label for label, name in enumerate(classes)}
-    if unknown := [repr(name) for name in labelled.classes if name not in labels]:
-        raise InputError(f"The labels of {part.folder} include {listed(unknown)}, which the training split lacks.")
-    source = labelled.splits["test"]
-    assert isinstance(source, FileSource)
-    return replace(source, labels=np.array([labels[name] for name in labelled.classes])[source.labels])
+def _labelled(split: str, layout: FolderLayout, data: DataConfig) -> tuple[list[str], FileSource] | None:
+    """A split's own classes and its images: in class folders, or loose and labelled by a table."""
+    if not (part := layout.parts.get(split)) or (split == "train" and not part.classes):
+        return None
+    if part.classes:
+        _note_left_out(layout, part)
+        labels = {name: label for label, name in enumerate(dict(part.classes))}
+        return list(labels), listing(part.folder.tree, [(folder, labels[name]) for name, folder in part.classes])
+    if not (found := held_out_labels(split, layout, data) or devkit_labels(part.folder, layout.trail)):
+        layout.notes.warnings.append(f"{part.trail[0]} is left out, as its images have no labels.")
+        return None
+    layout.notes.understood += found.notes.understood
+    layout.notes.warnings += found.notes.warnings
+    return found.classes, cast(FileSource, found.splits["test"])
 
 
 def _check_are_classes(train: Part, data: DataConfig) -> None:
@@ -142,20 +116,9 @@ def _check_are_classes(train: Part, data: DataConfig) -> None:
         )
 
 
-def _leave_out_masks(layout: FolderLayout) -> None:
-    """Where most classes keep a folder of them beside their images."""
-    for part in layout.parts.values():
-        holders = [folder for _, folder in part.classes if len(folder.children) > 1 or folder.contents.images]
-        masks = {folder: inner for folder in holders for inner in folder.children if is_masks(inner.name)}
-        if 2 * len(masks) > len(part.classes):
-            layout.notes.understood.append(f"Left out, as masks are no images of a class: {listed(masks.values(), 3)}.")
-            for folder, inner in masks.items():
-                folder.children.remove(inner)
-
-
 def _check_no_class_is_lost(part: Part, layout: FolderLayout) -> None:
     """A folder beside the classes that holds files but no images."""
-    for folder in part.folder.contents.folders:
+    for folder in part.folder.contents.folders if part.classes or part is layout.parts.get("train") else ():
         if folder.has_images or is_sidecar(folder.name):
             continue
         kinds = sum((inner.contents.others for inner in folder.walk()), Counter[str]())
@@ -175,15 +138,10 @@ def _check_readable(files: FileSource, classes: list[str]) -> None:
     for name, indices in zip(classes, np.split(order, counts.cumsum()[:-1]), strict=True):
         for index in indices[:: len(indices) // _TRIED + 1]:
             try:
-                with opened(files.picture(index), deep=False, all_pages=False):
+                with opened(files.picture(index), deep=True, all_pages=False):
                     break
             except Unreadable as error:
                 problem = f"{files.name(index)}: {error}"
-            try:  # Pillow does not open every TIFF
-                with opened(files.picture(index), deep=True, all_pages=False):
-                    break
-            except Unreadable:
-                continue
         else:
             raise InputError(
                 f"The class '{name}' has no image that can be read ({problem}). Convert them to PNG, JPEG or TIFF, "
@@ -191,17 +149,21 @@ def _check_readable(files: FileSource, classes: list[str]) -> None:
             )
 
 
-def _note_left_out(layout: FolderLayout, parts: list[Part]) -> None:
-    notes: Notes = layout.notes
-    above: list[Folder] = list(dict.fromkeys([*layout.trail, *(folder for part in parts for folder in part.trail)]))
-    for folder in above:
-        if count := folder.contents.image_count:
-            notes.warnings.append(f"Left out {count:,} image(s) that lie in {folder} itself, in no class folder.")
-    for part in parts:
-        names = {name for name, _ in part.classes}
-        if packed := [archive for archive in part.folder.contents.archives if archive.name not in names]:
-            notes.warnings.append(f"Left out, as the folders beside them are unpacked: {listed(packed)}.")
-    inside = [inner for part in parts for _, folder in part.classes for inner in folder.walk()]
+def _note_left_out(layout: FolderLayout, part: Part) -> None:
+    """Masks are left out here, where most classes keep a folder of them beside their images."""
+    notes, names = layout.notes, dict(part.classes)
+    holders = [folder for _, folder in part.classes if len(folder.children) > 1 or folder.contents.images]
+    masks = {folder: inner for folder in holders for inner in folder.children if is_masks(inner.name)}
+    if 2 * len(masks) > len(part.classes):
+        notes.understood.append(f"Left out, as masks are no images of a class: {listed(masks.values(), 3)}.")
+        for folder, inner in masks.items():
+            folder.children.remove(inner)
+    for folder in (*layout.trail, *part.trail):
+        note = f"Left out {folder.contents.images.count(0):,} image(s) that lie in {folder} itself, in no class folder."
+        notes.warnings += [note] * (bool(folder.contents.images) and note not in notes.warnings)
+    if packed := [archive for archive in part.folder.contents.archives if archive.name not in names]:
+        notes.warnings.append(f"Left out, as the folders beside them are unpacked: {listed(packed)}.")
+    inside = [inner for _, folder in part.classes for inner in folder.walk()]
     if kinds := sum((folder.contents.others for folder in inside), Counter[str]()):
         where = notes.understood if kinds.keys() <= _TEXT_SUFFIXES else notes.warnings
         where.append(f"Left out of the class folders, as they are not images that can be read: {_counted(kinds)}.")

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 
 from nas.config import DataConfig
-from nas.data.readers.columns import NotLabels, choose_columns, column_named, label_names
+from nas.data.readers.columns import NotLabels, choose_columns, label_names
 from nas.data.readers.finder import Finder
 from nas.data.readers.layout import FolderLayout
 from nas.data.readers.names import is_sidecar, is_submission, is_usual_split, listed, role, says_labels, words
-from nas.data.readers.parquet import parquet_table
-from nas.data.readers.table_text import Table, TableText
+from nas.data.readers.parquet import Schema
+from nas.data.readers.table_text import CELL, Table, TableText
 from nas.data.readers.tables import Labelling, table_sources
-from nas.data.readers.tree import PARQUET_SUFFIXES, TABLE_SUFFIXES, DiskFolder, Folder, Tree
+from nas.data.readers.tree import PARQUET_SUFFIXES, TABLE_SUFFIXES, Folder, Tree
 from nas.data.sources import SPLITS, Sources
 from nas.errors import InputError
 
@@ -27,9 +27,9 @@ def named_table_sources(path: Path, data: DataConfig, tree: Tree) -> Sources:
         raise InputError(f"{path} is a sample submission, whose labels are made up. Give the table of training labels.")
     tree.visited.append(path.name)
     finder = Finder(_images_of(path, tree))
-    table = read_table(path, role(path.stem) if role(path.stem) in SPLITS else None, finder, data)
+    table = opened_table(path).table(role(path.stem) if role(path.stem) in SPLITS else None, finder, data.image_column)
     columns = choose_columns(table.header, table.sample, table.image_columns, data, path)
-    sources = table_sources([Labelling(table, columns)], finder, data)
+    sources = table_sources([(table, columns)], finder, data)
     siblings = [other.name for other in path.parent.glob(f"*{path.suffix}") if role(other.stem) in SPLITS[1:]]
     if table.split == "train" and siblings and "test" not in sources.splits:
         sources.notes.understood.append(f"To use {listed(sorted(siblings))} too, set data.root to the folder.")
@@ -38,26 +38,19 @@ def named_table_sources(path: Path, data: DataConfig, tree: Tree) -> Sources:
 
 def nearby_table_sources(tables: Found, finder: Finder, data: DataConfig, for_scoring: bool = False) -> Sources:
     """One table for each split. Those that are read are taken out of `tables`."""
-    chosen, reasons = list[Labelling](), list[str]()
+    read, reasons = list[Labelling](), list[str]()
     for split in SPLITS:
-        if chosen and chosen[0].table.split is None and chosen[0].columns.split is not None:
-            break  # that table has all the splits
         own = {path: named for path, named in tables.items() if (named or "train") == split}
         # Beside labels in a column called so, a held-out table with no such column has other facts.
-        needs_name = bool(chosen) and chosen[0].columns.is_named_so
-        if labelling := _choose(own, finder, data, reasons, needs_name):
-            chosen.append(labelling)
-        elif split == "train" and not for_scoring:
-            break
-    if not chosen:
+        read += _choose(own, finder, data, reasons, any(columns.is_named_so for _, columns in read))
+        if (not read and not for_scoring) or any(not table.split and own.split is not None for table, own in read):
+            break  # or else that table has all the splits
+    if not read:
         raise NotLabels(f"No table in {finder.folder} labels training images. {' '.join(reasons)}".strip())
-    if data.split_column:
-        column_named(chosen[0].table.header, data.split_column, "split_column", chosen[0].table.path)
-    sources = table_sources(chosen, finder, data)
-    for each in chosen:
-        del tables[each.table.path]
-    if tables:
-        sources.notes.understood.append(f"Not read for labels: {listed(path.name for path in tables)}.")
+    sources = table_sources(read, finder, data)
+    for table, _ in read:
+        del tables[table.path]
+    sources.notes.understood += [f"Not read for labels: {listed(path.name for path in tables)}."] * bool(tables)
     return sources
 
 
@@ -71,9 +64,9 @@ def held_out_labels(split: str, layout: FolderLayout, data: DataConfig) -> Sourc
     # A table that is named after no split may as well hold someone's predictions.
     others: Found = {path: None for path, named in nearby.items() if not named and is_called_labels(path)}
     finder, data = Finder(layout.parts[split].trail[0]), data.model_copy(update={"group_column": False})
-    labelling = _choose(own, finder, data, [], False) or _choose(others, finder, data, [], True)
+    read = _choose(own, finder, data, [], False) or _choose(others, finder, data, [], True)
     try:
-        return table_sources([labelling], finder, data, as_test=True) if labelling else None
+        return table_sources(read, finder, data, as_test=True) if read else None
     except NotLabels:
         return None
 
@@ -103,49 +96,46 @@ def is_called_labels(path: Path) -> bool:
     return is_metadata or says_labels(path.stem) or role(path.stem) == "train"
 
 
-def read_table(path: Path, split: str | None, finder: Finder, data: DataConfig) -> Table:
-    if path.suffix.lower() in PARQUET_SUFFIXES:
-        return parquet_table(path, split, finder, data.image_column)
-    return TableText(path).table(split, finder, data.image_column)
+def opened_table(path: Path) -> Schema | TableText:
+    return Schema(path) if path.suffix.lower() in PARQUET_SUFFIXES else TableText(path)
 
 
-def _choose(paths: Found, finder: Finder, data: DataConfig, reasons: list[str], needs_name: bool) -> Labelling | None:
-    """The table that says most clearly that it has labels. `reasons` gains why others have none."""
-    ranked: dict[tuple[bool, ...], list[Labelling | InputError]] = {}
+def _choose(paths: Found, finder: Finder, data: DataConfig, reasons: list[str], needs_name: bool) -> list[Labelling]:
+    """The table that says most clearly that it has labels, if any does. `reasons` gains why others have none."""
+    ranked: dict[tuple[bool, ...], list[Table]] = {}
     for path, split in paths.items():
-        rank = (says_labels(path.stem), is_usual_split(path.stem), is_called_labels(path))
         try:
-            table = read_table(path, split, finder, data)
-            is_named = bool(data.label_column or label_names(table.header, data))
-            rank = (rank[0] or is_named, *rank[1:])
-            # Another table may be the one with the splits or the groups.
-            names = [name.lower() for name in table.header]
-            wanted = {"split_column": data.split_column, "group_column": data.group_column}
-            lacking = [key for key, name in wanted.items() if name and name.lower() not in names]
-            settings = data.model_copy(update=dict.fromkeys(lacking, False))
-            columns = choose_columns(table.header, table.sample, table.image_columns, settings, path)
-            if is_named or columns.is_named_so or not needs_name:
-                ranked.setdefault(rank, []).append(Labelling(table, columns))
-        except NotLabels as reason:
+            table = opened_table(path).table(split, finder, data.image_column)
+        except InputError as reason:
+            if not isinstance(reason, NotLabels) and (split or is_called_labels(path)):
+                raise
             reasons.append(str(reason))
-        except InputError as doubt:  # it matters only if no table is likelier
-            if rank[0] or not needs_name:
-                ranked.setdefault(rank, []).append(doubt)
-    usable = []
-    for each in ranked[max(ranked)] if ranked else ():
-        if isinstance(each, InputError):
-            raise each
-        usable.append(each)
-    if len(usable) > 1:
-        rivals = listed(each.table.path for each in usable)
-        raise InputError(f"Each of {rivals} could be the labels. Set data.root to one, or move the others away.")
-    return usable[0] if usable else None
+            continue
+        is_said = says_labels(path.stem) or bool(label_names(table.header, data))
+        ranked.setdefault((is_said, is_usual_split(path.stem), is_called_labels(path)), []).append(table)
+    for rank in sorted(ranked, reverse=True):
+        usable = []
+        for table in ranked[rank]:
+            try:
+                usable.append(
+                    (table, choose_columns(table.header, table.sample, table.image_columns, data, table.path))
+                )
+            except InputError as reason:
+                if not isinstance(reason, NotLabels) and (rank[0] or not needs_name):
+                    raise
+                reasons.append(str(reason))
+        if len(usable := [each for each in usable if each[1].is_named_so or data.label_column or not needs_name]) > 1:
+            rivals = listed(table.path for table, _ in usable)
+            raise InputError(f"Each of {rivals} could be the labels. Set data.root to one, or move the others away.")
+        if usable:
+            return usable
+    return []
 
 
 def _images_of(table: Path, tree: Tree) -> Folder:
     """The table's own folder, unless its rows lead out of that, or it lies in a folder of annotations."""
     here = os.path.abspath(tree.base)
-    cells = TableText(table).cells() if table.suffix.lower() not in PARQUET_SUFFIXES else ()
+    cells = CELL.findall("".join(TableText(table).lines[:20])) if table.suffix.lower() not in PARQUET_SUFFIXES else ()
     paths = {os.path.normpath(os.path.join(here, cell.replace("\\", "/"))) for cell in cells if cell[:1] in ("/", ".")}
     folders = [
         os.path.dirname(path) for path in paths if path.lower().endswith(tuple(tree.suffixes)) and os.path.isfile(path)
@@ -153,6 +143,6 @@ def _images_of(table: Path, tree: Tree) -> Folder:
     if any(os.path.commonpath([here, folder]) != here for folder in folders):
         # Only a sample was seen, so a folder that holds files itself may have siblings.
         shared = os.path.commonpath(folders)
-        return DiskFolder(tree, os.path.relpath(os.path.realpath(shared), os.path.realpath(here)) + "/", "")
-    own = DiskFolder(tree, "", "")
-    return DiskFolder(tree, "../", "") if not own.has_images and is_sidecar(os.path.basename(here)) else own
+        return Folder(tree, os.path.relpath(os.path.realpath(shared), os.path.realpath(here)) + "/")
+    own = Folder(tree, "")
+    return Folder(tree, "../") if not own.has_images and is_sidecar(os.path.basename(here)) else own

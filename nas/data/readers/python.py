@@ -17,7 +17,7 @@ from nas.common.generators import seeded
 from nas.common.progress import progress_bar
 from nas.config import DataConfig
 from nas.data.pictures import image_suffixes
-from nas.data.readers.columns import choice, column_named, image_rank, label_names, names_labels, refuse_settings
+from nas.data.readers.columns import chosen, image_rank, label_names, names_labels, refuse_settings
 from nas.data.readers.groups import cell_key, group_columns, surely_names_groups, with_groups
 from nas.data.readers.labels import ONE_LABEL_EACH, check_class_count, flat_labels, plain_label, spelt
 from nas.data.readers.names import composed, listed, role
@@ -51,8 +51,7 @@ def given_splits(datasets: Datasets) -> dict[str, Any]:
 
 def dataset_sources(datasets: Datasets, data: DataConfig) -> Sources:
     refuse_settings(data, ["split_column", "no_label", "labels"], "data from Python")
-    notes, sources = Notes(), {}
-    given = given_splits(datasets)
+    notes, sources, given = Notes(), {}, given_splits(datasets)
     for split in (split for split in SPLITS if split in given):
         source = DatasetSource(given[split], _TITLES[split], data)
         if source.has_labels:
@@ -101,16 +100,7 @@ def image_key(item: Mapping[Any, Any], wanted: str | None, origin: str) -> str:
     pictures = [name for name in names if as_picture(item[name]) is not None]
     images = [name for name in pictures if not isinstance(item[name], str) and not names_labels(name)]
     images = images or [name for name in pictures if image_rank(name) > 1]
-    return _key(names, images, wanted, "image_column", origin)
-
-
-def _key(names: list[str], likely: list[str], wanted: str | None, setting: str, origin: str) -> str:
-    if wanted is not None:
-        return names[column_named(names, wanted, setting, origin)]
-    if len(likely) != 1:
-        masks = f"If one has masks: {ONE_LABEL_EACH}" if setting == "image_column" else ""
-        raise choice(likely or names, setting, origin, masks)
-    return likely[0]
+    return names[chosen(names, [names.index(name) for name in images], wanted, "image_column", origin)]
 
 
 class DatasetSource:
@@ -181,22 +171,17 @@ class DatasetSource:
 
     def is_transparent(self) -> bool:
         """Whether all that happens to a file on its way to an item is open to `original`."""
-        dataset = self.dataset
-        while isinstance(dataset, Subset):
-            dataset = dataset.dataset
         with suppress(Unreadable):
             if isinstance(self.picture(0), Path | bytes):
                 return True
-        return _is_torchvisions(dataset)
+        return _is_torchvisions(_innermost(self.dataset, 0)[0])
 
     def picture(self, index: int, seed: int = 0) -> Picture:
         return self._picture(self.dataset, index, seed)
 
     def original(self, index: int) -> Picture | None:
         """The item's file, or else its picture before the data set's `transform`. None if neither can be had."""
-        dataset = self.dataset
-        while isinstance(dataset, Subset):
-            index, dataset = dataset.indices[index], dataset.dataset
+        dataset, index = _innermost(self.dataset, index)
         has_files = _is_torchvisions(dataset) and hasattr(dataset, "samples")
         if has_files and (file := Path(dataset.samples[index][0])).suffix.lower() in image_suffixes():
             return file
@@ -237,7 +222,7 @@ class DatasetSource:
         image = image_key(item, data.image_column, self.origin)
         others = [name for name in names if name != image]
         likely = label_names(others, data, image) or [name for name in others if not surely_names_groups(name)]
-        label = _key(names, likely or others, data.label_column, "label_column", self.origin)
+        label = others[chosen(others, [*map(others.index, likely)], data.label_column, "label_column", self.origin)]
         others = [name for name in others if name != label]
         return image, label, [others[column] for column in group_columns(others, data)]
 
@@ -338,6 +323,10 @@ def _is_renumbered(dataset: Any, written: list[Any]) -> bool:
         return False
     is_changed = any(new is not None and new != old for new, old in zip(written, dataset.targets, strict=False))
     return is_changed and list(getattr(dataset, "class_to_idx", ())) == list(getattr(dataset, "classes", ()))
+
+
+def _innermost(dataset: Any, index: int) -> tuple[Any, int]:
+    return _innermost(dataset.dataset, dataset.indices[index]) if isinstance(dataset, Subset) else (dataset, index)
 
 
 def _is_torchvisions(dataset: Any) -> bool:

@@ -13,7 +13,7 @@ from nas.data.readers.layout import FolderLayout, find_layout
 from nas.data.readers.names import listed
 from nas.data.readers.nearby import named_table_sources, nearby_table_sources, nearby_tables
 from nas.data.readers.npz import npz_sources
-from nas.data.readers.parquet import holds_images, parquet_sources
+from nas.data.readers.parquet import Schema, parquet_sources
 from nas.data.readers.tree import PARQUET_SUFFIXES, TABLE_SUFFIXES, Folder, Tree, top_folder
 from nas.data.sources import Sources
 from nas.errors import InputError
@@ -34,22 +34,20 @@ def read_root(root: Path, data: DataConfig, known: list[str] | None = None) -> t
     """
     if known is not None:  # these name columns of the run's own data
         data = data.model_copy(update={"group_column": False, "split_column": data.split_column and None})
+    packed = []
     if root.is_dir() or (root.is_file() and root.suffix.lower() == ".tar"):
-        top = top_folder(root)
-        if found := _packed_sources(top, data):
-            refuse_settings(data, [] if known else ["labels"], root)
-            return found, []
-        top = top if top.has_images else top_folder(root, frozenset({".npy"}))
-        layout = find_layout(top, data, known)
-        return _image_sources(layout, data) if known is None else _scored_sources(layout, data, known), top.tree.visited
+        if not (packed := _packed_files(top := top_folder(root))):
+            top = top if top.has_images else top_folder(root, frozenset({".npy"}))
+            layout = find_layout(top, data, known)
+            return _scored_sources(layout, data, known) if known else _image_sources(layout, data), top.tree.visited
     refuse_settings(data, [] if known else ["labels"], root)
-    files = [root] if root.is_file() else sorted(map(Path, glob.glob(str(root))))
+    files = packed or ([root] if root.is_file() else sorted(map(Path, glob.glob(str(root)))))
     if not files:
         raise InputError(f"data.root is {root}, which is not a folder or a file. Set it to {_FORMS}.")
     suffixes = {file.suffix.lower() for file in files}
     if suffixes <= {".npz", ".npy"}:
         return npz_sources(files, data), []
-    if suffixes <= set(PARQUET_SUFFIXES) and holds_images(files[0]):
+    if suffixes <= set(PARQUET_SUFFIXES) and Schema(files[0]).images:
         return parquet_sources(files, data), []
     if files == [root] and suffixes <= {*TABLE_SUFFIXES, *PARQUET_SUFFIXES}:
         tree = Tree(root.parent)
@@ -58,21 +56,18 @@ def read_root(root: Path, data: DataConfig, known: list[str] | None = None) -> t
     raise InputError(f"data.root is {root}, which is not {_FORMS}. {mend}.")
 
 
-def _packed_sources(top: Folder, data: DataConfig) -> Sources | None:
+def _packed_files(top: Folder) -> list[Path]:
     """Parquet or NumPy files, unless they lie beside folders of images. A picture for a README is no such folder."""
     if len(top.children) > 1 or any(child.children for child in top.children):
-        return None
-    folders = list(top.walk(_DEEPEST))
-    parquet = [path for folder in folders for path in folder.documents(*PARQUET_SUFFIXES)]
-    parquet = parquet if parquet and holds_images(parquet[0]) else []
-    arrays = [path for folder in folders for path in folder.documents(".npz")] or top.documents(".npy")
-    if top.has_images and top.documents(*TABLE_SUFFIXES[:2]) and not parquet:
-        return None
-    if parquet and arrays:
+        return []
+    parquet = [path for folder in top.walk(_DEEPEST) for path in folder.documents(*PARQUET_SUFFIXES)]
+    parquet = parquet if parquet and Schema(parquet[0]).images else []
+    arrays = [path for folder in top.walk(_DEEPEST) for path in folder.documents(".npz")]
+    if top.documents(*TABLE_SUFFIXES[:2]) and not parquet and (top.has_images or not arrays):
+        return []  # the table names images, which may be .npy files
+    if (arrays := arrays or top.documents(".npy")) and parquet:
         raise InputError(f"{top} holds both {listed(parquet, 3)} and {listed(arrays, 3)}. Set data.root to one kind.")
-    if arrays and arrays[0].suffix == ".npy" and top.documents(*TABLE_SUFFIXES[:2]):
-        return None  # each is an image
-    return parquet_sources(parquet, data) if parquet else npz_sources(arrays, data) if arrays else None
+    return parquet or arrays
 
 
 def _image_sources(layout: FolderLayout, data: DataConfig) -> Sources:

@@ -3,6 +3,9 @@
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from nas.data.readers.columns import Columns, NotLabels, Row
 from nas.data.readers.groups import cell_key, with_groups
 from nas.data.readers.labels import EMPTY, MULTIPLE, NOTHING, ONE_LABEL_EACH, check_class_count, name_classes, tidy
 from nas.data.readers.names import listed
-from nas.data.sources import SPLITS, Notes, Source, Sources
+from nas.data.sources import SPLITS, Notes, Picture, Source, Sources
 from nas.errors import InputError
 
 NO_SPLIT, _UNKNOWN_SPLIT = len(SPLITS), -1  # any other split is its place in `SPLITS`
@@ -21,26 +24,42 @@ _MOSTLY = 0.1  # a fault in more of the rows than this is the table's nature, no
 _FILLED = 20  # held-out rows that all have one label are a competition's placeholders
 
 
-class Rows:
-    """Held as numbers, so that a million stay small. `add` them all, `settle` them, and take the `sources`."""
+@dataclass(frozen=True)
+class RowSource:
+    """Images that lie in the rows of some files."""
 
-    def __init__(self, data: DataConfig, origin: str, names: Callable[[list[int]], Iterable[str]]) -> None:
-        self.data, self.origin, self.names, self.notes = data, origin, names, Notes()
+    parts: list[Any]  # each has a row's `picture` and `file`, and the `names` of rows
+    places: np.ndarray  # each image's part and row
+    labels: np.ndarray
+
+    def picture(self, index: int, seed: int = 0) -> Picture:
+        return self.parts[self.places[index, 0]].picture(int(self.places[index, 1]))
+
+    def file(self, index: int) -> Path:
+        """Changes when the image does."""
+        return self.parts[self.places[index, 0]].file(int(self.places[index, 1]))
+
+    def name(self, index: int) -> str:
+        return self.parts[self.places[index, 0]].names([int(self.places[index, 1])])[0]
+
+
+class Rows:
+    """Held as numbers, so that a million stay small. `add` each file's, `settle` them, and take the `sources`."""
+
+    def __init__(self, data: DataConfig, origin: str) -> None:
+        self.data, self.origin, self.notes, self.parts, self._starts = data, origin, Notes(), list[Any](), list[int]()
         self._spellings, self._groups = dict[str, int](), dict[str, array]()
         self._written, self._of_files, self._of_column = array("i"), array("b"), array("b")
 
     def __len__(self) -> int:
         return len(self._written)
 
-    def add(self, columns: Columns, split: str | None, rows: Iterable[Row]) -> None:
+    def add(self, part: Any, columns: Columns, split: str | None, rows: Iterable[Row]) -> None:
         """`split` is the one that the rows' file is named after."""
         before, numbers = len(self), {name: number for number, name in enumerate(SPLITS)} | {None: NO_SPLIT}
-        known = {name.lower(): name for name in self._groups}
-        groups = {
-            column: self._groups.setdefault(known.get(name.lower(), name), array("q", bytes(8 * before)))
-            for column in columns.groups
-            if (name := columns.header[column])
-        }
+        self.parts.append(part)
+        self._starts.append(before)
+        groups = {n: self._groups.setdefault(columns.header[n], array("q", bytes(8 * before))) for n in columns.groups}
         for row in rows:
             self._written.append(self._spellings.setdefault(columns.label(row), len(self._spellings)))
             own = columns.split_of(row)
@@ -58,7 +77,9 @@ class Rows:
         is_by_column = (of_column != NO_SPLIT) & (of_files % NO_SPLIT == 0)
         named = np.setdiff1d(of_files, [NO_SPLIT])
         is_contradicted = len(named) > 1 and (np.isin(of_column, named) & (of_column != of_files % NO_SPLIT)).any()
-        if self.data.split_column:
+        if wanted := self.data.split_column:
+            if (of_column == NO_SPLIT).all():
+                raise InputError(f"data.split_column is '{wanted}', but {self.origin} has no such column.")
             is_by_column |= (of_column != NO_SPLIT) & (of_column != _UNKNOWN_SPLIT)
         elif is_contradicted and self.data.edition != 1:
             self.notes.understood.append("The files give the splits, and not their column (data.split_column).")
@@ -98,7 +119,13 @@ class Rows:
         return (chosen & self.kept).sum() > max(_MOSTLY * self.kept.sum(), 2)
 
     def named(self, chosen: np.ndarray) -> str:
-        return listed(self.names(np.flatnonzero(chosen)[:_NAMED].tolist()), _NAMED, int(chosen.sum()))
+        parts, rows = self.places(np.flatnonzero(chosen)[:_NAMED]).T
+        names = (name for part in np.unique(parts) for name in self.parts[part].names(rows[parts == part].tolist()))
+        return listed(names, _NAMED, int(chosen.sum()))
+
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        parts = np.searchsorted(self._starts, rows, "right") - 1
+        return np.stack([parts, rows - np.array(self._starts)[parts]], 1)
 
     def leave_out(self, chosen: np.ndarray, reason: str) -> None:
         if (chosen := chosen & self.kept).any():
@@ -111,6 +138,11 @@ class Rows:
         if self.is_usual(several := ((self.labels == MULTIPLE) | is_contradicted) & self.kept):
             raise InputError(f"{self.origin} gives images several labels: {self.named(several)}. {ONE_LABEL_EACH}")
         self.leave_out(several, "for images with several labels")
+
+    def own_images(self, declared: list[str] | None = None, kind: type[RowSource] = RowSource) -> Sources:
+        """Where the files hold the images too."""
+        self.settle(self.written_splits(), declared)
+        return self.sources(lambda rows, labels: kind(self.parts, self.places(rows), labels))
 
     def sources(self, select: Callable[[np.ndarray, np.ndarray], Source], order: np.ndarray | None = None) -> Sources:
         """`select` makes a source of one split's rows and their labels. They come in `order`."""

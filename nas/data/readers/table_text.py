@@ -13,14 +13,14 @@ import numpy as np
 
 from nas.common import limits
 from nas.common.files import read_text
-from nas.data.readers.columns import NotLabels, Row, choice, column_named, image_rank, names_labels
+from nas.data.readers.columns import SAMPLED, NotLabels, Row, chosen, image_rank, names_labels, sampled
 from nas.data.readers.finder import Finder
-from nas.data.readers.labels import ONE_LABEL_EACH
 from nas.data.readers.names import listed
 from nas.errors import InputError
 
 _SEPARATORS = ",;\t| "
-_SAMPLED_CHARACTERS, _SAMPLED_LINES, _HEAD_LINES, _HEAD_CHARACTERS = 2**18, 2000, 200, 4000
+_HEAD_LINES, _HEAD_CHARACTERS, _SAMPLED_CHARACTERS = 200, 4000, 2**20
+CELL = re.compile(r'[^,;\t|\n" ][^,;\t|\n"]*')  # however cells may be separated
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
@@ -35,45 +35,44 @@ class Table:
     image: int = 0  # the column that names the images
     image_columns: frozenset[int] = frozenset()  # with others that name them too
 
+    def names(self, wanted: list[int]) -> list[str]:
+        """Of some rows, for which it is read again."""
+        rows = (row for place, row in enumerate(islice(self.rows(), wanted[-1] + 1)) if place in wanted)
+        return [
+            f"'{[*row, ''][min(self.image, len(row))]}' ({self.path.name}, {self.unit} {line})" for line, row in rows
+        ]
+
 
 class TableText:
     def __init__(self, path: Path) -> None:
         self.path, self.text = path, read_text(path, limits.TABLE_BYTES)
-
-    def cells(self) -> set[str]:
-        """Some of them, however they may be separated."""
-        return {cell.strip() for mark in _SEPARATORS for row in self._sample(mark, 20) for cell in row[:50]}
-
-    def first_cells(self) -> list[str]:
-        """Its columns' names are among these."""
-        return [cell.strip(' "') for cell in re.split(r"[,;\t|\n]", self.text[:_HEAD_CHARACTERS])]
+        self.count, draw = self.text.count("\n") + 1, random.Random(0)
+        most = min(SAMPLED, _SAMPLED_CHARACTERS * self.count // (len(self.text) + 1) + 1)
+        self.lines = [line[0] for line in _LINE.finditer(self.text) if draw.random() * self.count < most]
+        self.plain = CELL.findall(self.text[:_HEAD_CHARACTERS])  # its columns' names are among these
 
     def table(self, split: str | None, finder: Finder, image_column: str | None) -> Table:
         def images_named(separator: str) -> tuple[int, bool]:
-            rows = self._sample(separator)
+            rows = [next(csv.reader([line[:100_000]], delimiter=separator)) for line in self.lines]
             return max(_counts(rows, finder), default=0), any(len(row) > 1 for row in rows)
-
-        separator = max(_SEPARATORS, key=images_named)
-        rows = self._sample(separator)
-        if not any(counts := _counts(rows, finder)):
-            raise _no_images(self.path, finder, rows)
-        naming = [column for column, count in enumerate(counts) if 2 * count >= max(counts)]
-        best = counts.index(max(counts))
-        rows = [row for row in rows if any(finder.count_named(row[column : column + 1]) for column in naming[:5])]
-        line, header = self._header(separator, finder, best, rows)
-        header = [name.strip() or f"column {number + 1}" for number, name in enumerate(header)]
 
         def body() -> Iterator[tuple[int, list[str]]]:
             for number, row in self._rows(separator):
-                # A cell may have line breaks, but no further rows.
-                inner = (part.split(separator) for cell in row if "\n" in cell for part in cell.split("\n")[1:])
-                if (names := [cells[best] for cells in inner if len(cells) > max(best, 1)]) and finder.count_named(
-                    names
-                ):
-                    raise InputError(f"{self.path}, line {number}: a quotation mark is left open. Close it.")
+                if "\n" in "".join(row):  # a cell may have line breaks, but no further rows
+                    inner = [part.split(separator) for cell in row for part in cell.split("\n")[1:]]
+                    if finder.count_named([cells[best] for cells in inner if len(cells) > max(best, 1)]):
+                        raise InputError(f"{self.path}, line {number}: a quotation mark is left open. Close it.")
                 if number > line:
                     yield number, row
 
+        separator = max(_SEPARATORS, key=images_named)
+        rows = sampled((row for _, row in self._rows(separator)), self.count, len(self.lines))
+        if not any(counts := _counts(rows, finder)):
+            raise _no_images(self.path, finder, rows)
+        best = counts.index(max(counts))
+        rows = [row for row in rows if finder.count_named(row[best : best + 1])]
+        line, header = self._header(separator, finder, best, rows)
+        header = [name.strip() or f"column {number + 1}" for number, name in enumerate(header)]
         return with_image_column(Table(self.path, split, header, body, rows), finder, image_column)
 
     def _header(self, separator: str, finder: Finder, image: int, data: list[list[str]]) -> tuple[int, list[str]]:
@@ -90,66 +89,48 @@ class TableText:
             known = sum(image_rank(cell) > 0 or names_labels(cell) for cell in row if len(cell.split()) <= 3)
             if len(row) > image and (known > 1 or not is_data) and (filled > 1 or known):
                 above.append(((min(filled, width), known, line if known else -line), line, row))
-        _, line, header = max(above, default=((), 0, [""] * width))
-        return line, header
+        return max(above, default=((), 0, [""] * width))[1:]
 
-    def _rows(self, separator: str, text: str | None = None) -> Iterator[tuple[int, list[str]]]:
-        lines = (match[0] for match in _LINE.finditer(self.text if text is None else text))
+    def _rows(self, separator: str) -> Iterator[tuple[int, list[str]]]:
+        lines = (match[0] for match in _LINE.finditer(self.text))
         reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
         try:
             for row in reader:
-                if len(row) > limits.TABLE_COLUMNS and separator != " ":
+                if len(row) > limits.TABLE_COLUMNS:
                     raise NotLabels(f"{self.path} has more than the limit of {limits.TABLE_COLUMNS:,} columns.")
                 if any(map(str.strip, row)):
                     yield start, row
                 start = reader.line_num + 1
         except csv.Error as error:
-            if text is None:
-                raise NotLabels(f"{self.path}, line {start}: {error}. Is a quotation mark left open?") from None
-
-    def _sample(self, separator: str, most: int = _SAMPLED_LINES) -> list[list[str]]:
-        text, draw = self.text, random.Random(0)
-        if len(text) <= _SAMPLED_CHARACTERS:
-            rows = [row for _, row in self._rows(separator, text)]
-            return rows if len(rows) <= most else draw.sample(rows, most)
-        rows, size = [], 0
-        for start in dict.fromkeys(text.rfind("\n", 0, draw.randrange(len(text))) + 1 for _ in range(most)):
-            line = text[start : text.find("\n", start) % (len(text) + 1)]
-            rows += [row for _, row in self._rows(separator, line)]
-            if (size := size + len(line)) > 4 * _SAMPLED_CHARACTERS:
-                break
-        return rows
+            raise NotLabels(f"{self.path}, line {start}: {error}. Is a quotation mark left open?") from None
 
 
 def with_image_column(table: Table, finder: Finder, wanted: str | None) -> Table:
     """Its sample becomes as wide as its header."""
-    header, path = table.header, table.path
-    sample = [[*row, *[""] * len(header)][: len(header)] for row in table.sample]
+    header, sample = table.header, [[*row, *[""] * len(table.header)][: len(table.header)] for row in table.sample]
     counts, cells = _counts(sample, finder), list(zip(*sample, strict=True))
+    if not any(counts):
+        raise _no_images(table.path, finder, sample)
     # Numbered images are also "named" by an index or by the labels, but those name fewer, or are called so.
-    naming = [column for column, count in enumerate(counts) if 2 * count >= max(counts) and count]
+    naming = [column for column, count in enumerate(counts) if 2 * count >= max(counts)]
     naming = [each for each in naming if not names_labels(header[each]) or image_rank(header[each]) > 1] or naming
 
     def rank(column: int) -> tuple[bool, bool, int, int]:
         has_suffix = any(cell.strip().lower().endswith(tuple(finder.suffixes)) for cell in cells[column])
-        has_folder = any("/" in cell or "\\" in cell for cell in cells[column])
-        return has_suffix, has_folder, image_rank(header[column]), counts[column]
+        return has_suffix, bool({"/", "\\"} & {*"".join(cells[column])}), image_rank(header[column]), counts[column]
 
     def images(column: int) -> bytes:
         return finder.find(cells[column], finder.best_depth(cells[column]), np.zeros(len(sample), int)).tobytes()
 
-    top = max(map(rank, naming), default=None)
-    best = [column_named(header, wanted, "image_column", path)] if wanted else [n for n in naming if rank(n) == top]
-    if not naming or not counts[best[0]]:
-        raise _no_images(path, finder, [[row[best[0]]] for row in sample] if best else sample)
-    if len(best) > 1 and len(set(map(images, best))) > 1:
-        raise choice([header[column] for column in best], "image_column", path, f"If one has masks: {ONE_LABEL_EACH}")
-    alike = {column for column in naming if counts[column] >= counts[best[0]]}
-    return replace(table, sample=sample, image=best[0], image_columns=frozenset({*alike, best[0]}))
+    top = max(map(rank, naming))
+    rivals = {images(column): column for column in reversed(naming) if rank(column) == top}
+    image = chosen(header, sorted(rivals.values()), wanted, "image_column", table.path)
+    alike = {column for column in naming if counts[column] >= counts[image]}
+    return replace(table, sample=sample, image=image, image_columns=frozenset({*alike, image}))
 
 
 def _counts(rows: Sequence[Row], finder: Finder) -> list[int]:
-    width = max(map(len, rows), default=0)
+    width = min(max(map(len, rows), default=0), limits.TABLE_COLUMNS)
     return [finder.count_named([row[column] for row in rows if len(row) > column]) for column in range(width)]
 
 

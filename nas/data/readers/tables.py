@@ -3,8 +3,6 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -16,21 +14,17 @@ from nas.data.readers.labels import EMPTY, ONE_LABEL_EACH
 from nas.data.readers.names import listed
 from nas.data.readers.rows import NO_SPLIT, Rows
 from nas.data.readers.table_text import Table
-from nas.data.sources import SPLITS, Notes, Sources
+from nas.data.sources import SPLITS, Sources
 from nas.errors import InputError
+
+Labelling = tuple[Table, Columns]
 
 _CHUNK = 20_000  # rows
 _RAGGED = -3
 
 
-@dataclass(frozen=True)
-class Labelling:
-    table: Table
-    columns: Columns
-
-
-def found_rows(table: Table, finder: Finder, columns: Columns | None) -> Iterator[tuple[list[list[str]], np.ndarray]]:
-    """Some rows at a time, as wide as the header, and their images' places in `finder.files`."""
+def found_rows(table: Table, finder: Finder, columns: Columns | None, places: array) -> Iterator[list[str]]:
+    """Each as wide as the header. `places` gains their images' places in `finder.files`."""
     width, rows = len(table.header), table.rows()
     depth = finder.best_depth([row[table.image] for row in table.sample])
     while chunk := [row + [""] * (width - len(row)) for _, row in islice(rows, _CHUNK)]:
@@ -38,53 +32,42 @@ def found_rows(table: Table, finder: Finder, columns: Columns | None) -> Iterato
         splits = np.array([SPLITS.index(name) if name in SPLITS else NO_SPLIT for name in names])
         found = finder.find([row[table.image] for row in chunk], depth, splits)
         found[[any(map(str.strip, row[width:])) for row in chunk]] = _RAGGED
-        yield chunk, found
+        places.extend(found.tolist())
+        yield from chunk
 
 
-def table_sources(labellings: list[Labelling], finder: Finder, data: DataConfig, as_test: bool = False) -> Sources:
-    origin = " and ".join(str(each.table.path) for each in labellings)
-    starts, places = list[tuple[int, Table]](), array("i")
-    rows = Rows(data, origin, partial(_row_names, starts))
-    for each in labellings:
-        table, columns = each.table, each.columns
-        rows.notes.understood.append(
-            f"Read {table.path}: images in '{table.header[table.image]}', {columns.described()}."
-        )
-        starts.append((len(rows), table))
-        for chunk, found in found_rows(table, finder, columns):
-            rows.add(columns, table.split if len(labellings) > 1 else None, chunk)
-            places.extend(found.tolist())
+def table_sources(tables: list[Labelling], finder: Finder, data: DataConfig, as_test: bool = False) -> Sources:
+    rows, places = Rows(data, " and ".join(str(table.path) for table, _ in tables)), array("i")
+    for table, columns in tables:
+        image = table.header[table.image]
+        rows.notes.understood.append(f"Read {table.path}: images in '{image}', {columns.described()}.")
+        rows.add(table, columns, table.split if tables[1:] else None, found_rows(table, finder, columns, places))
     images, splits = np.array(places), rows.written_splits()
-    if len(labellings) == 1 and columns.split is None:  # then the images' folders may give the splits
+    if len(tables) == 1 and columns.split is None:  # then the images' folders may give the splits
         of_folders = np.where(images >= 0, finder.splits[np.maximum(images, 0)], 0)
         splits = of_folders if NO_SPLIT not in of_folders and 0 in of_folders[images >= 0] else splits
     rows.settle(np.full_like(splits, SPLITS.index("test")) if as_test else splits)
     _leave_out_faulty(rows, images, finder)
-    _note_unlabelled(finder, images, rows.notes)
+    if len(left := np.setdiff1d(np.arange(len(finder.files.labels), dtype=np.int32), images)):
+        folders = Counter(finder.files.name(index).rpartition("/")[0] or "." for index in left.data)
+        where = listed(f"{count:,} in {folder}/" for folder, count in folders.most_common())
+        example = finder.files.name(left[0])
+        rows.notes.warnings.append(f"Left out {len(left):,} image(s) with no labels, such as {example}: {where}.")
     order = np.lexsort((images, rows.labels))  # as class folders are listed, whatever the rows' order
     sources = rows.sources(lambda own, labels: finder.files.selected(images[own], labels), order)
     if len(sources.classes) > max(rows.kept.sum() / 2, 20) and not as_test and data.label_column is None:
         raise InputError(
-            f"{origin} has {len(sources.classes):,} labels for {rows.kept.sum():,} images, so they are hardly classes. "
-            f"Name the labels' column with data.label_column. {ONE_LABEL_EACH}"
+            f"{rows.origin} has {len(sources.classes):,} labels for {rows.kept.sum():,} images, so they are hardly "
+            f"classes. Name the labels' column with data.label_column. {ONE_LABEL_EACH}"
         )
     return sources
-
-
-def _row_names(starts: list[tuple[int, Table]], wanted: list[int]) -> Iterator[str]:
-    """The tables are read again for these."""
-    for start, table in starts:
-        for place, (line, row) in enumerate(islice(table.rows(), max(wanted[-1] + 1 - start, 0)), start):
-            if place in wanted:
-                cell = row[table.image].strip() if len(row) > table.image else ""
-                yield f"'{cell}' ({table.path.name}, {table.unit} {line})"
 
 
 def _leave_out_faulty(rows: Rows, images: np.ndarray, finder: Finder) -> None:
     if rows.is_usual(several := images == SEVERAL):
         raise InputError(
-            f"{several.sum():,} rows of {rows.origin} fit several images, such as {' or '.join(finder.first_tie)}: "
-            f"{rows.named(several)}. Write each name with its folder and suffix."
+            f"{several.sum():,} rows of {rows.origin} fit several images: {rows.named(several)}.{finder.first_tie} "
+            "Write each name with its folder and suffix."
         )
     if rows.is_usual(ragged := images == _RAGGED):
         raise InputError(
@@ -103,14 +86,3 @@ def _leave_out_faulty(rows: Rows, images: np.ndarray, finder: Finder) -> None:
     contradicted = images[before][is_repeated[order[1:]] & (rows.labels[order[1:]] != rows.labels[before])]
     rows.leave_out_unusable(np.isin(images, contradicted))
     rows.leave_out(is_repeated, "for an image that another row has, in a held-out split if any")
-
-
-def _note_unlabelled(finder: Finder, images: np.ndarray, notes: Notes) -> None:
-    has_no_row = np.ones(len(finder.files.labels), bool)
-    has_no_row[images[images >= 0]] = False
-    if len(left := np.flatnonzero(has_no_row)):
-        folders = Counter(finder.files.name(index).rpartition("/")[0] or "." for index in left.data)
-        where = listed(f"{count:,} in {folder}/" for folder, count in folders.most_common())
-        notes.warnings.append(
-            f"Left out {len(left):,} image(s) with no labels, such as {finder.files.name(left[0])}: {where}."
-        )
