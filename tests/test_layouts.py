@@ -48,10 +48,21 @@ def test_each_class_may_hold_its_own_splits(tmp_path, cli):
 def test_loose_images_to_predict_are_left_out_and_the_run_says_so(prefix, loose, tmp_path, cli):
     if loose.startswith("seg"):
         prefix = "seg_train"
-    found = train_on(cli, make_images(tmp_path / "data", under(prefix, TRAIN) | {loose: 3}))
+    settings = ["data.no_label=[test]"] * ((prefix, loose) == (".", "test"))  # there it could be a class
+    found = train_on(cli, make_images(tmp_path / "data", under(prefix, TRAIN) | {loose: 3}), *settings)
     assert (found.classes, sum(found.images.values())) == (["cat", "dog"], 9)
     assert any(loose.split("/")[0] in line and "left out" in line.lower() for line in found.said.splitlines())
     assert "held out" in found.said
+
+
+@pytest.mark.parametrize("name", ["test", "Validation"])
+def test_a_folder_that_could_be_a_class_or_unlabelled_is_asked_about(name, tmp_path, cli):
+    root = make_images(tmp_path / "data", dict.fromkeys(["control", name, "treated"], 4))
+    said = train_on(cli, root, status=2).said
+    assert f"data.labels=folders to keep it as a class, or data.no_label=[{name}]" in said
+    assert train_on(cli, root, "data.labels=folders").classes == sorted(["control", name, "treated"])
+    assert train_on(cli, root, f"data.no_label=[{name}]").classes == ["control", "treated"]
+    assert train_on(cli, root, "data.edition=1").classes == ["control", "treated"]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +76,7 @@ def test_classes_may_sound_like_splits(names, tmp_path, cli):
     ("counts", "message"),
     [
         (under("part1", TRAIN) | under("part2", TEST), "not named as classes or as splits"),
+        ({"patient_1": 4, "patient_2": 4}, "not named as classes or as splits"),
         ({"images": 4, "masks": 4}, "not named as classes or as splits"),
         ({"train": 4, "test": 4}, "put a .csv"),
         ({"cats_train": 4, "dogs_train": 4, "cats_test": 2, "dogs_test": 2}, "could be the train split"),

@@ -117,6 +117,7 @@ def test_a_table_is_read_however_it_was_saved(form, tmp_path, caplog):
         (CLEAN.replace("\n012", "\n12"), [], "line 3 .* leading zero"),
         (CLEAN.replace("arch", "net"), [], "no header with a column called 'arch'"),
         (CLEAN.replace("90.25", "high"), [], "line 3: 'acc' is 'high'"),
+        ("arch;acc\n00000000;45,5\n01201201;1.200\n", [], "line 3: 'acc' is '1.200', and other cells have decimal"),
         (CLEAN.replace("90.25", "90,25"), [], "line 3 has 3 cells"),
         (CLEAN.replace("22222222", "darts_v2"), [], "line 4: 'darts_v2' is not the text"),
         (CLEAN + "22222222,81\n", [], "line 5: an earlier row"),

@@ -276,6 +276,22 @@ def test_a_test_split_that_lacks_some_of_its_files_is_refused(root, cli):
     assert "Only 1 of the 2 files of the test split" in train_on(cli, root, status=2).said
 
 
+def test_a_test_split_that_lacks_many_of_its_images_is_refused(root, cli):
+    table(root, {"label": ANIMALS, "split": ["train"] * 30 + ["test"] * 10})
+    for number in (0, 1, 2, 3, 4, 30):
+        (root / f"img{number}.png").unlink()
+    assert sizes(read(root)) == {"train": 25, "test": 9}
+    for number in (31, 32, 33):
+        (root / f"img{number}.png").unlink()
+    assert "4 of the 10 test images" in train_on(cli, root, status=2).said
+
+
+def test_a_table_that_may_have_the_groups_is_not_passed_over_as_unreadable(root, cli):
+    text = (folders(root, FACTS | {"patient": [f"é{name}" for name in PATIENTS]}) / "facts.csv").read_text()
+    (root / "facts.csv").write_text(text, "cp1252")
+    assert "save it as UTF-8" in train_on(cli, root, status=2).said
+
+
 def test_a_released_run_keeps_its_reading(root, cli):
     """The counts are those that the release gave."""
     columns = {"x": cycled(1, 2, 3), "y": cycled("a b", "a\u00a0b", "na", "c"), "old_path": OLD_PATHS}

@@ -84,6 +84,8 @@ TABLES = {
     "index": ",id,label\n" + "".join(f"{100 - int(n)},{n},{c}\n" for n, c in LABELS.items()),
     "name and number": "id,class_id,class\n" + "".join(f"{n},{len(set(c) & {'a'})},{c}\n" for n, c in LABELS.items()),
     "one-hot": "id,cat,dög\n" + "".join(f"{n},{c == 'cat':d}.0,{c != 'cat':d}.0\n" for n, c in LABELS.items()),
+    "one-hot, with exponents": "id,cat,dög\n"
+    + "".join(f"{n},{c == 'cat':.1E},{c != 'cat':.18e}\n" for n, c in LABELS.items()),
     "letter case": "id,label\n" + rows().replace("001,cat", "001,Cat"),
     "a row twice": "id,label\n" + rows() + "001,cat\n",
 }
@@ -191,6 +193,8 @@ def test_faulty_rows_are_named_and_counted(root, cli):
         ("id,furry,small\n" + "".join(f"{n},{int(n) % 2},{int(n) % 3 // 2}\n" for n in LABELS), "one class"),
         ("id,label\n" + rows().replace("004,", '004,"'), "line 6: a quotation mark"),
         ("id,label\n" + "".join(f"x{n},{c}\n" for n, c in LABELS.items()), "No column"),
+        ("id,label,site\n" + rows("{},,{}"), "has no labels. If another column has, set data.label_column"),
+        ("id,a,b\n000,#REF!,0\n" + "".join(f"{n:03},{n % 2},{1 - n % 2}\n" for n in range(1, 30)), "hold '#REF!'"),
         ("id\n" + rows("{}"), "no column of labels"),
         ("id,label\n" + rows("{0},c{0}"), "hardly classes"),
         ("id,label,split\n" + "".join(f"{n},{c},{int(n) % 5}\n" for n, c in LABELS.items()), "name no split"),

@@ -1,6 +1,5 @@
 """Reading users' text files, writing ours safely, and finding the shipped ones."""
 
-import codecs
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -39,9 +38,8 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes // 2**20} MB. Is it the right file?")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Check the file, or save it as UTF-8.") from None
 

@@ -11,7 +11,7 @@ from nas.data.readers.columns import NotLabels, Row, choose_columns, label_names
 from nas.data.readers.finder import Finder
 from nas.data.readers.groups import cell_key, determines, group_columns, with_groups
 from nas.data.readers.names import listed, says_labels
-from nas.data.readers.nearby import Found, is_called_labels, nearby_table_sources, opened_table
+from nas.data.readers.nearby import Found, nearby_table_sources, opened_table
 from nas.data.readers.table_text import Table
 from nas.data.readers.tables import found_rows
 from nas.data.sources import FileSource, Sources
@@ -66,10 +66,7 @@ def _columns(
         except NotLabels:  # such as a table of the classes' names
             continue
         except InputError as error:
-            if is_called_labels(path):
-                raise
-            sources.notes.warnings.append(f"Not read: {error}")
-            continue
+            raise InputError(f"{error} It may give the images' labels or groups. If not, move it away.") from None
         chosen, images = [each for each in choose(table.header, path) if each not in table.image_columns], array("i")
         cells = array("q", (cell_key(row[each]) for row in found_rows(table, finder, None, images) for each in chosen))
         keys = np.zeros((len(chosen), len(finder.files.labels) + 1), np.int64)  # the last is for what is not found

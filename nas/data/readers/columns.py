@@ -29,7 +29,7 @@ _SPLIT = {"split", "set", "subset", "dataset", "partition", "phase", "usage", "d
 _IN_A_FLAG = {"is", "in", "for", "image", "img", *_SPLIT}  # as in is_valid
 _SYNSET = re.compile(r"n\d{8}")  # Tiny-ImageNet's table has no header
 _SHARE = re.compile(r"(\d?[.,]\d+(e-\d+)?)?")
-_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
+_FLAG = re.compile(r"(?P<yes>1([.,]0+)?(e\+0+)?|true|yes)|0([.,]0+)?(e[+-]\d+)?|false|no")
 _ONE_HOT = 0.9  # of the rows must have exactly one 1
 
 
@@ -101,7 +101,7 @@ class Columns:
     def label(self, row: Row) -> str:
         if len(self.labels) == 1:
             return row[self.labels[0]]
-        return ";".join(self.header[column] for column in self.labels if _is_yes(row[column]))
+        return ";".join(self.header[column] for column in self.labels if _flag(row[column]))
 
     def split_of(self, row: Row) -> str | None:
         return None if self.split is None else _split_value(self.header[self.split], row[self.split])
@@ -119,6 +119,9 @@ def choose_columns(header: Row, sample: Sequence[Row], images: Set[int], data: D
     taken = {*images, label, *splits, *(groups if data.group_column else ())}
     values = {column: [tidy(row[column], data) for row in sample] for column in range(len(header))}
     values = {column: ["" if cell.lower() in NOTHING else cell for cell in cells] for column, cells in values.items()}
+    said = [column for column in values if names_labels(header[column]) and column not in taken]
+    if said and label is None and data.edition != 1 and not any(any(values[column]) for column in said):
+        raise NotLabels(f"'{header[said[0]]}' of {origin} has no labels. If another column has, set data.label_column.")
     values = {column: cells for column, cells in values.items() if any(cells) and column not in taken}
     if data.split_column is None and (splits := _split_columns(header, values, data, origin)):
         del values[chosen(header, splits, None, "split_column", origin)]
@@ -127,16 +130,18 @@ def choose_columns(header: Row, sample: Sequence[Row], images: Set[int], data: D
     return Columns(header, labels, splits[0] if splits else None, groups)
 
 
-def _is_yes(cell: str) -> bool:
-    return bool(re.fullmatch(r"1([.,]0+(e\+00)?)?|true|yes", cell.strip().lower()))
+@lru_cache(maxsize=4096)
+def _flag(cell: str) -> bool | None:
+    """None for what is neither a yes nor a no."""
+    match = _FLAG.fullmatch(unicodedata.normalize("NFKC", cell).strip().lower())
+    return match and bool(match["yes"])
 
 
 @lru_cache(maxsize=4096)
 def _split_value(column: str, value: str) -> str | None:
-    value = unicodedata.normalize("NFKC", value).strip()
-    if (own := role(column)) in SPLITS and value.lower() in (*_YES, *_NO):  # such as is_valid
-        return own if _is_yes(value) else "test" if own == "train" else "train"
-    return role(value) if role(value) in SPLITS else None
+    if (split := role(column)) in SPLITS and _flag(value) is not None:  # such as is_valid
+        return split if _flag(value) else "test" if split == "train" else "train"
+    return split if (split := role(unicodedata.normalize("NFKC", value).strip())) in SPLITS else None
 
 
 def _split_columns(header: Row, values: dict[int, list[str]], data: DataConfig, origin: object) -> list[int]:
@@ -144,11 +149,10 @@ def _split_columns(header: Row, values: dict[int, list[str]], data: DataConfig, 
     for column, cells in values.items():
         name, given = header[column], [cell for cell in cells if cell]
         splits, parts = [_split_value(name, cell) for cell in given], set(words(name))
-        is_flag = role(name) is not None and {cell.lower() for cell in given} <= {*_YES, *_NO}
+        is_flag = role(name) is not None and None not in map(_flag, given)
         # A path, or `toy train`, only has a split's name in it. So has a flag called `test_result`.
-        is_meant = (
-            set(without_role(name)) <= _IN_A_FLAG if is_flag else parts & _SPLIT or not any(map(without_role, given))
-        )
+        are_plain = bool(parts & _SPLIT) or not any(map(without_role, given))
+        is_meant = set(without_role(name)) <= _IN_A_FLAG if is_flag else are_plain
         is_meant = data.edition == 1 or (is_meant and not re.search(r"[/\\]|\.[a-zA-Z]", " ".join(given)))
         if is_meant and not names_labels(name) and (any if parts and parts <= _SPLIT else all)(splits):
             found.append(column)
@@ -163,8 +167,8 @@ def _split_columns(header: Row, values: dict[int, list[str]], data: DataConfig, 
 def _label_columns(header: Row, values: dict[int, list[str]], data: DataConfig, origin: object) -> list[int]:
     said = label_names([header[column] for column in values], data)
     named = [column for column in values if header[column] in said]
-    flags = [column for column, cells in values.items() if {cell.lower() for cell in cells} <= {*_YES, *_NO, ""}]
-    ones = [sum(map(_is_yes, row)) for row in zip(*(values[column] for column in flags), strict=True)]
+    flags = [column for column, cells in values.items() if None not in map(_flag, filter(None, cells))]
+    ones = [[*map(_flag, row)].count(True) for row in zip(*(values[column] for column in flags), strict=True)]
     is_only_flags = set(named) < set(flags) or (len(named) > 1 and set(named) == set(flags))
     if len(flags) > 1 and is_only_flags and ones.count(1) >= _ONE_HOT * len(ones):
         return flags
@@ -183,6 +187,6 @@ def _label_columns(header: Row, values: dict[int, list[str]], data: DataConfig, 
     agree = {len(set(own)) for own in cells} == {len(set(zip(*cells, strict=True)))}
     if agree and 1 in (len(texts), len(set(cells))):
         return [max(likely, key=lambda column: tuple(values[column]) in texts)]
-    are_shares = all(cell.lower() in _YES + _NO or _SHARE.fullmatch(cell) for own in cells for cell in own)
-    more = f" They cannot be used together: {ONE_LABEL_EACH}" if are_shares else ""
-    return [chosen(header, likely, None, "label_column", origin, more)]
+    odd = [cell for own in cells for cell in own if _flag(cell) is None and not _SHARE.fullmatch(cell)]
+    more = f" As one-hot columns, they cannot hold {odd[0]!r}." if odd else f" They are not one-hot: {ONE_LABEL_EACH}"
+    return [chosen(header, likely, None, "label_column", origin, more if 10 * len(odd) <= len(cells[0]) else "")]

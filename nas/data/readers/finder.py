@@ -60,10 +60,8 @@ class Finder:
             is_astray = (counts == 1) & (self.splits[found[rows]] != sought) if shared else False
             for place in np.flatnonzero(is_astray | (counts > 1) & (counts <= _MOST_TIED)):
                 tied = order[starts[place] :][: counts[place]]
-                if shared:
-                    tied = tied[
-                        self.splits[tied] == (sought[place] if sought[place] in self.splits[tied] else NO_SPLIT)
-                    ]
+                split = sought[place] if sought[place] in self.splits[tied] else NO_SPLIT
+                tied = tied[self.splits[tied] == split] if shared else tied
                 found[rows[place]] = self._only_one(paths[rows[place]], tied.tolist())
         return found
 

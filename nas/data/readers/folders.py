@@ -12,21 +12,20 @@ from nas.data.readers.groups import cell_key, group_columns, surely_names_groups
 from nas.data.readers.imagenet import devkit_labels
 from nas.data.readers.labels import ONE_LABEL_EACH
 from nas.data.readers.layout import FolderLayout, Part
-from nas.data.readers.names import is_container, is_masks, is_sidecar, listed, speaks_of_pictures, words
+from nas.data.readers.names import is_container, is_masks, is_sidecar, is_usual_split, listed, words
 from nas.data.readers.nearby import held_out_labels
-from nas.data.readers.tree import listing
+from nas.data.readers.tree import Folder, listing
 from nas.data.sources import SPLITS, FileSource, Source, Sources, Unreadable
 from nas.errors import InputError
 
 _TRIED = 50  # of a class's files, for one that can be read
+_LOST = "The class '{}' has no image that can be read ({}). Convert them to PNG, JPEG or TIFF, or move the folder away."
 _TEXT_SUFFIXES = {"", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".py", ".ipynb", ".html", ".log"}
 
 
 def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
-    for part in layout.parts.values():
-        _check_no_class_is_lost(part, layout)
-    _check_are_classes(train := layout.parts["train"], data)
     found = {split: own for split in SPLITS if (own := _labelled(split, layout, data))}
+    _check_are_classes(train := layout.parts["train"], data)
     classes = found["train"][0]
     _check_readable(found["train"][1], classes)
     if "validation" in layout.parts and len(found) == 1:
@@ -48,24 +47,21 @@ def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
     sources = Sources(classes, splits, layout.notes)
     if data.labels != "subfolders" or not group_columns(["folder"], data) or not all(each.classes for each in parts):
         return sources
-    outer = [(folder, cell_key(folder.location.parent.name)) for part in parts for _, folder in part.classes]
+    outer = [(folder, cell_key(folder.location.parent.name)) for part in parts for folder in part.classes]
     return with_groups(sources, {"folder": listing(train.folder.tree, outer).labels}, data, train.folder)
 
 
-def held_out_sources(layout: FolderLayout, data: DataConfig) -> Sources | None:
+def held_out_sources(layout: FolderLayout, data: DataConfig) -> Sources:
     """What a trained run is to be scored on: the labelled test or validation split, or else all there is."""
     for split in reversed(SPLITS):
-        if split in layout.parts:
-            _check_no_class_is_lost(layout.parts[split], layout)
         if found := _labelled(split, layout, data):
             return Sources(found[0], {"test": found[1]}, layout.notes)
-    return None
+    raise InputError(f"{layout.trail[0]} has no class folders with images, nor labels. Use DIR/CLASS/image.jpg.")
 
 
 def has_class_folders(part: Part) -> bool:
     """And not `images` and `masks`, or `HAM_part_1` and `HAM_part_2`, or one for each patient."""
-    names = [name for name, _ in part.classes]
-    if len(names) < 2 or all(is_container(name) or is_masks(name) for name in names):
+    if len(names := part.names) < 2 or all(is_container(name) or is_masks(name) for name in names):
         return False
     first = words(names[0])
     is_part = first[-1:] in (["part"], ["batch"], ["shard"], ["chunk"]) or surely_names_groups(names[0])
@@ -74,12 +70,14 @@ def has_class_folders(part: Part) -> bool:
 
 def _labelled(split: str, layout: FolderLayout, data: DataConfig) -> tuple[list[str], FileSource] | None:
     """A split's own classes and its images: in class folders, or loose and labelled by a table."""
-    if not (part := layout.parts.get(split)) or (split == "train" and not part.classes):
+    if not (part := layout.parts.get(split)):
         return None
-    if part.classes:
+    if part.classes or split == "train":
+        _check_no_class_is_lost(part, layout)
         _note_left_out(layout, part)
-        labels = {name: label for label, name in enumerate(dict(part.classes))}
-        return list(labels), listing(part.folder.tree, [(folder, labels[name]) for name, folder in part.classes])
+        labels = {name: label for label, name in enumerate(dict.fromkeys(part.names))}
+        files = listing(part.folder.tree, [(folder, labels[folder.name]) for folder in part.classes])
+        return (list(labels), files) if labels else None
     if not (found := held_out_labels(split, layout, data) or devkit_labels(part.folder, layout.trail)):
         layout.notes.warnings.append(f"{part.trail[0]} is left out, as its images have no labels.")
         return None
@@ -89,23 +87,27 @@ def _labelled(split: str, layout: FolderLayout, data: DataConfig) -> tuple[list[
 
 
 def _check_are_classes(train: Part, data: DataConfig) -> None:
-    folders = [folder for _, folder in train.classes]
-    if len(folders) < 2:
+    if len(names := train.names) < 2:
         raise InputError(
-            f"Found {len(folders)} class folder(s) with images in {train.folder}, and need at least 2. "
+            f"Found {len(names)} class folder(s) with images in {train.folder}, and need at least 2. "
             "Arrange the images as ROOT/train/CLASS/image.jpg or ROOT/CLASS/image.jpg, and set data.root=ROOT; "
             "or put a .csv of file names and labels beside them."
         )
     if data.labels != "auto":
         return
-    inner = [{child.name for child in folder.children} for folder in folders]
-    names = [name for name, _ in train.classes]
-    if not has_class_folders(train) and (any(inner) or any(map(speaks_of_pictures, names))):
+    inner = [{child.name for child in folder.children} for folder in train.classes]
+    if not has_class_folders(train):
         masks = f" {ONE_LABEL_EACH}" if any(map(is_masks, names)) else ""
         raise InputError(
             f"The folders in {train.folder} ({listed(names)}) are not named as classes or as splits. Set data.root to "
             "the one that holds the classes, name them train and test, or put a .csv of labels beside them. Or set "
             f"data.labels=folders if they are the classes, or data.labels=subfolders if the folders in them are.{masks}"
+        )
+    left_out = {each.name for each in train.folder.children if each.contents.images} - {*names, *(data.no_label or ())}
+    if data.edition != 1 and (doubtful := min(filter(is_usual_split, left_out), default=None)):
+        raise InputError(
+            f"{train.folder.location / doubtful} could be a class beside {listed(names, 5)}, or hold images with no "
+            f"labels. Set data.labels=folders to keep it as a class, or data.no_label=[{doubtful}] to leave it out."
         )
     counts = Counter(name for each in inner for name in each if not is_container(name) and not is_masks(name))
     if len(shared := sorted(name for name, count in counts.items() if 2 * count > len(inner))) > 1:
@@ -118,19 +120,12 @@ def _check_are_classes(train: Part, data: DataConfig) -> None:
 
 def _check_no_class_is_lost(part: Part, layout: FolderLayout) -> None:
     """A folder beside the classes that holds files but no images."""
-    for folder in part.folder.contents.folders if part.classes or part is layout.parts.get("train") else ():
-        if folder.has_images or is_sidecar(folder.name):
+    for folder in part.folder.contents.folders:
+        if folder.has_images or is_sidecar(folder.name) or not (kinds := _other_files([folder])):
             continue
-        kinds = sum((inner.contents.others for inner in folder.walk()), Counter[str]())
-        if not kinds:
-            continue
-        if kinds.keys() <= _TEXT_SUFFIXES and not layout.has_split_folders and "" not in kinds:
-            layout.notes.warnings.append(f"{folder} is no class, as it holds no images: only {_counted(kinds)}.")
-        else:
-            raise InputError(
-                f"The class '{folder.name}' has no image that can be read: {folder} holds only {_counted(kinds)}. "
-                "Convert them to PNG, JPEG or TIFF, or move the folder away."
-            )
+        if not kinds.keys() <= _TEXT_SUFFIXES - {""} or part.trail[0] not in layout.trail:
+            raise InputError(_LOST.format(folder.name, f"{folder} holds only {_counted(kinds)}"))
+        layout.notes.warnings.append(f"{folder} is no class, as it holds no images: only {_counted(kinds)}.")
 
 
 def _check_readable(files: FileSource, classes: list[str]) -> None:
@@ -143,16 +138,13 @@ def _check_readable(files: FileSource, classes: list[str]) -> None:
             except Unreadable as error:
                 problem = f"{files.name(index)}: {error}"
         else:
-            raise InputError(
-                f"The class '{name}' has no image that can be read ({problem}). Convert them to PNG, JPEG or TIFF, "
-                "or move the folder away."
-            )
+            raise InputError(_LOST.format(name, problem))
 
 
 def _note_left_out(layout: FolderLayout, part: Part) -> None:
     """Masks are left out here, where most classes keep a folder of them beside their images."""
-    notes, names = layout.notes, dict(part.classes)
-    holders = [folder for _, folder in part.classes if len(folder.children) > 1 or folder.contents.images]
+    notes, names = layout.notes, set(part.names)
+    holders = [folder for folder in part.classes if len(folder.children) > 1 or folder.contents.images]
     masks = {folder: inner for folder in holders for inner in folder.children if is_masks(inner.name)}
     if 2 * len(masks) > len(part.classes):
         notes.understood.append(f"Left out, as masks are no images of a class: {listed(masks.values(), 3)}.")
@@ -163,10 +155,13 @@ def _note_left_out(layout: FolderLayout, part: Part) -> None:
         notes.warnings += [note] * (bool(folder.contents.images) and note not in notes.warnings)
     if packed := [archive for archive in part.folder.contents.archives if archive.name not in names]:
         notes.warnings.append(f"Left out, as the folders beside them are unpacked: {listed(packed)}.")
-    inside = [inner for _, folder in part.classes for inner in folder.walk()]
-    if kinds := sum((folder.contents.others for folder in inside), Counter[str]()):
+    if kinds := _other_files(part.classes):
         where = notes.understood if kinds.keys() <= _TEXT_SUFFIXES else notes.warnings
         where.append(f"Left out of the class folders, as they are not images that can be read: {_counted(kinds)}.")
+
+
+def _other_files(folders: list[Folder]) -> Counter[str]:
+    return sum((inner.contents.others for folder in folders for inner in folder.walk()), Counter[str]())
 
 
 def _counted(kinds: Counter[str]) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 
@@ -43,9 +44,9 @@ def group_columns(header: Sequence[str], data: DataConfig) -> list[int]:
     return [column for column, name in enumerate(header) if name.strip().lower() == wanted]
 
 
-def cell_key(cell: str) -> int:
+def cell_key(value: Any) -> int:
     """A million cells stay small as their hashes. 0 is an empty one."""
-    cell = " ".join(cell.casefold().split()).removesuffix(".0")
+    cell = " ".join(str(value.tolist() if hasattr(value, "tolist") else value).casefold().split()).removesuffix(".0")
     digest = b"" if cell in _UNKNOWN else blake2b(cell.encode(errors="replace"), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
 

@@ -18,10 +18,10 @@ _NUMBERED = re.compile(r"ILSVRC2012_val_(\d{8})\.\w+$", re.IGNORECASE)
 
 def devkit_labels(images: Folder, trail: list[Folder]) -> Sources | None:
     places = [images.location, *(folder.location for folder in reversed(trail)), trail[0].location.absolute().parent]
-    kits = [path for place in places for path in (place / _KIT / "data", place / "data", place) if _is_kit(path)]
+    kits = [kit for place in places for kit in (place / _KIT / "data", place / "data", place) if (kit / _META).exists()]
     kits += [path for place in places if (path := place / f"{_KIT}.tar.gz").is_file()]
-    files = listing(images.tree, [(images, 0)]) if kits else None
-    if files is None or not (matches := [_NUMBERED.search(name) for name in files.names()]) or not any(matches):
+    files = listing(images.tree, [(images, 0)])
+    if not kits or not any(matches := [_NUMBERED.search(name) for name in files.names()]):
         return None
     synsets = _read_kit(kits[0])
     numbers = np.array([int(match[1]) if match else 0 for match in matches])
@@ -31,10 +31,6 @@ def devkit_labels(images: Folder, trail: list[Folder]) -> Sources | None:
     if lacking := len(numbers) - len(known):
         notes.warnings.append(f"Left out {lacking:,} image(s) of {images}, which the development kit does not label.")
     return Sources(classes.tolist(), {"test": files.selected(known, labels)}, notes)
-
-
-def _is_kit(folder: Path) -> bool:
-    return (folder / _TRUTH).is_file() and (folder / _META).is_file()
 
 
 def _read_kit(kit: Path) -> np.ndarray:
@@ -54,6 +50,4 @@ def _read(kit: Path, name: str) -> bytes:
     if kit.is_dir():
         return (kit / name).read_bytes()
     with tarfile.open(kit) as tar:
-        member = tar.extractfile(f"{_KIT}/data/{name}")
-        assert member is not None
-        return member.read()
+        return (tar.extractfile(f"{_KIT}/data/{name}") or io.BytesIO()).read()

@@ -1,6 +1,7 @@
 """Telling a folder's splits from its classes, and both from the folders that only wrap them."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from nas.config import DataConfig
 from nas.data.readers.labels import spelt
@@ -9,17 +10,23 @@ from nas.data.readers.tree import TABLE_SUFFIXES, Folder
 from nas.data.sources import SPLITS, Notes
 from nas.errors import InputError
 
+Division = tuple[dict[str, Folder], list[Folder]]  # the folders that are splits, and the others that have images
+
 
 @dataclass
 class Part:
     """One split's images."""
 
     trail: list[Folder]  # from the split's folder down to the one that holds its classes or loose images
-    classes: list[tuple[str, Folder]] = field(default_factory=list)  # none, where the images are loose
+    classes: list[Folder] = field(default_factory=list)  # none, where the images are loose
 
     @property
     def folder(self) -> Folder:
         return self.trail[-1]
+
+    @property
+    def names(self) -> list[str]:
+        return [folder.name for folder in self.classes]
 
 
 @dataclass
@@ -27,55 +34,49 @@ class FolderLayout:
     trail: list[Folder]  # from the root down to the folder that holds the splits, or the classes
     parts: dict[str, Part]  # by split; without split folders, all is "train"
     notes: Notes  # which hold if the folders give the labels
-    has_split_folders: bool = True
 
 
 def find_layout(top: Folder, data: DataConfig, known: list[str] | None = None) -> FolderLayout:
     """With the `known` classes of a trained run, there need be no training split."""
-    layout = _find(top, known)
+    layout = _find(top, data, known)
     for part in layout.parts.values():
         # Other data for a run may have its classes one level up.
-        if data.labels == "subfolders" and not {name for name, _ in part.classes} & set(known or ()):
-            part.classes = _named([inner for _, folder in part.classes for inner in folder.children])
-        names = [(spelt(name, data), folder) for name, folder in part.classes]
-        part.classes = sorted(names, key=lambda each: each[0]) if data.labels == "subfolders" else names
-        if unlabelled := [folder for name, folder in part.classes if name in (data.no_label or ())]:
+        if data.labels == "subfolders" and set(part.names).isdisjoint(known or ()):
+            part.classes = sorted((inner for outer in part.classes for inner in outer.children), key=attrgetter("name"))
+        for folder in part.classes:
+            folder.name = spelt(folder.name, data)
+        if unlabelled := [folder for folder in part.classes if folder.name in (data.no_label or ())]:
             layout.notes.understood.append(f"Left out, as data.no_label says: {listed(unlabelled)}.")
-            part.classes = [(name, folder) for name, folder in part.classes if folder not in unlabelled]
+            part.classes = [folder for folder in part.classes if folder not in unlabelled]
     return layout
 
 
-def _find(top: Folder, known: list[str] | None) -> FolderLayout:
+def _find(top: Folder, data: DataConfig, known: list[str] | None) -> FolderLayout:
     trail, notes = [top], Notes()
     while True:
-        splits, others = _split_folders(trail[-1], notes, known)
+        splits, others = _split_folders(trail[-1], notes, known, data.labels == "folders" and not known)
         if splits or not (inner := _wrapped(trail[-1], others, known)):
             break
         trail.append(inner)
     top = trail[-1]
     if not splits:
         others = _without_copies(others, notes)
-        parts = _splits_within_classes(top, others)
-        return FolderLayout(trail, parts or {"train": Part([top], _named(others))}, notes, bool(parts))
+        return FolderLayout(trail, _splits_within_classes(top, others) or {"train": Part([top], others)}, notes)
     if others:
         notes.warnings.append(f"Left out, as no split is named so: {listed(others)}.")
     parts = {"train": _part(splits["train"], known)} if "train" in splits else {}
-    known = known or [name for name, _ in parts["train"].classes]
+    known = known or parts["train"].names
     parts |= {split: _part(folder, known) for split, folder in splits.items() if split != "train"}
     for part in parts.values():
-        part.classes = _named(_without_copies([folder for _, folder in part.classes], notes))
+        part.classes = _without_copies(part.classes, notes)
     return FolderLayout(trail, parts, notes)
 
 
-def _split_folders(top: Folder, notes: Notes, known: list[str] | None) -> tuple[dict[str, Folder], list[Folder]]:
-    """The folders that are splits, and the others that have images."""
-    children = top.children
-    present = {role(child.name) for child in children}
-    children = children + [
-        archive
-        for archive in top.contents.archives
-        if "train" in present and role(archive.name) not in {*present, None} and archive.has_images
-    ]
+def _split_folders(top: Folder, notes: Notes, known: list[str] | None, keeps_loose: bool) -> Division:
+    """With `keeps_loose`, a folder of loose images is a class whatever it is called."""
+    present = {role(child.name) for child in top.children}
+    packed = [archive for archive in top.contents.archives if role(archive.name) not in {*present, None}]
+    children = top.children + [archive for archive in packed if "train" in present and archive.has_images]
     named = [child for child in children if _is_split(child, children) and child.name not in (known or ())]
     others = [child for child in children if child not in named]
     training = [child for child in named if role(child.name) == "train"]
@@ -89,13 +90,10 @@ def _split_folders(top: Folder, notes: Notes, known: list[str] | None) -> tuple[
     names = {child.name.lower() for child in children}
     loose = [child for child in named if child not in training and f"in{child.name.lower()}" not in names]
     classes = [child for child in children if child not in loose]
-    if loose and (len(classes) > 1 or any(child.children for child in classes)):
-        notes.warnings += [
-            f"{child} is left out, as its images are in no class folders. If it is a class, rename it."
-            for child in loose
-        ]
-        return {}, classes
-    return {}, children
+    if keeps_loose or not (len(classes) > 1 or any(child.children for child in classes)):
+        return {}, children
+    notes.warnings += [f"{child} is left out, as its images are in no class folders." for child in loose]
+    return {}, classes
 
 
 def _is_split(folder: Folder, siblings: list[Folder]) -> bool:
@@ -108,7 +106,7 @@ def _is_split(folder: Folder, siblings: list[Folder]) -> bool:
     return is_paired or (_has_classes(folder) and None not in roles and len(roles) > 1)
 
 
-def _one_for_each(named: list[Folder], others: list[Folder]) -> tuple[dict[str, Folder], list[Folder]]:
+def _one_for_each(named: list[Folder], others: list[Folder]) -> Division:
     splits = {}
     for split in SPLITS:
         matches = [folder for folder in named if role(folder.name) == split]
@@ -134,7 +132,7 @@ def _part(folder: Folder, known: list[str] | None) -> Part:
         name = children[0].name
         if is_container(name) or role(name) or name.lower() == "unknown" or trail[-1].contents.images:
             return Part(trail)
-    return Part(trail, _named(children))
+    return Part(trail, children)
 
 
 def _wrapped(folder: Folder, children: list[Folder], known: list[str] | None) -> Folder | None:
@@ -166,9 +164,6 @@ def _splits_within_classes(top: Folder, classes: list[Folder]) -> dict[str, Part
     parts: dict[str, Part] = {}
     for folder in classes:
         for child in folder.children:
-            parts.setdefault(role(child.name) or "", Part([top])).classes.append((folder.name, child))
+            parts.setdefault(role(child.name) or "", Part([top])).classes.append(child)
+            child.name = folder.name
     return parts
-
-
-def _named(folders: list[Folder]) -> list[tuple[str, Folder]]:
-    return [(folder.name, folder) for folder in folders]

@@ -60,10 +60,6 @@ def says_labels(name: str) -> bool:
     return not {"label", "labels", "truth", "groundtruth", "gt", "solution"}.isdisjoint(words(name))
 
 
-def speaks_of_pictures(name: str) -> bool:
-    return not _PICTURES.isdisjoint(words(name))
-
-
 def is_sidecar(name: str) -> bool:
     """Whether a folder is named as one that comes along with images, and holds none."""
     return any(_SIDECARS.fullmatch(word) for word in words(name))

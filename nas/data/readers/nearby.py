@@ -26,12 +26,10 @@ def named_table_sources(path: Path, data: DataConfig, tree: Tree) -> Sources:
     if is_submission(path.name):
         raise InputError(f"{path} is a sample submission, whose labels are made up. Give the table of training labels.")
     tree.visited.append(path.name)
-    finder = Finder(_images_of(path, tree))
-    table = opened_table(path).table(role(path.stem) if role(path.stem) in SPLITS else None, finder, data.image_column)
-    columns = choose_columns(table.header, table.sample, table.image_columns, data, path)
-    sources = table_sources([(table, columns)], finder, data)
+    split = role(path.stem) if role(path.stem) in SPLITS else None
+    sources = nearby_table_sources({path: split}, Finder(_images_of(path, tree)), data, for_scoring=True)
     siblings = [other.name for other in path.parent.glob(f"*{path.suffix}") if role(other.stem) in SPLITS[1:]]
-    if table.split == "train" and siblings and "test" not in sources.splits:
+    if split == "train" and siblings and "test" not in sources.splits:
         sources.notes.understood.append(f"To use {listed(sorted(siblings))} too, set data.root to the folder.")
     return sources
 
@@ -73,20 +71,17 @@ def held_out_labels(split: str, layout: FolderLayout, data: DataConfig) -> Sourc
 
 def nearby_tables(layout: FolderLayout) -> Found:
     places: dict[Folder, str | None] = dict.fromkeys(layout.trail)
-    if layout.has_split_folders:
-        places |= {
-            folder: split for split, part in layout.parts.items() for folder in part.trail if folder not in places
-        }
-    for folder, split in list(places.items()):
-        inner = [child for child in folder.contents.folders if is_sidecar(child.name) and not child.has_images]
-        places |= dict.fromkeys(inner, split)
+    for split, part in layout.parts.items():
+        places |= {folder: split for folder in part.trail if folder not in places}
+    for folder, named in list(places.items()):
+        places |= {inner: named for inner in folder.contents.folders if is_sidecar(inner.name) and not inner.has_images}
     found: Found = {}
-    for folder, split in places.items():
+    for folder, named in places.items():
         paths = folder.documents(*TABLE_SUFFIXES, *PARQUET_SUFFIXES)
         paths = [path for path in paths if path.suffix.lower() != ".txt" or role(path.stem) or is_called_labels(path)]
         for path in paths if len(paths) <= _MOST_TABLES else ():
             folder.tree.visited.append(folder.path + path.name)
-            if not is_submission(path.name) and (own := role(path.stem) or split) in (*SPLITS, None):
+            if not is_submission(path.name) and (own := role(path.stem) or named) in (*SPLITS, None):
                 found[path] = own
     return found
 
@@ -117,14 +112,13 @@ def _choose(paths: Found, finder: Finder, data: DataConfig, reasons: list[str], 
         usable = []
         for table in ranked[rank]:
             try:
-                usable.append(
-                    (table, choose_columns(table.header, table.sample, table.image_columns, data, table.path))
-                )
+                columns = choose_columns(table.header, table.sample, table.image_columns, data, table.path)
+                usable += [(table, columns)] if columns.is_named_so or data.label_column or not needs_name else []
             except InputError as reason:
                 if not isinstance(reason, NotLabels) and (rank[0] or not needs_name):
                     raise
                 reasons.append(str(reason))
-        if len(usable := [each for each in usable if each[1].is_named_so or data.label_column or not needs_name]) > 1:
+        if len(usable) > 1:
             rivals = listed(table.path for table, _ in usable)
             raise InputError(f"Each of {rivals} could be the labels. Set data.root to one, or move the others away.")
         if usable:
@@ -137,12 +131,9 @@ def _images_of(table: Path, tree: Tree) -> Folder:
     here = os.path.abspath(tree.base)
     cells = CELL.findall("".join(TableText(table).lines[:20])) if table.suffix.lower() not in PARQUET_SUFFIXES else ()
     paths = {os.path.normpath(os.path.join(here, cell.replace("\\", "/"))) for cell in cells if cell[:1] in ("/", ".")}
-    folders = [
-        os.path.dirname(path) for path in paths if path.lower().endswith(tuple(tree.suffixes)) and os.path.isfile(path)
-    ]
-    if any(os.path.commonpath([here, folder]) != here for folder in folders):
-        # Only a sample was seen, so a folder that holds files itself may have siblings.
-        shared = os.path.commonpath(folders)
+    images = [path for path in paths if path.lower().endswith(tuple(tree.suffixes)) and os.path.isfile(path)]
+    if any(os.path.commonpath([here, image]) != here for image in images):
+        shared = os.path.commonpath(list(map(os.path.dirname, images)))
         return Folder(tree, os.path.relpath(os.path.realpath(shared), os.path.realpath(here)) + "/")
     own = Folder(tree, "")
     return Folder(tree, "../") if not own.has_images and is_sidecar(os.path.basename(here)) else own

@@ -3,10 +3,9 @@
 import math
 import re
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -34,7 +33,7 @@ class Stored:
     """An array whose header alone has been read."""
 
     file: Path
-    member: str | None  # in an .npz
+    member: str  # of an .npz, or else empty
     name: str
     shape: tuple[int, ...]
     is_fortran: bool
@@ -53,19 +52,21 @@ class Stored:
 @dataclass(frozen=True)
 class Stack:
     stored: Stored
-    image: Callable[[int], np.ndarray]
+    images: np.ndarray | Path  # in memory, or unpacked into the cache
     axis: str
 
     def picture(self, row: int) -> Picture:
         """Grey and colour bytes go through Pillow, and so give the pixels that their files would."""
-        image = self.image(row)
+        if isinstance(self.images, Path):
+            image = np.frombuffer(read_blob(self.images, row), self.stored.dtype).reshape(self.stored.shape[1:])
+        else:
+            image = self.images[row]
         if image.dtype == np.uint8 and image.ndim == 3:
-            if image.shape[2] in (1, 3) and image.shape[0] > 4 and self.axis != "first":
-                image = image.squeeze(2) if image.shape[2] == 1 else image
-            elif image.shape[0] in (1, 3) and image.shape[2] > 4 and self.axis != "last":
-                image = image[0] if image.shape[0] == 1 else image.transpose(1, 2, 0)
-            else:
+            if image.shape[0] in (1, 3) and image.shape[2] > 4 and self.axis != "last":
+                image = image.transpose(1, 2, 0)
+            elif image.shape[2] not in (1, 3) or image.shape[0] <= 4 or self.axis == "first":
                 return image
+            image = image.squeeze(2) if image.shape[2] == 1 else image
         return Image.fromarray(image) if image.dtype == np.uint8 else image
 
     def file(self, row: int) -> Path:
@@ -121,7 +122,7 @@ def _add_split(rows: Rows, stacks: list[Stored], others: list[Stored], split: st
     settings = data.model_copy(update={"label_column": label} | ({"split_column": False} if data.edition == 1 else {}))
     found = choose_columns(header, sampled(cells, len(cells)), set(), settings, images.file)
     axis = "auto" if data.channels in (1, 3) else data.channel_axis
-    rows.add(Stack(images, _image_reader(images, data), axis), found, split, cells)
+    rows.add(Stack(images, _unpacked(images, data), axis), found, split, cells)
     rows.notes.understood.append(f"Read {images}, with the {found.described()}.")
     return {images, *(columns[header[n]] for n in (*found.labels, *found.groups, found.split) if n is not None)}
 
@@ -138,24 +139,23 @@ def _parts(name: str) -> tuple[str | None, str]:
 
 
 def _headers(file: Path) -> Iterator[Stored]:
-    members: list[str | None] = [None]
-    if file.suffix.lower() == ".npz":
-        with _opened(file, None) as stream:
-            members = [name for name in zipfile.ZipFile(stream).namelist() if name.endswith(".npy")]
+    with _opened(file, "") as stream:
+        is_zip = file.suffix.lower() == ".npz"
+        members = [name for name in zipfile.ZipFile(stream).namelist() if name.endswith(".npy")] if is_zip else [""]
     for member in members:
         with _opened(file, member) as stream:
-            stored = Stored(file, member, member.removesuffix(".npy") if member else file.stem, *array_header(stream))
+            stored = Stored(file, member, member.removesuffix(".npy") or file.stem, *array_header(stream))
         if math.prod(stored.shape) * stored.dtype.itemsize > limits.ARRAY_BYTES:
             raise InputError(f"{stored} is larger than the limit of {limits.ARRAY_BYTES // 2**30} GB.")
         yield stored
 
 
-def _image_reader(images: Stored, data: DataConfig) -> Callable[[int], np.ndarray]:
+def _unpacked(images: Stored, data: DataConfig) -> np.ndarray | Path:
     if math.prod(images.shape[1:]) > limits.IMAGE_VALUES:
         raise InputError(f"The images of {images} have more than the limit of {limits.IMAGE_VALUES:,} values each.")
     size = math.prod(images.shape[1:]) * images.dtype.itemsize
     if images.shape[0] * size <= _IN_MEMORY or images.is_fortran:  # in that order, no image lies together
-        return images.load().__getitem__
+        return images.load()
 
     def contents() -> Iterator[bytes]:
         with _opened(images.file, images.member) as file:
@@ -166,19 +166,14 @@ def _image_reader(images: Stored, data: DataConfig) -> Callable[[int], np.ndarra
                 yield image
 
     build_once(path := cached_path(data, "arrays", (file_stamp(images.file), images.member)), contents)
-    return partial(_cached_image, path, images)
-
-
-def _cached_image(path: Path, images: Stored, row: int) -> np.ndarray:
-    return np.frombuffer(read_blob(path, row), images.dtype).reshape(images.shape[1:])
+    return path
 
 
 @contextmanager
-def _opened(file: Path, member: str | None) -> Iterator[IO[bytes]]:
+def _opened(file: Path, member: str) -> Iterator[IO[bytes]]:
     try:
-        with ExitStack() as stack:
-            stream = stack.enter_context(zipfile.ZipFile(file)).open(member) if member else file.open("rb")
-            yield stack.enter_context(stream)
+        with zipfile.Path(file, member).open("rb") if member else file.open("rb") as stream:
+            yield stream
     except Exception as error:  # zip, zlib and NumPy raise many kinds
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {file} as NumPy's arrays ({reason}). Is it whole?") from None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import StackDataset, Subset
 
 from nas.common.generators import seeded
 from nas.common.progress import progress_bar
@@ -45,19 +45,16 @@ def given_splits(datasets: Datasets) -> dict[str, Any]:
     else:
         raise InputError("datasets must be a tuple: (train,), (train, test) or (train, test, validation).")
     return {
-        split: _Arrays(*data) if _is_two_arrays(data) else data for split, data in given.items() if data is not None
+        split: _paired(*each) if _is_two_arrays(each) else each for split, each in given.items() if each is not None
     }
 
 
 def dataset_sources(datasets: Datasets, data: DataConfig) -> Sources:
     refuse_settings(data, ["split_column", "no_label", "labels"], "data from Python")
-    notes, sources, given = Notes(), {}, given_splits(datasets)
-    for split in (split for split in SPLITS if split in given):
-        source = DatasetSource(given[split], _TITLES[split], data)
-        if source.has_labels:
-            sources[split] = source
-        else:
-            notes.warnings.append(f"The {split} data is left out: it has no labels.")
+    given = given_splits(datasets)
+    opened = {split: DatasetSource(given[split], _TITLES[split], data) for split in SPLITS if split in given}
+    sources = {split: source for split, source in opened.items() if source.has_labels}
+    notes = Notes(warnings=[f"The {split} data is left out: it has no labels." for split in opened.keys() - sources])
     if "train" not in sources:
         raise InputError("datasets has no labelled training data.")
     classes = _classes(sources)
@@ -114,7 +111,7 @@ class DatasetSource:
         self.image_key, self.label_key, group_keys = self._keys(data)
         with seeded(0):
             self.written, *groups = self._read_columns(group_keys)  # None where an item cannot be read
-        self.groups = {key: _cell_keys(cells) for key, cells in zip(group_keys, groups, strict=True)}
+        self.groups = {key: list(map(cell_key, cells)) for key, cells in zip(group_keys, groups, strict=True)}
         self.labels = np.zeros(0, np.int64)
 
     @property
@@ -130,9 +127,8 @@ class DatasetSource:
         features = getattr(dataset, "features", None)
         feature = features.get(self.label_key) if isinstance(features, Mapping) else None
         names = getattr(dataset, "classes", getattr(feature, "names", None))
-        if getattr(dataset, "target_transform", None) is not None and dataset is not self.dataset:
-            return []
-        if not isinstance(names, Sequence | np.ndarray):
+        is_relabelled = getattr(dataset, "target_transform", None) is not None and dataset is not self.dataset
+        if is_relabelled or not isinstance(names, Sequence | np.ndarray):
             return []
         if _is_renumbered(dataset, self.written):
             return list(map(str, range(len(names))))
@@ -260,18 +256,13 @@ class DatasetSource:
         return list(map(list, zip(*rows, strict=True)))
 
 
-class _Arrays:
-    def __init__(self, images: Any, labels: Any) -> None:
-        if len(images) != len(labels):
-            raise InputError(f"There are {len(images):,} images, but {len(labels):,} labels. Give one for each.")
-        labels = labels.cpu().double().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
-        self.images, self.targets = images, flat_labels(labels, "the arrays").tolist()
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self.images[index], self.targets[index]
+def _paired(images: Any, labels: Any) -> Any:
+    if len(images) != len(labels):
+        raise InputError(f"There are {len(images):,} images, but {len(labels):,} labels. Give one for each.")
+    labels = labels.cpu().double().numpy() if isinstance(labels, Tensor) else np.asarray(labels)
+    pairs: Any = StackDataset(images, targets := flat_labels(labels, "the arrays").tolist())
+    pairs.targets = targets
+    return pairs
 
 
 def _is_two_arrays(data: Any) -> bool:
@@ -290,11 +281,6 @@ def _are_items(data: Sequence[Any]) -> bool:
     first: Any = data[0] if data else None
     is_pair = isinstance(first, tuple | list) and len(first) == 2 and not _is_two_arrays(first)
     return isinstance(first, Mapping) or (is_pair and not isinstance(first[0], tuple | list | Mapping))
-
-
-def _cell_keys(cells: list[Any]) -> np.ndarray:
-    plain = (cell.tolist() if isinstance(cell, Tensor | np.ndarray) else cell for cell in cells)
-    return np.array([cell_key(str(cell)) for cell in plain], np.int64)
 
 
 def _own_column(dataset: Any, key: Any, attributes: Sequence[str] = ()) -> list[Any] | None:

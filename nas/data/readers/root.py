@@ -35,11 +35,11 @@ def read_root(root: Path, data: DataConfig, known: list[str] | None = None) -> t
     if known is not None:  # these name columns of the run's own data
         data = data.model_copy(update={"group_column": False, "split_column": data.split_column and None})
     packed = []
-    if root.is_dir() or (root.is_file() and root.suffix.lower() == ".tar"):
-        if not (packed := _packed_files(top := top_folder(root))):
-            top = top if top.has_images else top_folder(root, frozenset({".npy"}))
-            layout = find_layout(top, data, known)
-            return _scored_sources(layout, data, known) if known else _image_sources(layout, data), top.tree.visited
+    is_folder = root.is_dir() or (root.is_file() and root.suffix.lower() == ".tar")
+    if is_folder and not (packed := _packed_files(top := top_folder(root))):
+        top = top if top.has_images else top_folder(root, frozenset({".npy"}))
+        layout = find_layout(top, data, known)
+        return _scored_sources(layout, data, known) if known else _image_sources(layout, data), top.tree.visited
     refuse_settings(data, [] if known else ["labels"], root)
     files = packed or ([root] if root.is_file() else sorted(map(Path, glob.glob(str(root)))))
     if not files:
@@ -84,10 +84,8 @@ def _image_sources(layout: FolderLayout, data: DataConfig) -> Sources:
 
 
 def _scored_sources(layout: FolderLayout, data: DataConfig, known: list[str]) -> Sources:
-    names, top = {name for part in layout.parts.values() for name, _ in part.classes}, layout.trail[0]
+    names = {name for part in layout.parts.values() for name in part.names}
     if not names or not names <= set(known):
         with suppress(NotLabels):
-            return nearby_table_sources(nearby_tables(layout), Finder(top), data, for_scoring=True)
-    if found := held_out_sources(layout, data):
-        return found
-    raise InputError(f"{top} has no class folders with images, nor labels. Arrange them as DIR/CLASS/image.jpg.")
+            return nearby_table_sources(nearby_tables(layout), Finder(layout.trail[0]), data, for_scoring=True)
+    return held_out_sources(layout, data)

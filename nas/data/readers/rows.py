@@ -20,7 +20,7 @@ from nas.errors import InputError
 NO_SPLIT, _UNKNOWN_SPLIT = len(SPLITS), -1  # any other split is its place in `SPLITS`
 
 _NAMED = 20  # of the rows that are left out for one reason
-_MOSTLY = 0.1  # a fault in more of the rows than this is the table's nature, not a slip
+MOSTLY = 0.1  # a fault in more of the rows than this is the table's nature, not a slip
 _FILLED = 20  # held-out rows that all have one label are a competition's placeholders
 
 
@@ -116,7 +116,7 @@ class Rows:
         return given <= {"-1", "?"} - others or own.sum() >= _FILLED
 
     def is_usual(self, chosen: np.ndarray) -> bool:
-        return (chosen & self.kept).sum() > max(_MOSTLY * self.kept.sum(), 2)
+        return (chosen & self.kept).sum() > max(MOSTLY * self.kept.sum(), 2)
 
     def named(self, chosen: np.ndarray) -> str:
         parts, rows = self.places(np.flatnonzero(chosen)[:_NAMED]).T

@@ -1,7 +1,6 @@
 """A labels table as people save it. Its separator and header are found from where its images are named."""
 
 import csv
-import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -38,17 +37,15 @@ class Table:
     def names(self, wanted: list[int]) -> list[str]:
         """Of some rows, for which it is read again."""
         rows = (row for place, row in enumerate(islice(self.rows(), wanted[-1] + 1)) if place in wanted)
-        return [
-            f"'{[*row, ''][min(self.image, len(row))]}' ({self.path.name}, {self.unit} {line})" for line, row in rows
-        ]
+        return [f"'{''.join(row[self.image :][:1])}' ({self.path.name}, {self.unit} {line})" for line, row in rows]
 
 
 class TableText:
     def __init__(self, path: Path) -> None:
         self.path, self.text = path, read_text(path, limits.TABLE_BYTES)
-        self.count, draw = self.text.count("\n") + 1, random.Random(0)
+        self.count = self.text.count("\n") + 1
         most = min(SAMPLED, _SAMPLED_CHARACTERS * self.count // (len(self.text) + 1) + 1)
-        self.lines = [line[0] for line in _LINE.finditer(self.text) if draw.random() * self.count < most]
+        self.lines = sampled((line[0] for line in _LINE.finditer(self.text)), self.count, most)
         self.plain = CELL.findall(self.text[:_HEAD_CHARACTERS])  # its columns' names are among these
 
     def table(self, split: str | None, finder: Finder, image_column: str | None) -> Table:

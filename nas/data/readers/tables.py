@@ -12,7 +12,7 @@ from nas.data.readers.columns import Columns
 from nas.data.readers.finder import MISSING, SEVERAL, Finder
 from nas.data.readers.labels import EMPTY, ONE_LABEL_EACH
 from nas.data.readers.names import listed
-from nas.data.readers.rows import NO_SPLIT, Rows
+from nas.data.readers.rows import MOSTLY, NO_SPLIT, Rows
 from nas.data.readers.table_text import Table
 from nas.data.sources import SPLITS, Sources
 from nas.errors import InputError
@@ -74,6 +74,13 @@ def _leave_out_faulty(rows: Rows, images: np.ndarray, finder: Finder) -> None:
             f"{ragged.sum():,} rows of {rows.origin} have more cells than the header: {rows.named(ragged)}. Put "
             f"quotation marks around a label that holds the separator. If these are several labels: {ONE_LABEL_EACH}"
         )
+    for number, split in enumerate(SPLITS[1:] if rows.data.edition != 1 else (), 1):
+        missing = (own := rows.kept & (rows.splits == number)) & (images == MISSING)
+        if max(MOSTLY * own.sum(), 2) < missing.sum() < own.sum():
+            raise InputError(
+                f"{missing.sum():,} of the {own.sum():,} {split} images of {rows.origin} are missing: "
+                f"{rows.named(missing)}. A score on the rest would not be the split's. Add them, or remove their rows."
+            )
     rows.leave_out(ragged, "with more cells than the header has")
     rows.leave_out(images == MISSING, "whose image is missing")
     rows.leave_out(several, "whose name fits several images")

@@ -29,10 +29,7 @@ _UNDIVIDED: Arguments = {"train": {}}
 _SETS: dict[str, Arguments] = {
     **dict.fromkeys(("MNIST", "FashionMNIST", "KMNIST", "QMNIST", "USPS", "CIFAR10", "CIFAR100"), _BY_FLAG),
     **{
-        f"EMNIST{'-' + split if split else ''}": {
-            role: flag | {"split": split or "balanced"} for role, flag in _BY_FLAG.items()
-        }
-        for split in ("", "byclass", "bymerge", "balanced", "letters", "digits", "mnist")
+        f"EMNIST{part}": _BY_FLAG for part in ("", "-byclass", "-bymerge", "-balanced", "-letters", "-digits", "-mnist")
     },
     **dict.fromkeys(("SVHN", "STL10", "Food101", "GTSRB", "StanfordCars", "FER2013"), _by_name(test="test")),
     **dict.fromkeys(("DTD", "Flowers102", "PCAM", "RenderedSST2"), _by_name(validation="val", test="test")),
@@ -54,16 +51,16 @@ def torchvision_sources(data: DataConfig) -> Sources:
         raise InputError(f"torchvision has no classification set '{given}' that nas knows. {suggest(given, _SETS)}")
     root = Path(data.root or "data").expanduser()
     splits = {split: _open(name, root, arguments) for split, arguments in _SETS[name].items()}
-    for dataset in splits.values():
-        if data.edition != 1:
-            _mend(dataset, name)
-        if (labels := _labels(dataset, name)) is not None:
-            dataset.labels = labels
+    for dataset in splits.values() if data.edition != 1 else ():
+        _mend(dataset, name)
     return dataset_sources(splits, data)
 
 
 def _mend(dataset: Any, name: str) -> None:
-    """Upright images, named classes of which none is empty, and an order that is not the disk's."""
+    """Upright images, named classes of which none is empty, and an order that is not the disk's.
+
+    A set that keeps no plain list of `labels` gains one, or else every image would be opened.
+    """
     if name.startswith("EMNIST"):
         dataset.data = dataset.data.transpose(1, 2).contiguous()
     if name == "EMNIST-letters":
@@ -75,32 +72,25 @@ def _mend(dataset: Any, name: str) -> None:
         dataset.classes = dataset._characters = sorted(dataset._characters)
         labels = {character: label for label, character in enumerate(dataset.classes)}
         dataset._flat_character_images = [(file, labels[character]) for character, file in files]
+        dataset.labels = [labels[character] for character, _ in files]
     elif name == "SUN397":
-        dataset._image_files, dataset._labels = zip(
-            *sorted(zip(dataset._image_files, dataset._labels, strict=True)), strict=True
-        )
+        images = sorted(zip(dataset._image_files, dataset._labels, strict=True))
+        dataset._image_files, dataset._labels = zip(*images, strict=True)
     elif name == "INaturalist":
         dataset.index, dataset.classes = sorted(dataset.index), dataset.all_categories
+        dataset.labels = [label for label, _ in dataset.index]
     elif name.startswith("Caltech"):
         dataset.classes = dataset.categories
     elif name == "LFWPeople":
         dataset.classes = list(dataset.class_to_idx)
     elif name == "LSUN":
         dataset.classes = [own.rpartition("_")[0] for own in dataset.classes]  # without the split
-
-
-def _labels(dataset: Any, name: str) -> Any:
-    """Of the sets that keep no plain list of them, and would have every image opened."""
-    if name == "PCAM":
+        dataset.labels = np.arange(len(dataset.dbs)).repeat([len(each) for each in dataset.dbs])
+    elif name == "PCAM":
         with dataset.h5py.File(dataset._base_folder / dataset._FILES[dataset._split]["targets"][0]) as file:
-            return file["y"][:].ravel()
-    if name == "LSUN":
-        return np.arange(len(dataset.dbs)).repeat([len(each) for each in dataset.dbs])
-    if name == "INaturalist":
-        return [label for label, _ in dataset.index]
-    if name == "Omniglot":
-        return [label for _, label in dataset._flat_character_images]
-    return dataset.targets[:, 0] if name == "QMNIST" else None
+            dataset.labels = file["y"][:].ravel()
+    elif name == "QMNIST":
+        dataset.labels = dataset.targets[:, 0]
 
 
 def _open(name: str, root: Path, arguments: dict[str, Any]) -> Any:
@@ -109,6 +99,7 @@ def _open(name: str, root: Path, arguments: dict[str, Any]) -> Any:
     build = getattr(datasets, name.partition("-")[0])
     accepted = inspect.signature(build).parameters
     arguments = arguments | ({"root": str(root)} if "root" in accepted else {})
+    arguments |= {"split": name.partition("-")[2] or "balanced"} if name.startswith("EMNIST") else {}
     can_download = "download" in accepted or name.startswith(("EMNIST", "QMNIST"))
     try:
         if can_download:

@@ -21,6 +21,7 @@ _ARCH = "arch"
 _SEPARATORS = ",;\t"
 _LINES_ABOVE_HEADER = 100
 _BLANKS = ("", "na", "n/a", "#n/a", "null", "none", "-")
+_DECIMAL_COMMA, _THOUSANDS = re.compile(r"-?[\d.]+,\d+ ?%?"), re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 _WORD = r"(?<![a-z])(val|valid|test|train)?({})(?![a-z])"
 _LOWER = re.compile("loss|error|perplexity|entropy|regret|" + _WORD.format("errs?|nll|ce|r?mse|mae|ppl|wer|cer"))
 _HIGHER = re.compile("accura|" + _WORD.format("acc|auc|f1"))
@@ -38,6 +39,8 @@ class ScoreTable:
         self.rows = [(line, self._genotype(line, row), row) for line, row in rows if self._is_data(line, row)]
         if not self.rows:
             raise InputError(f"{path} has no rows below its header.")
+        cells = (cell for *_, row in self.rows for cell in row) if self.separator == ";" else ()
+        self.has_decimal_commas = any(map(_DECIMAL_COMMA.fullmatch, cells))
         self._columns: dict[str, dict[str, float]] = {}
 
     def has(self, name: str) -> bool:
@@ -133,6 +136,11 @@ class ScoreTable:
     def _number(self, line: int, name: str, cell: str) -> float | None:
         if _spelling(cell) in _BLANKS:
             return None
+        if self.has_decimal_commas and _THOUSANDS.fullmatch(cell):
+            raise InputError(
+                f"{self.path}, line {line}: '{name}' is {cell!r}, and other cells have decimal commas. "
+                "Write it with a decimal comma, or without the points between its thousands."
+            )
         with suppress(ValueError):
             value = float((cell.replace(",", ".") if self.separator == ";" else cell).strip().removesuffix("%"))
             return value if math.isfinite(value) else None
