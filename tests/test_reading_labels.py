@@ -133,8 +133,15 @@ def test_a_column_of_old_paths_or_splits_does_not_override_the_files(old, form, 
 
 @pytest.mark.parametrize("form", [table, parquet, npz])
 def test_only_a_column_that_is_meant_so_gives_the_splits(form, root):
-    for column in ({"source": OLD_PATHS}, {"test_result": cycled(0, 0, 1)}, {"seen": cycled("toy train", "test car")}):
-        assert sizes(read(form(root, column | {"label": ANIMALS}))) == {"train": COUNT}
+    names = [f"{split}_{number}" for number, split in enumerate(OLD_SPLITS)]
+    others = {
+        "source": OLD_PATHS,
+        "was": names,
+        "test_result": cycled(0, 0, 1),
+        "seen": cycled("toy train", "test car"),
+    }
+    for name, cells in others.items():
+        assert sizes(read(form(root, {name: cells, "label": ANIMALS}))) == {"train": COUNT}
     form(root, {"label": ANIMALS, "split": OLD_SPLITS})
     assert sizes(read(root)) == {"train": 24, "validation": 8, "test": 8}
     assert sizes(read(root, "data.split_column=false")) == {"train": COUNT}
@@ -194,6 +201,7 @@ def masks_in_a_table(root):
 UNSUPPORTED = {
     "soft npz": lambda root: npz(root, {"labels": SOFT}),
     "soft table": lambda root: table(root, {"cat": SOFT[:, 0], "dog": SOFT[:, 1]}),
+    "one soft column": lambda root: table(root, {"label": SOFT[:, 0]}),
     "soft Parquet": lambda root: parquet(root, {"label": SOFT.tolist()}),
     "masks npz": lambda root: npz(root, {"masks": MASKS}),
     "masks called labels": lambda root: npz(root, {"labels": MASKS}),
@@ -228,7 +236,10 @@ def numbers(source):
 @pytest.mark.parametrize(
     ("columns", "expected"),
     [
-        *(({name: PATIENTS}, name) for name in ("PatientID", "Subject", "video", "video_name", "case", "leaf_id")),
+        *(
+            ({name: PATIENTS}, name)
+            for name in ("PatientID", "Subject", "video", "video_name", "mouse", "leaf_id", "case")
+        ),
         *(({name: PATIENTS}, None) for name in ("age", "patient_age", "lesion_type", "width", "fold")),
         ({"site_id": cycled(1, 2, 3), "group": cycled("control", "treated")}, None),
         ({"id": list(range(COUNT)), "patient_id": list(range(COUNT))}, None),
@@ -283,7 +294,9 @@ def test_a_test_split_that_lacks_many_of_its_images_is_refused(root, cli):
     assert sizes(read(root)) == {"train": 25, "test": 9}
     for number in (31, 32, 33):
         (root / f"img{number}.png").unlink()
-    assert "4 of the 10 test images" in train_on(cli, root, status=2).said
+    said = train_on(cli, root, status=2).said
+    assert "4 row(s) whose image is missing" in said
+    assert "would not be the test split's" in said
 
 
 def test_a_table_that_may_have_the_groups_is_not_passed_over_as_unreadable(root, cli):

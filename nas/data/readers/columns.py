@@ -30,6 +30,7 @@ _IN_A_FLAG = {"is", "in", "for", "image", "img", *_SPLIT}  # as in is_valid
 _SYNSET = re.compile(r"n\d{8}")  # Tiny-ImageNet's table has no header
 _SHARE = re.compile(r"(\d?[.,]\d+(e-\d+)?)?")
 _FLAG = re.compile(r"(?P<yes>1([.,]0+)?(e\+0+)?|true|yes)|0([.,]0+)?(e[+-]\d+)?|false|no")
+_MOST_SPLITS = 6  # ways to write them; more are names of files, such as train_17
 _ONE_HOT = 0.9  # of the rows must have exactly one 1
 
 
@@ -151,7 +152,7 @@ def _split_columns(header: Row, values: dict[int, list[str]], data: DataConfig, 
         splits, parts = [_split_value(name, cell) for cell in given], set(words(name))
         is_flag = role(name) is not None and None not in map(_flag, given)
         # A path, or `toy train`, only has a split's name in it. So has a flag called `test_result`.
-        are_plain = bool(parts & _SPLIT) or not any(map(without_role, given))
+        are_plain = bool(parts & _SPLIT) or (len(set(given)) <= _MOST_SPLITS and not any(map(without_role, given)))
         is_meant = set(without_role(name)) <= _IN_A_FLAG if is_flag else are_plain
         is_meant = data.edition == 1 or (is_meant and not re.search(r"[/\\]|\.[a-zA-Z]", " ".join(given)))
         if is_meant and not names_labels(name) and (any if parts and parts <= _SPLIT else all)(splits):

@@ -15,7 +15,8 @@ from nas.errors import InputError
 
 _ID = r" ?(?P<id>u?id|identifier|no|nr|num|number|code|name|key|idx|index|file|filename|path|url)?"
 _KINDS = (  # the likeliest last
-    "case|study|series|scan|exam|session|sequence|seq|scene|track|sample|group|plant|eye|volume|folder|.* u?id|[pu]?id",
+    "case|study|series|scan|exam|session|sequence|seq|scene|track|sample|group|plant|eye|volume|folder|.* u?id|[pu]?id"
+    "|mouse|rat|leaf|tree|burst|episode|encounter|biopsy|movie",
     "lesion|tumou?r|nodule|video|vid|clip|recording|specimen|slide|wsi|writer|author|speaker|signer|user",
     "patient|subject|participant|person|individual|donor",
 )

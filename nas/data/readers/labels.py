@@ -53,9 +53,6 @@ def name_classes(used: Counter[str], data: DataConfig, origin: str, notes: Notes
     lists = {label: parts for label in used if len(parts := re.split(r" ?[;|] ?", label)) > 1}
     codes |= {label: MULTIPLE for label, parts in lists.items() if all(part in used for part in parts)}
     single = {label: count for label, count in used.most_common() if label not in codes}
-    check_class_count(len(single), origin)
-    if len(fractions := list(filter(_FRACTION.fullmatch, single))) > _MOST_NUMBERS:
-        raise InputError(f"The labels of {origin} are measurements, such as {fractions[0]}. {ONE_LABEL_EACH}")
     if data.no_label is None and data.edition != 1:
         _ask_about_doubtful(single, origin)
     usual: dict[str, str] = {}  # a letter's case may tell two classes apart, but not a word's
@@ -103,6 +100,12 @@ def _ask_about_doubtful(used: dict[str, int], origin: str) -> None:
         raise InputError(
             f"In {origin}, each of {listed(map(repr, several), 5)} could be one class, or several labels. If they are "
             f"classes, set data.no_label=[]. If not, leave them out by listing them there: {ONE_LABEL_EACH}"
+        )
+    fractions = list(filter(_FRACTION.fullmatch, used))
+    if len(fractions) > _MOST_NUMBERS or (fractions and all(label[0] in "0.," or label == "1" for label in used)):
+        raise InputError(
+            f"The labels of {origin} could be measurements or shares, such as {fractions[0]}. {ONE_LABEL_EACH} "
+            "If each value is a class, set data.no_label=[]."
         )
     doubtful = sorted(filter(stands_out, used.keys() & _WORDS_FOR_NOTHING))
     doubtful += ["-1"] * ("-1" in used and "-2" not in used and used.keys() != {"-1", "1"})

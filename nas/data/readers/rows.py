@@ -20,7 +20,7 @@ from nas.errors import InputError
 NO_SPLIT, _UNKNOWN_SPLIT = len(SPLITS), -1  # any other split is its place in `SPLITS`
 
 _NAMED = 20  # of the rows that are left out for one reason
-MOSTLY = 0.1  # a fault in more of the rows than this is the table's nature, not a slip
+_MOSTLY = 0.1  # a fault in more of the rows than this is the table's nature, not a slip
 _FILLED = 20  # held-out rows that all have one label are a competition's placeholders
 
 
@@ -115,9 +115,6 @@ class Rows:
             return given <= {"-1"}
         return given <= {"-1", "?"} - others or own.sum() >= _FILLED
 
-    def is_usual(self, chosen: np.ndarray) -> bool:
-        return (chosen & self.kept).sum() > max(MOSTLY * self.kept.sum(), 2)
-
     def named(self, chosen: np.ndarray) -> str:
         parts, rows = self.places(np.flatnonzero(chosen)[:_NAMED]).T
         names = (name for part in np.unique(parts) for name in self.parts[part].names(rows[parts == part].tolist()))
@@ -127,17 +124,19 @@ class Rows:
         parts = np.searchsorted(self._starts, rows, "right") - 1
         return np.stack([parts, rows - np.array(self._starts)[parts]], 1)
 
-    def leave_out(self, chosen: np.ndarray, reason: str) -> None:
-        if (chosen := chosen & self.kept).any():
-            self.notes.warnings.append(f"Left out {chosen.sum():,} row(s) {reason}: {self.named(chosen)}.")
+    def leave_out(self, chosen: np.ndarray, reason: str, mend: str = "", among: np.ndarray | bool = True) -> None:
+        """With a `mend`, a fault that is usual `among` some rows is refused instead."""
+        if count := (chosen := chosen & among & self.kept).sum():
+            found = f"{count:,} row(s) {reason}: {self.named(chosen)}."
+            if mend and count > max(_MOSTLY * (among & self.kept).sum(), 2):
+                raise InputError(f"{self.origin} has {found} {mend}")
+            self.notes.warnings.append(f"Left out {found}")
             self.kept[chosen] = False
 
     def leave_out_unusable(self, is_contradicted: np.ndarray | bool = False) -> None:
         self.leave_out(self.labels == EMPTY, "with no label")
         self.leave_out(self.splits == _UNKNOWN_SPLIT, "whose split is not train, val or test")
-        if self.is_usual(several := ((self.labels == MULTIPLE) | is_contradicted) & self.kept):
-            raise InputError(f"{self.origin} gives images several labels: {self.named(several)}. {ONE_LABEL_EACH}")
-        self.leave_out(several, "for images with several labels")
+        self.leave_out((self.labels == MULTIPLE) | is_contradicted, "for images with several labels", ONE_LABEL_EACH)
 
     def own_images(self, declared: list[str] | None = None, kind: type[RowSource] = RowSource) -> Sources:
         """Where the files hold the images too."""

@@ -12,7 +12,7 @@ from nas.data.readers.columns import Columns
 from nas.data.readers.finder import MISSING, SEVERAL, Finder
 from nas.data.readers.labels import EMPTY, ONE_LABEL_EACH
 from nas.data.readers.names import listed
-from nas.data.readers.rows import MOSTLY, NO_SPLIT, Rows
+from nas.data.readers.rows import NO_SPLIT, Rows
 from nas.data.readers.table_text import Table
 from nas.data.sources import SPLITS, Sources
 from nas.errors import InputError
@@ -64,26 +64,15 @@ def table_sources(tables: list[Labelling], finder: Finder, data: DataConfig, as_
 
 
 def _leave_out_faulty(rows: Rows, images: np.ndarray, finder: Finder) -> None:
-    if rows.is_usual(several := images == SEVERAL):
-        raise InputError(
-            f"{several.sum():,} rows of {rows.origin} fit several images: {rows.named(several)}.{finder.first_tie} "
-            "Write each name with its folder and suffix."
-        )
-    if rows.is_usual(ragged := images == _RAGGED):
-        raise InputError(
-            f"{ragged.sum():,} rows of {rows.origin} have more cells than the header: {rows.named(ragged)}. Put "
-            f"quotation marks around a label that holds the separator. If these are several labels: {ONE_LABEL_EACH}"
-        )
-    for number, split in enumerate(SPLITS[1:] if rows.data.edition != 1 else (), 1):
-        missing = (own := rows.kept & (rows.splits == number)) & (images == MISSING)
-        if max(MOSTLY * own.sum(), 2) < missing.sum() < own.sum():
-            raise InputError(
-                f"{missing.sum():,} of the {own.sum():,} {split} images of {rows.origin} are missing: "
-                f"{rows.named(missing)}. A score on the rest would not be the split's. Add them, or remove their rows."
-            )
-    rows.leave_out(ragged, "with more cells than the header has")
+    quote = f"Put quotation marks around a label that holds the separator. If it is several labels: {ONE_LABEL_EACH}"
+    rows.leave_out(images == _RAGGED, "with more cells than the header has", quote)
+    rows.leave_out(
+        images == SEVERAL, "whose name fits several images", f"Give its folder and suffix.{finder.first_tie}"
+    )
+    for number in np.unique(rows.splits[(images >= 0) & (rows.splits > 0)]) if rows.data.edition != 1 else ():
+        mend = f"A score on the rest would not be the {SPLITS[number]} split's. Add the images, or remove their rows."
+        rows.leave_out(images == MISSING, "whose image is missing", mend, among=rows.splits == number)
     rows.leave_out(images == MISSING, "whose image is missing")
-    rows.leave_out(several, "whose name fits several images")
     rows.leave_out(rows.labels == EMPTY, "with an empty label")
     # Of an image's rows the most held-out one stays, so that no test image is trained on.
     order = np.flatnonzero(rows.kept)
