@@ -36,9 +36,8 @@ def numbered(count):
     """Data in which an image's pixels are its number."""
     dataset = TensorDataset(torch.arange(count).float().view(-1, 1, 1, 1).expand(-1, 1, 2, 2), torch.arange(count) % 2)
     config = nas.load_config({"data": {"name": "custom", "mean": 0, "std": 1, "padding": 0}})
-    data = open_data(
-        config, CPU.device, datasets=(dataset, TensorDataset(-1 - dataset.tensors[0], dataset.tensors[1]))
-    )[1]
+    others = TensorDataset(dataset.tensors[0] + 0.25, dataset.tensors[1])  # no copies
+    data = open_data(config, CPU.device, datasets=(dataset, others))[1]
     data.hold_in_memory(["train", "test"])
     return data
 
@@ -98,7 +97,7 @@ def test_ranks_share_a_batch_without_loss(ranks, accumulation):
         assert sum(piece.share for piece in pieces) == pytest.approx(1)
         assert min(len(piece.images) for piece in pieces) >= 2
     tested = [x for rank in range(ranks) for x, _ in evaluation_batches(data, data.splits["test"], 4, rank, ranks)]
-    assert sorted(torch.cat(tested)[:, 0, 0, 0].tolist()) == list(range(-35, 0))
+    assert sorted((torch.cat(tested)[:, 0, 0, 0] - 0.25).tolist()) == list(range(35))
 
 
 @pytest.mark.parametrize("fractions", [(0.8, 0.2), (0.2, 0.8)])

@@ -70,19 +70,20 @@ class _Reader:
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         """The values, and the stamps."""
-        found, root = np.zeros((len(rows), 2), np.int64), os.fsencode(getattr(self.source, "root", ""))
-        for place, row in enumerate(rows.tolist()):
+        found, root = [], os.path.join(os.fsencode(getattr(self.source, "root", "")), b"")
+        for row in rows.tolist():
             try:
-                found[place] = self._of_row(row, root)
+                found.append(self._of_row(row, root))
             except (OSError, ValueError, Unreadable):
-                continue  # it is named when it is decoded
-        return found.T
+                found.append((0, 0))  # it is named when it is decoded
+        return np.array(found, np.int64).reshape(-1, 2).T
 
     def _of_row(self, row: int, root: bytes) -> tuple[int, int]:
         source, stamp = self.source, 0
         is_a_file = isinstance(source, FileSource) and (source.members is None or source.members[row, 0] < 0)
-        if isinstance(source, FileSource) and is_a_file:  # a Path would cost more than the reading
-            path: bytes | Path = os.path.join(root, source.path(row))
+        if isinstance(source, FileSource) and is_a_file:  # a Path, or even a join, would cost more than the reading
+            name = source.path(row)
+            path: bytes | Path = name if name.startswith(b"/") else root + name
         else:
             path = source.file(row) if hasattr(source, "file") else b""
         if path:
@@ -100,7 +101,9 @@ class _Reader:
         return _value(_content(picture)), stamp
 
     def _of_file(self, path: bytes | Path, offset: int, size: int) -> int:
-        if size <= self.most_bytes:
+        if size <= min(self.most_bytes, _BLOCK):
+            pieces = [(0, size)]
+        elif size <= self.most_bytes:
             pieces = [(start, min(_BLOCK, size - start)) for start in range(0, size, _BLOCK)]
         else:
             length = self.most_bytes // _PIECES
