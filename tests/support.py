@@ -65,7 +65,7 @@ def backends_that_ran(engine):
         return {PLAIN}
     return {
         inspect.getmodule(runner).__name__.split(".")[3] + "_cublas" * getattr(runner, "cublas", False)
-        for runner in engine.runners.values()
+        for runner in [*engine.runners.values(), *(runner for _, runner in engine.narrowed.values())]
     }
 
 

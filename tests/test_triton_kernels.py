@@ -41,6 +41,7 @@ class Case(NamedTuple):
     target: int = 16  # the width whose fan-in a search's optimal ops take
     backend: str = "triton"
     family: str = "cells"  # a mobile block widens by `nodes` - 1 channels
+    running: tuple | None = None  # the candidates that run on each edge of a search cell
 
 
 F32, F16, SLOW = torch.float32, torch.float16, pytest.mark.slow
@@ -79,6 +80,9 @@ SLOW_CASES = {
     ),
     "a large mean in half precision": Case(("dil_conv_3x3", "avg_pool_3x3"), 2, (3, 13, 15), F16, mean=30),
     "search at stride 2": Case((*POOLS, "skip_connect", "sep_conv_3x3"), 6, (2, 5, 6), stride=2, divisor=3),
+    "a node that nothing feeds": Case(
+        ("none", "max_pool_3x3"), 2, (4, 8, 8), stride=2, divisor=1, nodes=2, running=((0,), (0,), (1,), (1,), (1,))
+    ),
     "search with a user's op": Case(("across", "avg_pool_3x3", "dil_conv_3x3"), 2, (2, 4, 5), divisor=1, nodes=2),
     "search in half precision": Case((*POOLS, "dil_conv_3x3"), 4, (4, 6, 5), F16, divisor=2),
     "search with a large mean": Case((*POOLS, "skip_connect"), 2, (3, 13, 15), F32, divisor=1, mean=1000),
@@ -145,7 +149,7 @@ def results(case, engine, dtype, device):
     cell, inputs = cell.to(device, stored), [x.to(device, dtype).requires_grad_() for x in inputs]
     argument = [x.to(device, stored).requires_grad_(case.divisor > 0) for x in argument]
     with torch.autocast(device, dtype) if dtype.itemsize == 2 else nullcontext():
-        output = engine(cell, *inputs, Mixing(*argument) if case.divisor else next(iter(argument), None))
+        output = engine(cell, *inputs, Mixing(*argument, case.running) if case.divisor else next(iter(argument), None))
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
     wanted = dict(zip(("older", "newer"), inputs, strict=False)) | dict(cell.named_parameters())
     wanted |= dict(zip(("alpha", "beta"), argument, strict=True)) if case.divisor else {}

@@ -106,7 +106,9 @@ def test_whole_steps_stay_within_their_instructions():
     ],
 )
 def test_a_recipes_kernels_compile_without_a_spill(card, recipe):
-    result = json.loads(run_process(*NAS, "doctor", "--compile", card, recipe, "--json").stdout)
+    """The two cell recipes need the same kernels, and three cells hold every width and stride that more would."""
+    small = [] if recipe.startswith("macro") else ["search.cells=3", "model.cells=3"]
+    result = json.loads(run_process(*NAS, "doctor", "--compile", card, recipe, *small, "--json").stdout)
     kernels = result["kernels"]
     assert (result["card"], result["precision"]) == (card, "float16" if card == "sm_75" else "bfloat16")
     assert 10 <= len(kernels) <= 80

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 RENDEZVOUS = "NAS_RENDEZVOUS"  # set by our own launcher, in place of torchrun's address and port
 _TIMEOUT = timedelta(hours=2)  # the others wait while the leader downloads or lists the data
-_CARD_TIMEOUT = timedelta(minutes=10)  # NCCL's, which waits only for the cards' own work
+_CARD_TIMEOUT = timedelta(minutes=10)  # NCCL's, which waits only within a step
 
 
 @dataclass(frozen=True)

@@ -70,13 +70,14 @@ class Backward(Schedule):
         self.shares: dict[int, list[Fields]] = defaultdict(list)
         for layer in reversed(level.layers):
             self._layer(layer)
-        reads = {}
-        for state in filter(self.wanted.state, level.states):
-            if not placement.is_final(state) and not placement.has_one_reader(state):
-                rows, is_output = placement.states[state], state in placement.plan.concat
-                for row in map(rows.row, range(rows.channels)):
-                    reads[row] = [{"source": ELSEWHERE + row}] * is_output + self.shares[row]
-        self.mix(_GRADIENTS, reads, placement.states[level.states[0]].columns, through={})
+        for states in placement.by_size(filter(self.wanted.state, level.states)):
+            reads = {}
+            for state in states:
+                if not placement.is_final(state) and not placement.has_one_reader(state):
+                    rows, is_output = placement.states[state], state in placement.plan.concat
+                    for row in map(rows.row, range(rows.channels)):
+                        reads[row] = [{"source": ELSEWHERE + row}] * is_output + self.shares[row]
+            self.mix(_GRADIENTS, reads, placement.states[states[0]].columns, through={})
 
     def _layer(self, layer: Layer) -> None:
         def is_summed(unit: Unit) -> bool:

@@ -34,7 +34,8 @@ class Forward(Schedule):
         for level, following in zip(placement.levels, placement.levels[1:], strict=False):
             for layer in level.layers:
                 self._layer(layer)
-            self._states(following.states)
+            for states in placement.by_size(following.states):
+                self._states(states)
         places = np.full(placement.matrices_size, ZERO, np.int32)
         for block in (block for layer in placement.layers for block in layer.blocks):
             places[block.start : block.start + block.places.size] = block.places.flatten()

@@ -181,6 +181,10 @@ class Placement:
     def sink_row(self, sink: Sink, channel: int) -> int:
         return self.states[sink.target].row(sink.first_channel + channel * sink.channel_step)
 
+    def by_size(self, states: Iterable[int]) -> list[list[int]]:
+        """One level can hold several sizes, as when nothing feeds a node of a reduction cell."""
+        return grouped(states, lambda state: self.states[state].columns)
+
     def is_final(self, state: int) -> bool:
         """Whether its gradient is just what the caller gives."""
         return state in self.plan.concat and not self.plan.states[state].branches

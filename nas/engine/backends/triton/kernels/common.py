@@ -47,7 +47,7 @@ def within(column, columns):
 @triton.jit
 def without_padding(x, first, columns):
     """Of columns from `first` on, which were loaded `within`."""
-    if (columns % 16 != 0) & (first + x.shape[1] > columns):
+    if first + x.shape[1] > columns:
         x = tl.where((first + tl.arange(0, x.shape[1]) < columns)[None, :], x, 0).to(x.dtype)
     return x
 

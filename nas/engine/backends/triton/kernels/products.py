@@ -43,7 +43,7 @@ def outlet_of(results, sinks, used, first_channel, channel, weight, dropped, nor
 
 @triton.jit
 def result_gradient(outlet, dropping, first, columns, keeping, COUNT: tl.constexpr):
-    """Back through the mixing and BN, for the columns from `first` on. It is finite beyond the rows' end."""
+    """Back through the mixing and BN, for the columns from `first` on. It is zero beyond the rows' end."""
     keep, images, keep_pitch = keeping
     column = first + tl.arange(0, COUNT)
     mask = outlet.used[:, None] & within(column, columns)
