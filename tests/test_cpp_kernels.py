@@ -15,6 +15,7 @@ from support import CPU, assert_ran, distance
 from torch import nn
 
 import nas
+from nas.benchmark.sides import OperatorCounter
 from nas.engine import FusedEngine
 from nas.engine.backends.cpp import library
 from nas.engine.backends.cpp.graph import Graph
@@ -129,6 +130,43 @@ def test_kernels_equal_pytorch_at_any_shape(name, stride, shape, threads, geomet
         assert_equals_pytorch(name, op, torch.randn(shape).double().round(decimals=1))  # with ties, for the max pool
 
 
+@pytest.mark.parametrize("side", [4, 8, 16])
+@pytest.mark.parametrize("name", [name for name in COMPILED if name.endswith(("conv_3x3", "conv_5x5"))])
+def test_square_planes_that_fit_the_vectors_equal_pytorch(name, side):
+    """Under AVX-512, rows of half a vector, one and two have kernels of their own."""
+    torch.manual_seed(0)
+    op = with_random_norms(build_op(name, 6, 1, OpContext(target_channels=150))).double()
+    with using_threads(2):
+        assert_equals_pytorch(name, op, torch.randn(5, 6, side, side).double())
+
+
+@pytest.mark.parametrize(("side", "channels"), [(16, 4), (8, 34)])
+def test_a_cell_on_square_planes_equals_pytorch(side, channels):
+    """Its ops add to shared gradients, and take the images in either direction or several at once."""
+    torch.manual_seed(0)
+    network = Supernet(Dimensions(channels, 1, "small", 3), CellSpace(OP_LISTS["full"], nodes=2)).double()
+    x, mixing = torch.randn(19, 3, 2 * side, 2 * side).double(), torch.rand(2, 5, 12).double().requires_grad_()
+    wanted = [mixing, *network.parameters()]
+    with using_threads(2):
+        ours = network(x, list(map(Mixing, mixing)), cpp_engine()).square().sum()
+        ours = torch.autograd.grad(ours, wanted)
+    theirs = network(x, list(map(Mixing, mixing))).square().sum()
+    torch.testing.assert_close(ours, torch.autograd.grad(theirs, wanted))
+
+
+def test_operators_do_not_grow_with_a_cells_edges():
+    def operators(nodes):
+        network = Supernet(Dimensions(16, 1, "small", 3), CellSpace(OP_LISTS["full"], nodes, target_channels=36))
+        mixing = list(map(Mixing, torch.rand(2, nodes * (nodes + 3) // 2, 12).double()))
+        network, x, engine = network.double(), torch.randn(2, 3, 4, 4).double(), cpp_engine()
+        network(x, mixing, engine)  # which plans the cell
+        with OperatorCounter() as counter:
+            torch.autograd.grad(network(x, mixing, engine).sum(), list(network.parameters()))
+        return counter.count
+
+    assert operators(4) == operators(2)
+
+
 @pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
 def test_each_instruction_set_equals_pytorch(instructions, monkeypatch):
     """In float32, whose vectors have the most lanes. The other tests use this processor's best set."""
@@ -138,7 +176,7 @@ def test_each_instruction_set_equals_pytorch(instructions, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
     monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
     torch.manual_seed(0)
-    for size in [(3, 2), (7, 7), (8, 16), (19, 37)]:
+    for size in [(3, 2), (7, 7), (8, 16), (19, 37), (8, 8), (16, 16), (32, 32)]:
         wide = ReluConvNorm(nn.Conv2d(101, 7, 1, bias=False), nn.BatchNorm2d(7))
         assert_equals_pytorch("pointwise", wide, torch.randn(3, 101, *size), rtol=1e-3, atol=1e-3)
         for name in (*OP_LISTS["full"][1:], "dil_conv_7x7"):

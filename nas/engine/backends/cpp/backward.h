@@ -11,6 +11,7 @@ class Backward : Pass {
   const StateMemory gradients, given;
   std::vector<char> state_wanted, result_wanted;  // whether any wanted gradient needs theirs
   Totals term_totals, chain_totals;
+  const Bundle* collected = nullptr;  // whose sums `term_totals` already holds
 
  public:
   // The caller allocates it, so that running out of memory is an error that the run can report.
@@ -37,12 +38,14 @@ class Backward : Pass {
   }
 
   void run() {
-    auto bundle = graph.bundles.rbegin();
-    for (Index number = graph.states.size(); number--;) {
-      const bool is_read = bundle != graph.bundles.rend() && bundle->source == number;
-      if (state_wanted[number] && !(is_read && overwrites(graph.stages[bundle->first_stage]))) start_gradient(number);
-      for (; bundle != graph.bundles.rend() && bundle->source == number; ++bundle) run(*bundle);
+    prefer_huge_pages(call.scratch, scratch_size(graph, call.images));
+    Index started = graph.states.size();  // the gradients of the states from this one on
+    for (Index i = graph.bundles.size(); i--;) {
+      const Bundle &bundle = graph.bundles[i], *const next = i ? &graph.bundles[i - 1] : nullptr;
+      while (started > std::min(bundle.source, next ? next->source + 1 : 0)) start_gradient(--started);
+      run(bundle, next);
     }
+    while (started) start_gradient(--started);
   }
 
  private:
@@ -60,7 +63,9 @@ class Backward : Pass {
 
   // A node that nothing reads has just the gradient that the caller gave.
   static bool is_final(const State& state) { return state.output_channel >= 0 && !state.readers; }
-  Batch state_gradient(Index number) const { return locate(is_final(graph.states[number]) ? given : gradients, number); }
+  Batch state_gradient(Index number) const {
+    return locate(is_final(graph.states[number]) ? given : gradients, number);
+  }
 
   Batch carried_gradient(const Bundle& bundle, const Stage& stage) const {
     const Index offset = stage.result_offset - graph.stages[bundle.first_stage].result_offset;
@@ -69,7 +74,11 @@ class Backward : Pass {
 
   void start_gradient(Index number) const {
     const State& state = graph.states[number];
-    if (is_final(state)) return;
+    auto is_overwriting = [&](const Stage& stage) {
+      return stage.source == number && !stage.chained && overwrites(stage);
+    };
+    if (!state_wanted[number] || is_final(state)) return;
+    if (std::any_of(graph.stages.begin(), graph.stages.end(), is_overwriting)) return;
     for_each_image([&](Index image) {
       const Image to = state_gradient(number)[image];
       if (state.output_channel < 0) clear(state, to);
@@ -77,15 +86,37 @@ class Backward : Pass {
     });
   }
 
-  void run(const Bundle& bundle) {
-    const Routes outlets = routes(bundle, [&](Index number) { return state_gradient(number); });
-    in_parallel([&](Index part, Index begin, Index end) { term_totals[part] = collect(bundle, outlets, begin, end); });
+  Routes outlets_of(const Bundle& bundle) const {
+    return routes(bundle, [&](Index number) { return state_gradient(number); });
+  }
+
+  bool sums_wanted(const Route& route) const {
+    return mixing_wanted(route.term) || (result_wanted[route.term.stage] && route.stage.normalised);
+  }
+
+  void run(const Bundle& bundle, const Bundle* next) {
+    const Routes outlets = outlets_of(bundle);
+    if (collected != &bundle)
+      in_parallel([&](Index part, Index begin, Index end) {
+        term_totals[part] = collect(bundle, outlets, begin, end);
+      });
     for (Index i = bundle.end_stage; i-- > bundle.first_stage;) {
       const Stage& stage = graph.stages[i];
       const std::vector<Affine> corrections = apply_totals(bundle, i);
       if (stage.kind == IDENTITY || !(stage.kind == CONVOLUTION ? result_wanted[i] : input_wanted(i))) continue;
       const bool direct = stage.kind == CONVOLUTION && stage.sink_count;  // and then it has one sink
-      propagate(bundle, i, direct ? outlets[0][0] : carried_route(bundle, i), corrections);
+      const Route outlet = direct ? outlets[0][0] : carried_route(bundle, i);
+      // The next convolution's sums are taken on the way, while this stage's arithmetic hides their traffic.
+      if (stage.chained) {
+        const Route before = carried_route(bundle, i - 1);
+        chain_totals = propagate(i, outlet, corrections, before.target, input_wanted(i) ? &before : nullptr);
+      } else if (i == bundle.first_stage && next && graph.stages[next->first_stage].kind == CONVOLUTION) {
+        const Route following = outlets_of(*next)[0][0];
+        collected = sums_wanted(following) ? next : nullptr;
+        term_totals = propagate(i, outlet, corrections, source_of(stage, gradients), collected ? &following : nullptr);
+      } else {
+        propagate(i, outlet, corrections, source_of(stage, gradients), nullptr);
+      }
     }
   }
 
@@ -105,24 +136,25 @@ class Backward : Pass {
   NOINLINE Totals::value_type collect(const Bundle& bundle, const Routes& outlets, Index begin, Index end) const {
     const Index channels = outlets[0][0].stage.out_channels;
     PairSums sums((bundle.end_term - bundle.first_term) * channels);
-    std::vector<Batch> collected;
-    for (Index i = bundle.first_stage; i < bundle.end_stage; ++i) {
-      const Stage& stage = graph.stages[i];
-      collected.push_back(stage.kind == IDENTITY ? source_of(stage, gradients) : carried_gradient(bundle, stage));
+    std::vector<const Route*> routes(bundle.end_term - bundle.first_term);  // stage by stage, for each to stay in cache
+    for (const auto& group : outlets)
+      for (const Route& route : group) routes[&route.term - &graph.terms[bundle.first_term]] = &route;
+    std::vector<Destination> totals;  // without planes, if the term adds to none
+    for (const Route* route : routes) {
+      const Stage& stage = route->stage;
+      if (!result_wanted[route->term.stage] || stage.kind == CONVOLUTION) totals.push_back({});
+      else if (stage.kind == IDENTITY) totals.push_back({source_of(stage, gradients), true});
+      else totals.push_back({carried_gradient(bundle, stage), &route->term != &graph.terms[stage.first_term]});
     }
     for (Index image = begin; image < end; ++image)
-      for_each_plane(outlets, [&](const Route& route, Index c) INLINE {
-        const Index term = &route.term - graph.terms.data();
-        const bool wanted = result_wanted[route.term.stage];
-        if (mixing_wanted(route.term) || (wanted && route.stage.normalised))
-          add_sums(sums, (term - bundle.first_term) * channels + c, route, image, c);
-        if (!wanted || route.stage.kind == CONVOLUTION) return;
-        const bool adding = route.stage.kind == IDENTITY || term != route.stage.first_term;
-        const Destination to = {collected[route.term.stage - bundle.first_stage][image], adding};
-        to.put(c, route.stage.window.pixels, [g = route.target[image][c], factor = route.factor(image)](auto at) {
-          return factor * at(g);
-        });
-      });
+      for (Index c = 0; c < channels; ++c)
+        for (Index i = 0; i < Index(routes.size()); ++i) {
+          const Route& route = *routes[i];
+          if (sums_wanted(route)) add_sums(sums, i * channels + c, route, image, c);
+          if (!totals[i].planes.data) continue;
+          auto term = [g = route.target[image][c], factor = route.factor(image)](auto at) { return factor * at(g); };
+          totals[i].put(image, c, route.stage.window.pixels, term);
+        }
     return sums.totals();
   }
 
@@ -168,30 +200,41 @@ class Backward : Pass {
     }
   }
 
-  // From the gradient of a stage's normalised result to those of its weights and its input.
-  void propagate(const Bundle& bundle, Index i, const Route& outlet, const std::vector<Affine>& corrections) {
+  NOINLINE static void add_image_sums(PairSums& sums, const Route& route, Index image) {
+    for (Index c = 0; c < route.stage.out_channels; ++c) add_sums(sums, c, route, image, c);
+  }
+
+  // From the gradient of a stage's normalised result to those of its weights and its input, which goes `to` there.
+  // Returns the sums of the route `measured`, if there is one.
+  Totals propagate(Index i, const Route& outlet, const std::vector<Affine>& corrections, Batch to,
+                   const Route* measured) const {
     const Stage& stage = graph.stages[i];
-    const Route before = carried_route(bundle, stage.chained ? i - 1 : i);
-    const Batch inputs = saved_input(stage), to = stage.chained ? before.target : source_of(stage, gradients);
-    const Batch upcoming = saved_result(i ? previous(stage) : stage);
-    // The sums of the stage before are taken here, while its result is in cache.
-    const Index measured = stage.chained && input_wanted(i) ? stage.in_channels : 0;
+    const auto& weights = tensors(stage).gradients;
+    const Batch inputs = saved_input(stage);
+    const Index step = stage.images_at_once();
+    const Index work = stage.work() * (input_wanted(i) + (weights.spatial || weights.pointwise));
+    std::vector<Stream> streams = {outlet.results(), outlet.targets()};
+    if (stage.kind != AVERAGE_POOL) streams.push_back({inputs, stage.in_channels, stage.window.in_pixels});
+    if (input_wanted(i)) streams.push_back({to, stage.in_channels, stage.window.in_pixels});
+    if (measured) streams.insert(streams.end(), {measured->results(), measured->targets()});
+    Totals totals(parts);
     in_parallel([&](Index part, Index begin, Index end) {
       auto own_sums = [&](Real* first) { return first ? first + part * call.weight_gradient_step : nullptr; };
-      const auto& weights = tensors(stage).gradients;
       const Wanted wanted = {input_wanted(i), own_sums(weights.spatial), own_sums(weights.pointwise)};
-      const ScratchImage gradient(stage.out_channels, stage.window.pixels);
-      PairSums sums(measured);
-      with_kernels(stage, wanted, [&](const auto& kernels) {
-        for (Index image = begin; image < end; ++image) {
-          back_through_norm(gradient, outlet, corrections.data(), image);
-          const Input input = input_of(stage, inputs[image]);
-          kernels.backward({to[image], !overwrites(stage)}, input, gradient, upcoming[image + 1].data);
-          for (Index c = 0; c < measured; ++c) add_sums(sums, c, before, image, c);
-        }
+      const ScratchBatch gradient(stage.out_channels, stage.window.pixels, step);
+      PairSums sums(measured ? measured->stage.out_channels : 0);
+      Upcoming upcoming(streams, visits(stage), work);
+      with_kernels(stage, step, wanted, [&](const auto& kernels) {
+        visit(visits(stage), begin, end, upcoming, [&](Index first, Index images) {
+          for (Index k = 0; k < images; ++k) back_through_norm(gradient[k], outlet, corrections.data(), first + k);
+          const Input input = input_of(stage, inputs.from(first), images);
+          kernels.backward({to.from(first), !overwrites(stage)}, input, gradient, upcoming);
+          for (Index k = 0; measured && k < images; ++k) add_image_sums(sums, *measured, first + k);
+        });
         kernels.finish();
       });
-      chain_totals[part] = sums.totals();
+      totals[part] = sums.totals();
     });
+    return totals;
   }
 };

@@ -11,37 +11,55 @@ class Forward : Pass {
 
   void run() const {
     prefer_huge_pages(call.saved, saved_size(graph, call.images));
+    prefer_huge_pages(call.output, call.images * graph.output_size);
     for (Index number = 0; number < Index(graph.states.size()); ++number)
       if (graph.states[number].cleared)
         for_each_image([&](Index image) { clear(graph.states[number], locate(values, number)[image]); });
+    Routes waiting;  // terms that the next stage delivers as it goes, so that its arithmetic hides their traffic
     for (const Bundle& bundle : graph.bundles) {
-      for (Index i = bundle.first_stage; i < bundle.end_stage; ++i) compute(graph.stages[i]);
-      const Routes terms = routes(bundle, [&](Index number) { return locate(values, number); });
-      for_each_image([&](Index image) {
-        for_each_plane(terms, [&](const Route& route, Index c) INLINE { route.deliver(image, c); });
-      });
+      for (Index i = bundle.first_stage; i < bundle.end_stage; ++i) {
+        const Stage& stage = graph.stages[i];
+        if (!uses_batch_statistics(stage)) set_fixed_norm(stage);
+        if (stage.kind != IDENTITY) compute(stage, std::exchange(waiting, {}));
+      }
+      deliver(std::exchange(waiting, routes(bundle, [&](Index number) { return locate(values, number); })));
     }
+    deliver(waiting);
   }
 
  private:
-  void compute(const Stage& stage) const {
+  NOINLINE static void deliver(const Routes& terms, Index image) {
+    for (const auto& group : terms)  // in the order of the targets' memory
+      for (Index c = 0; c < group[0].stage.out_channels; ++c)
+        for (const Route& route : group) route.deliver(image, c);
+  }
+
+  void deliver(const Routes& terms) const {
+    if (!terms.empty()) for_each_image([&](Index image) { deliver(terms, image); });
+  }
+
+  void compute(const Stage& stage, const Routes& waiting) const {
     const bool measuring = uses_batch_statistics(stage);
-    if (!measuring) set_fixed_norm(stage);
-    if (stage.kind == IDENTITY) return;
     const Batch inputs = saved_input(stage), results = saved_result(stage);
-    const Index channels = stage.out_channels, pixels = stage.window.pixels;
+    const Index channels = stage.out_channels, pixels = stage.window.pixels, step = stage.images_at_once();
+    std::vector<Stream> streams;
+    for (const auto& group : waiting)
+      for (const Route& route : group) streams.insert(streams.end(), {route.results(), route.targets()});
+    streams.insert(streams.end(), {{inputs, stage.in_channels, stage.window.in_pixels}, {results, channels, pixels}});
     std::vector<Moments> moments(parts * channels);
     in_parallel([&](Index part, Index begin, Index end) {
       // Sums are taken about the first image's mean, so that the variance does not cancel when the mean is large.
       std::vector<Real> pivots;
       PairSums sums(channels);
-      with_kernels(stage, {}, [&](const auto& kernels) {
-        for (Index image = begin; image < end; ++image) {
-          const Upcoming next_input = {inputs[image + 1].data, stage.in_channels * inputs.pitch};
-          kernels.forward(results[image], input_of(stage, inputs[image]), next_input);
-          if (measuring && image == begin) pivots = means(results[image], channels, pixels);
-          if (measuring) add_deviations(sums, results[image], pivots, pixels);
-        }
+      Upcoming upcoming(streams, visits(stage), stage.work());
+      with_kernels(stage, step, {}, [&](const auto& kernels) {
+        visit(visits(stage), begin, end, upcoming, [&](Index first, Index images) {
+          for (Index image = first; image < first + images; ++image) deliver(waiting, image);
+          kernels.forward(results.from(first), input_of(stage, inputs.from(first), images), upcoming);
+          if (measuring && pivots.empty()) pivots = means(results[first], channels, pixels);
+          for (Index image = first; measuring && image < first + images; ++image)
+            add_deviations(sums, results[image], pivots, pixels);
+        });
       });
       if (!measuring) return;
       const auto totals = sums.totals();

@@ -33,7 +33,7 @@ struct State : StateSpec {
 };
 
 // One chain of convolutions, or all the pools and identities that leave a state. These have little arithmetic, so
-// what counts is that they visit each target together, in the order of its memory.
+// what counts is that they visit each target together.
 struct Bundle {
   Index source, first_stage, end_stage, first_term, end_term;
   std::vector<std::vector<Index>> terms_by_target;

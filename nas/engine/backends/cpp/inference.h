@@ -34,8 +34,9 @@ class Inference : Pass {
     const Batch input = stage.chained ? compute(previous(stage), image, memory, scratch) : source_of(stage, memory);
     if (stage.kind == IDENTITY) return input;
     const Batch result = {stage.chained ? input.data + previous(stage).result_size() : scratch.data, 0, stage.pitch};
-    with_kernels(stage, {}, [&](const auto& kernels) {
-      kernels.forward(result[image], input_of(stage, input[image]), {});
+    with_kernels(stage, 1, {}, [&](const auto& kernels) {
+      Upcoming nothing;
+      kernels.forward(result, input_of(stage, input.from(image), 1), nothing);
     });
     return result;
   }

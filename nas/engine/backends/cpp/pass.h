@@ -38,9 +38,12 @@ struct Route {
   Real kept(Index image) const { return keep ? keep[image] : 1; }
   Real factor(Index image) const { return mixing * kept(image); }
 
+  Stream results() const { return {result, stage.out_channels, stage.window.pixels}; }
+  Stream targets() const { return {target, stage.out_channels, stage.window.pixels}; }
+
   INLINE void deliver(Index image, Index c) const {
     const Affine line = norm[c].times(factor(image));
-    Destination{target[image], term.adding}.put(c, stage.window.pixels, [=, y = result[image][c]](auto at) {
+    Destination{target, term.adding}.put(image, c, stage.window.pixels, [=, y = result[image][c]](auto at) {
       return line(at(y));
     });
   }
@@ -77,20 +80,39 @@ class Pass {
     });
   }
 
+  // Every other stage goes backwards, and so begins with the images that are still in cache.
+  Visits visits(const Stage& stage) const {
+    const Index at_once = stage.images_at_once();
+    return {at_once, at_once == 1 && (&stage - graph.stages.data()) % 2 ? -1 : 1};
+  }
+
+  // Calls `body(first, images)` for each of the visits.
+  template <class Body> static void visit(Visits visits, Index begin, Index end, Upcoming& upcoming, Body body) {
+    for (Index done = 0; done < end - begin; done += visits.at_once) {
+      const Index first = visits.direction > 0 ? begin + done : end - 1 - done, remaining = end - begin - done;
+      upcoming.start(first, remaining);
+      body(first, std::min(visits.at_once, remaining));
+    }
+  }
+
   // Calls `body` with the stage's kernels, which own their scratch memory. An identity has none.
-  template <class Body> void with_kernels(const Stage& stage, Wanted wanted, Body body) const {
+  template <class Body> void with_kernels(const Stage& stage, Index images, Wanted wanted, Body body) const {
     if (stage.kind == MAX_POOL) body(MaxPool(stage, wanted));
     else if (stage.kind == AVERAGE_POOL) body(AveragePool(stage, wanted));
-    else if (stage.filtered) body(Separable(stage, tensors(stage), wanted));
-    else body(Pointwise(stage, tensors(stage), wanted));
+    else if (!stage.filtered) body(Pointwise(stage, tensors(stage), images, wanted));
+#ifdef __AVX512F__
+    else if (RegisterFilters::suits(stage)) body(Separable<RegisterFilters>(stage, tensors(stage), images, wanted));
+#endif
+    else body(Separable<PaddedFilters>(stage, tensors(stage), images, wanted));
   }
 
   const StageTensors& tensors(const Stage& stage) const { return call.tensors[&stage - graph.stages.data()]; }
   static const Stage& previous(const Stage& stage) { return (&stage)[-1]; }
 
   Affine* norm(const Stage& stage) const { return reinterpret_cast<Affine*>(call.saved) + stage.first_channel; }
-  Input input_of(const Stage& stage, Image planes) const {
-    return {planes, stage.chained ? norm(previous(stage)) : nullptr, stage.rectified ? Real(0) : -Real(INFINITY)};
+  Input input_of(const Stage& stage, Batch planes, Index images) const {
+    return {planes, images, stage.chained ? norm(previous(stage)) : nullptr,
+            stage.rectified ? Real(0) : -Real(INFINITY)};
   }
   Real* inverse_deviations(const Stage& stage) const {
     return call.saved + graph.channels * AFFINE_SIZE + stage.first_channel;
@@ -156,13 +178,6 @@ class Pass {
       }
     }
     return groups;
-  }
-
-  // Calls `body(route, channel)` in the order of the targets' memory.
-  template <class Body> INLINE static void for_each_plane(const Routes& routes, Body body) {
-    for (const auto& group : routes)
-      for (Index c = 0; c < group[0].stage.out_channels; ++c)
-        for (const Route& route : group) body(route, c);
   }
 
   static void clear(const State& state, Image image) { std::memset(image.data, 0, state.size() * sizeof(Real)); }

@@ -20,6 +20,7 @@ struct Batch {
   Index image_step, pitch;
 
   Image operator[](Index image) const { return {data + image * image_step, pitch}; }
+  Batch from(Index image) const { return {data + image * image_step, image_step, pitch}; }
   Batch channels(Index first, Index step = 1) const { return {data + first * pitch, image_step, step * pitch}; }
 };
 
@@ -53,15 +54,26 @@ class Buffer {
 };
 
 // Planes for the matrix products, which work on whole vectors: the lanes past a plane's end are zero.
-class ScratchImage : Buffer, public Image {
+// A channel's planes lie side by side, so that a product can take several small images as one.
+class ScratchBatch : Buffer, public Batch {
   // An odd number of cache lines, so that a column of vectors does not crowd into one set of the cache.
-  static Index pitch_for(Index pixels) { return (divide_up(pixels, LINE) | 1) * LINE; }
+  static Index pitch_for(Index pixels, Index images) {
+    return (divide_up(images * round_up(pixels, LANES), LINE) | 1) * LINE;
+  }
 
  public:
-  ScratchImage(Index channels, Index pixels)
-      : Buffer(channels * pitch_for(pixels)), Image{Buffer::data, pitch_for(pixels)} {
-    for (Index c = 0; pixels % LANES && c < channels; ++c) store((*this)[c] + pixels / LANES * LANES, Vector<>{});
+  ScratchBatch(Index channels, Index pixels, Index images = 1)
+      : Buffer(channels * pitch_for(pixels, images)),
+        Batch{Buffer::data, round_up(pixels, LANES), pitch_for(pixels, images)} {
+    for (Index image = 0; pixels % LANES && image < images; ++image)
+      for (Index c = 0; c < channels; ++c) store((*this)[image][c] + pixels / LANES * LANES, Vector<>{});
   }
+};
+
+struct ScratchImage : private ScratchBatch, Image {
+  using Image::data, Image::pitch, Image::from, Image::operator[];
+
+  ScratchImage(Index channels, Index pixels) : ScratchBatch(channels, pixels), Image(ScratchBatch::operator[](0)) {}
 };
 
 // One channel's BN, or any other line. Centring first keeps float32 accurate when the mean is large.
@@ -74,9 +86,10 @@ struct Affine {
 
 // A formula reads its planes through `at(plane)`, so that it serves both whole vectors and the last few lanes.
 template <class Formula> INLINE inline void assign(Real* out, Index pixels, Formula formula) {
-  Index i = 0;
-#pragma GCC unroll 4
-  for (; i + LANES <= pixels; i += LANES) store(out + i, formula([=](const Real* plane) { return load(plane + i); }));
+  const Index vectors = std::size_t(pixels) / LANES, i = vectors * LANES;
+  repeat(vectors, [&](Index k) INLINE {
+    store(out + k * LANES, formula([=](const Real* plane) { return load(plane + k * LANES); }));
+  });
   if (i == pixels) return;
   const FirstLanes<> rest(pixels - i);
   rest.write(out + i, formula([&](const Real* plane) { return rest.read(plane + i); }));
@@ -121,10 +134,4 @@ class PairSums {
     for (Totals& slot : slots) slot = {total(load(sums)), total(load(sums + LANES))}, sums += 2 * LANES;
     return slots;
   }
-};
-
-// Memory that will soon be needed. Loops that are busy multiplying fetch it as they go, which hides the wait.
-struct Upcoming {
-  const Real* data = nullptr;
-  Index size = 0;
 };

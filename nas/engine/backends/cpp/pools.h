@@ -14,7 +14,7 @@ class AveragePool {
 
  public:
   AveragePool(const Stage& stage, Wanted wanted)
-      : stage(stage), window(stage.window), padded(window, stage.wiring.most_planes, window.phases),
+      : stage(stage), window(stage.window), padded(window, stage.wiring.most_planes, wanted.input ? 1 : window.phases),
         unfilter(window, wanted.input ? stage.wiring.most_outputs : 0), ones(stage.in_channels * window.area, 1),
         shares(window.pixels) {
     auto covered = [&](Index place, Index side) {
@@ -27,27 +27,29 @@ class AveragePool {
         *share++ = Real(1) / (covered(y, window.height) * covered(x, window.width));
   }
 
-  NOINLINE void forward(Image result, Input input, Upcoming) const {
-    for (const Block& block : stage.wiring.blocks) {
-      const Image from = input.planes.from(block.first), to = result.from(block.first);
-      for (Index i = 0; i < block.size(); ++i) window.pad_input(padded[i], from[i], 0, unchanged);
-      correlate(to, padded, window, window.forward, block, ones.data, to[block.size()]);
-      for (Index i = 0; i < block.size(); ++i) take_shares(to[i]);
-    }
+  NOINLINE void forward(Batch result, Input input, Upcoming& upcoming) const {
+    for (Index image = 0; image < input.images; ++image)
+      for (const Block& block : stage.wiring.blocks) {
+        const Image from = input.planes[image].from(block.first), to = result[image].from(block.first);
+        for (Index i = 0; i < block.size(); ++i) window.pad_input(padded[i], from[i], 0, unchanged);
+        correlate(to, padded, window, block.sweeps[0], ones.data, upcoming);
+        for (Index i = 0; i < block.size(); ++i) take_shares(to[i]);
+      }
   }
 
-  NOINLINE void backward(Destination to, Input, Image gradient, const Real*) const {
-    for (const Block& block : stage.wiring.blocks) {
-      for (Index i = 0; i < block.size(); ++i) {
-        take_shares(gradient[block.first + i]);
-        window.pad_output(padded[i], gradient[block.first + i], 0, unchanged);
+  NOINLINE void backward(Destination to, Input input, Batch gradient, Upcoming& upcoming) const {
+    for (Index image = 0; image < input.images; ++image)
+      for (const Block& block : stage.transposed_wiring.blocks) {
+        for (Index i = 0; i < block.size(); ++i) {
+          take_shares(gradient[image][block.first + i]);
+          window.pad_output(padded[i], gradient[image][block.first + i], 0, unchanged);
+        }
+        const Image sums = unfilter(block.size(), [&](Image out, Index phase) {
+          correlate(out, padded, window, block.sweeps[phase], ones.data, upcoming);
+        });
+        for (Index i = 0; i < block.size(); ++i)
+          to.put(image, block.first + i, window.in_pixels, [sum = sums[i]](auto at) { return at(sum); });
       }
-      const Image sums = unfilter(block.size(), [&](Image out, const Footprint& footprint) {
-        correlate(out, padded, window, footprint, block, ones.data);
-      });
-      for (Index i = 0; i < block.size(); ++i)
-        to.put(block.first + i, window.in_pixels, [sum = sums[i]](auto at) { return at(sum); });
-    }
   }
 
   void finish() const {}
@@ -84,9 +86,10 @@ class MaxPool {
   }
 
   // Each window's maximum, or the number of the tap that holds it: as in PyTorch, the first, or else the last NaN.
-  template <bool NUMBER> NOINLINE void find_maxima(Real* out, const Real* plane) const {
+  template <bool NUMBER> NOINLINE void find_maxima(Real* out, const Real* plane, Upcoming& upcoming) const {
     window.pad_input(padded[0], plane, LOWEST, unchanged);
     by_tiles(out, [&](auto n, Index place, auto& found) INLINE {
+      upcoming.keep_up(window.area * ROWS * n);
       Vector<n> best[ROWS];
       UNROLL for (int row = 0; row < ROWS; ++row) best[row] = broadcast<n>(LOWEST);
       for (const Tap tap : window.forward.taps)
@@ -118,18 +121,23 @@ class MaxPool {
         padded_gradient(window, wanted.input, 1), padded_winners(window, wanted.input, 1),
         winners(wanted.input, window.pixels), unfilter(window, wanted.input) {}
 
-  void forward(Image result, Input input, Upcoming) const {
-    for (Index c = 0; c < stage.in_channels; ++c) find_maxima<false>(result[c], input.planes[c]);
+  void forward(Batch result, Input input, Upcoming& upcoming) const {
+    for (Index image = 0; image < input.images; ++image)
+      for (Index c = 0; c < stage.in_channels; ++c)
+        find_maxima<false>(result[image][c], input.planes[image][c], upcoming);
   }
 
-  NOINLINE void backward(Destination to, Input input, Image gradient, const Real*) const {
-    for (Index c = 0; c < stage.in_channels; ++c) {
-      window.pad_output(padded_gradient[0], gradient[c], 0, unchanged);
-      find_maxima<true>(winners[0], input.planes[c]);
-      window.pad_output(padded_winners[0], winners[0], 0, unchanged);
-      const Image sums = unfilter(1, [&](Image out, const Footprint& taps) { gather_from_winners(out[0], taps); });
-      to.put(c, window.in_pixels, [sum = sums[0]](auto at) { return at(sum); });
-    }
+  NOINLINE void backward(Destination to, Input input, Batch gradient, Upcoming& upcoming) const {
+    for (Index image = 0; image < input.images; ++image)
+      for (Index c = 0; c < stage.in_channels; ++c) {
+        window.pad_output(padded_gradient[0], gradient[image][c], 0, unchanged);
+        find_maxima<true>(winners[0], input.planes[image][c], upcoming);
+        window.pad_output(padded_winners[0], winners[0], 0, unchanged);
+        const Image sums = unfilter(1, [&](Image out, Index phase) {
+          gather_from_winners(out[0], window.transposed[phase]);
+        });
+        to.put(image, c, window.in_pixels, [sum = sums[0]](auto at) { return at(sum); });
+      }
   }
 
   void finish() const {}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nas.engine.backends.cpp.graph import Graph, Size
-from nas.engine.weights import StageWeights, has_filters
+from nas.engine.backends.cpp.stacks import stacks_of
 from nas.ops.plan import Branch, Factors, State
 from nas.ops.structure import Kind
 
@@ -30,20 +29,16 @@ class Program:
         self.inputs, self.outputs = inputs, outputs
         self.graphs: dict[tuple[Size, ...], Graph] = {}
         self.stages = stages = [stage for state in states for branch in state.branches for stage in branch.chain or ()]
-        self.stage_weights = StageWeights(stages)
-        self.filtered = {row: stage for row, stage in enumerate(stages) if has_filters(stage)}
-        self.multiplied = {row: stage for row, stage in enumerate(stages) if stage.pointwise}
+        self.stacks = stacks_of(stages)
         self.norms = {row: stage.norm for row, stage in enumerate(stages) if stage.norm is not None}
-        self.affine = {row: norm for row, norm in self.norms.items() if norm.affine}
         self.tracked = {row: norm for row, norm in self.norms.items() if norm.track_running_stats}
-        owners = zip(_WEIGHTS, ([*self.filtered], [*self.multiplied], [*self.affine], [*self.affine]), strict=True)
-        self.weight_places = np.array([_place(row, name) for name, rows in owners for row in rows], np.int64)
+        self.places = [np.array([_place(row, stack.field) for row in stack.rows]) for stack in self.stacks]
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[Size], factors: Factors) -> Tensor:
         """`sizes` are those of all the states. Tensors are contiguous, and of one type."""
         if (key := tuple(sizes)) not in self.graphs:
             self.graphs[key] = Graph(self.states, sizes, self.inputs, self.outputs, inputs[0].dtype)
-        graph, weights = self.graphs[key], self._weights()
+        graph, weights = self.graphs[key], [stack.tensor() for stack in self.stacks]
         needs_batch = any(norm.training or not norm.track_running_stats for norm in self.norms.values())
         if torch.is_grad_enabled() or needs_batch:
             return _Run.apply(self, graph, *factors, *inputs, *weights)
@@ -52,19 +47,10 @@ class Program:
         graph.run("infer", self.table(weights), inputs, output=output, saved=norms, **factors._asdict())
         return output
 
-    def _weights(self) -> list[Tensor]:
-        """In the order of `weight_places`."""
-        weights = [
-            *self.stage_weights.filters(list(self.filtered.values())),
-            *map(self.stage_weights.matrix, self.multiplied.values()),
-            *(norm.weight for norm in self.affine.values()),
-            *(norm.bias for norm in self.affine.values()),
-        ]
-        return [weight.contiguous() for weight in weights]
-
     def table(self, weights: Sequence[Tensor]) -> np.ndarray:
         table = np.zeros(len(self.stages) * len(TENSORS), np.int64)
-        table[self.weight_places] = [weight.data_ptr() for weight in weights]
+        for places, weight in zip(self.places, weights, strict=True):
+            table[places] = _addresses(weight, len(places))
         for row, norm in self.tracked.items():
             statistics: list[Any] = [norm.running_mean, norm.running_var]
             statistics += [norm.num_batches_tracked] if norm.training else []
@@ -105,10 +91,11 @@ class _Run(torch.autograd.Function):
         wanted = [i for i, need in enumerate(needed[program.inputs :]) if need]
         sizes = [weights[i].numel() for i in wanted]
         sums = saved.new_zeros(min(torch.get_num_threads(), len(output_gradient)), sum(sizes))
-        starts = np.array([0, *accumulate(sizes)][:-1], np.int64)
         table = ctx.table.copy()
-        table[program.weight_places] = [weight.data_ptr() for weight in weights]  # a checkpoint makes them anew
-        table[program.weight_places[wanted] + len(_WEIGHTS)] = sums.data_ptr() + starts * sums.itemsize
+        for places, weight in zip(program.places, weights, strict=True):  # a checkpoint makes them anew
+            table[places] = _addresses(weight, len(places))
+        for i, piece in zip(wanted, sums[0].split(sizes), strict=True):
+            table[program.places[i] + len(_WEIGHTS)] = _addresses(piece, len(program.places[i]))
 
         scratch = _workspace(saved, ctx.graph.scratch_size(len(output_gradient)))
         given = {"output": output, "saved": saved, "mix": mix, "keep": keep, "scratch": scratch}
@@ -118,6 +105,11 @@ class _Run(torch.autograd.Function):
         for i, piece in zip(wanted, sums.sum(dim=0).split(sizes), strict=True):
             weight_gradients[i] = piece.view_as(weights[i])
         return None, None, mix_gradient, None, *input_gradients, *weight_gradients
+
+
+def _addresses(stack: Tensor, count: int) -> range:
+    """Of its `count` equal parts."""
+    return range(stack.data_ptr(), stack.data_ptr() + stack.nbytes, stack.nbytes // count)
 
 
 def _workspace(like: Tensor, size: int) -> Tensor:

@@ -55,6 +55,39 @@ template <class V> inline V in_register(V value) {
   return value;
 }
 
+// A distance between rows. Left alone, GCC either adds it for every row, or runs out of registers for its multiples.
+class Stride {
+  Index once, thrice;  // in bytes. An address can double and quadruple them by itself.
+
+  template <class T> static T hidden(T value) {
+    asm("" : "+r"(value));
+    return value;
+  }
+
+ public:
+  explicit Stride(Index step) : once(hidden(step * sizeof(Real))), thrice(hidden(3 * once)) {}
+
+  // Calls `body(row, place)` for COUNT rows, and returns the place of the next.
+  template <int COUNT, class T, class Body> INLINE T* walk(T* first, Body body) const {
+    auto address = reinterpret_cast<std::intptr_t>(first);
+    UNROLL for (int row = 0; row < COUNT; ++row) {
+      if (row && row % 4 == 0) address = hidden(address + 4 * once);
+      body(row, reinterpret_cast<T*>(address + (row % 4 == 3 ? thrice : row % 4 * once)));
+    }
+    return reinterpret_cast<T*>(address + ((COUNT - 1) % 4 + 1) * once);
+  }
+};
+
+// And it would let sums wander between registers, which costs a copy of each.
+template <class V> INLINE inline void add_product(V& sum, V a, V b) {
+#if defined(__AVX2__) && !defined(__clang__)
+  if constexpr (sizeof(Real) == 4) asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else asm("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
+}
+
 // A vector's first `count` lanes. Memory under the other lanes is never touched, and reads as zero.
 #ifdef __AVX512F__
 template <int N = LANES> class FirstLanes {
@@ -118,6 +151,21 @@ template <int N = LANES> class FirstLanes {
 };
 #endif
 
+// The same for a whole vector, at no cost.
+template <int N = LANES> struct AllLanes {
+  Vector<N> read(const Real* from) const { return load<N>(from); }
+  void write(Real* to, Vector<N> value) const { store(to, value); }
+  Vector<N> select(Vector<N> inside, Vector<N>) const { return inside; }
+};
+
+// Calls `body` with each number below `count`. The compiler's own unrolling takes longer to set up than a small plane.
+template <class Body> INLINE inline void repeat(Index count, Body body) {
+  Index i = 0;
+  for (; i + 4 <= count; i += 4)
+    UNROLL for (int k = 0; k < 4; ++k) body(i + k);
+  for (; i < count; ++i) body(i);
+}
+
 template <class Order, class V, int... LANE> inline V shuffle(V a, V b, std::integer_sequence<int, LANE...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, Order::source(LANE, sizeof...(LANE))...);
@@ -131,22 +179,55 @@ template <class Order, class V> inline V shuffle(V a, V b) {
   return shuffle<Order>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(Real)>{});
 }
 
-template <int FIRST> struct EveryOther {
-  static constexpr int source(int lane, int) { return 2 * lane + FIRST; }
+// Every other lane of a and then of b, within each of the vector's PARTS.
+template <int FIRST, int PARTS> struct EveryOther {
+  static constexpr int source(int lane, int lanes) {
+    const int part = lanes / PARTS, place = 2 * (lane % part) + FIRST;
+    return place / part * lanes + lane / part * part + place % part;
+  }
 };
+
+struct MiddleQuartersSwapped {
+  static constexpr int source(int lane, int lanes) {
+    const int quarter = lanes / 4, place = lane / quarter;
+    return (place % 2 * 2 + place / 2) * quarter + lane % quarter;
+  }
+};
+
+template <int FIRST, class V> inline V every_other(V a, V b) {
+  if constexpr (VECTOR_BYTES != 32) return shuffle<EveryOther<FIRST, 1>>(a, b);
+  else {  // AVX2 is slow to move single lanes between its halves
+    const V halves = in_register(shuffle<EveryOther<FIRST, 2>>(a, b));
+    return shuffle<MiddleQuartersSwapped>(halves, halves);
+  }
+}
 
 template <int HALF> struct Interleaved {
   static constexpr int source(int lane, int lanes) { return lane % 2 * lanes + (HALF * lanes + lane) / 2; }
 };
 
-// Lane k of the result is the total of vectors[k].
-template <int COUNT> INLINE inline Vector<> totals(const Vector<>* vectors) {
-  auto add_pairs = [](Vector<> a, Vector<> b) { return shuffle<EveryOther<0>>(a, b) + shuffle<EveryOther<1>>(a, b); };
-  Vector<> level[LANES] = {};
-  UNROLL for (int k = 0; k < COUNT; ++k) level[k] = vectors[k];
-  UNROLL for (int node = 0; node < LANES - 1; ++node)  // a binary tree, kept in a ring
-    level[node] = add_pairs(level[2 * node % LANES], level[(2 * node + 1) % LANES]);
-  return level[LANES - 2];
+// Blocks of SIZE lanes from a and b in turn: each in its own place, or else its neighbour.
+template <int SIZE, bool NEIGHBOUR> struct Alternating {
+  static constexpr int source(int lane, int lanes) {
+    return (lane & SIZE ? lanes : 0) + (NEIGHBOUR ? lane ^ SIZE : lane);
+  }
+};
+
+// Lane k of the result is the total of vectors[k]. It is a binary tree, of which only the last levels move lanes far.
+template <int COUNT, int SIZE = LANES> INLINE inline Vector<> totals(const Vector<>* vectors) {
+  if constexpr (SIZE == 1) return vectors[0];
+  else {
+    constexpr int HALF = SIZE / 2;
+    Vector<> a = totals<std::min(COUNT, HALF), HALF>(vectors), b = a;
+    if constexpr (COUNT > HALF) b = totals<COUNT - HALF, HALF>(vectors + HALF);
+    return shuffle<Alternating<HALF, false>>(a, b) + shuffle<Alternating<HALF, true>>(a, b);
+  }
+}
+
+// Writes the total of each vector, and then anything up to a whole vector.
+template <int COUNT> INLINE inline void store_totals(Real* to, const Vector<>* vectors) {
+  store(to, totals<std::min(COUNT, LANES)>(vectors));
+  if constexpr (COUNT > LANES) store_totals<COUNT - LANES>(to + LANES, vectors + LANES);
 }
 
 inline double total(Vector<> vector) {
