@@ -8,7 +8,6 @@ model:
   width: 0.25
   kernel_size: 5
 train:
-  settle_bn: false
   epochs: 8
   batch_size: 64
   lr: 0.1
