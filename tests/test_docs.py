@@ -3,13 +3,16 @@
 import json
 import math
 import re
+import shlex
 import sys
 
 import onnx
 import pytest
 from support import NAS, ROOT, TINY, candidates, run_process
+from typer.main import get_command
 
 import nas
+from nas.cli import app
 from nas.config import recipe_names
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,6 +20,37 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The words after `nas`, of each command in the page's shell examples."""
+    script = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", "")
+    lines = re.findall(r"(?:^| )nas (.*)", script.replace("$kernel", "square").replace("$seed", "0"), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_every_command_has_real_flags_and_settings():
+    examples = [words for page in PAGES for words in commands(page) if "--plugin" not in words]
+    assert len(examples) > 50
+    for name, *words in examples:
+        given = get_command(app).commands[name].make_context(name, words).params
+        if given.get("config") in recipe_names():
+            nas.load_config(given["config"], given["settings"] or ())
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_with_the_files_that_it_names(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tutorial = ROOT / "docs" / "tutorial.md"
+    for words in commands(tutorial):
+        cli(*words, *(TINY if "quickstart" in words else ()))
+    files = re.findall(r"`((?:runs|cells)/[\w/]+\.\w+)`", tutorial.read_text())
+    assert len(files) == 4 and all((tmp_path / file).exists() for file in [*files, "comparison.html"])
 
 
 def test_the_example_op_and_method_search(tmp_path):
@@ -65,7 +99,7 @@ def test_the_resnet_example_keeps_its_budget_and_exports(tmp_path):
 
 
 def test_the_example_strategy_runs_as_its_command_says(tmp_path):
-    (tmp_path / "mine.py").write_text(blocks("strategies.md", "python")[-1])
-    command = blocks("strategies.md", "sh")[-1].split()[1:]
+    (tmp_path / "mine.py").write_text(blocks("extending.md", "python")[1])
+    command = blocks("extending.md", "sh")[0].split()[1:]
     run_process(*NAS, *command[:2], *TINY, *command[2:], "--out", "run", cwd=tmp_path)
     assert len({line["text"] for line in candidates(tmp_path / "run")}) == 3

@@ -29,7 +29,7 @@ from nas.searching.proxies.specimen import Specimen
 from nas.spaces.families import space_of
 from nas.spaces.module import space as module_space
 
-MANUAL = ROOT / "docs" / "proxies.md"
+MANUAL = ROOT / "docs" / "extending.md"
 CELL = "|nor_conv_3x3~0|+|none~0|skip_connect~1|+|skip_connect~0|nor_conv_1x1~1|avg_pool_3x3~2|"
 POOLS = "|avg_pool_3x3~0|+|none~0|none~1|+|none~0|avg_pool_3x3~1|none~2|"
 DISCONNECTED = "|nor_conv_3x3~0|+|none~0|none~1|+|none~0|none~1|nor_conv_3x3~2|"
@@ -388,7 +388,7 @@ def test_only_training_images_are_scored():
 
 
 def test_the_manuals_proxy_works_as_a_plugin(tmp_path):
-    (tmp_path / "mine.py").write_text(re.search(r"```python\n(# mine.*?)```", MANUAL.read_text(), re.DOTALL)[1])
+    (tmp_path / "mine.py").write_text(re.search(r"## Proxies.*?```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
     words = [*NB201, "search.proxies=[grad_norm,synflow]", "--genotype", CELL, "--json", "--plugin", "mine.py"]
     (row,) = strict_json(run_process(*NAS, "score", *words, cwd=tmp_path).stdout)
     assert list(row) == ["text", "grad_norm", "synflow"] and row["grad_norm"] > 0
