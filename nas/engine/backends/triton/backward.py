@@ -22,8 +22,8 @@ from nas.engine.backends.triton.kernels.wide_products import wide_backward
 from nas.engine.backends.triton.launching import Buffers
 from nas.engine.backends.triton.placement import Block, Layer, Level, Placement, Product, Rows, Unit, grouped
 from nas.engine.backends.triton.products import DEPTH, WARPS, WideInputs, packed_rows
-from nas.engine.backends.triton.schedule import Parts, Schedule, Windows, place_of
-from nas.engine.backends.triton.tables import ELSEWHERE, Fields, Row, Table, columns_of, table_of, tiled
+from nas.engine.backends.triton.schedule import Parts, Schedule, Windows
+from nas.engine.backends.triton.tables import ELSEWHERE, Band, Fields, joined, table_of, tiled
 from nas.engine.backends.triton.totals import MixTerms, WeightSums
 from nas.engine.backends.triton.wanted import Wanted
 from nas.ops.structure import Kind
@@ -67,17 +67,15 @@ class Backward(Schedule):
 
     def _level(self, level: Level) -> None:
         self.spare, placement = self.placement.size, self.placement
-        self.shares: dict[int, list[Fields]] = defaultdict(list)
+        self.shares: dict[int, list[Fields]] = defaultdict(list)  # for each state
         for layer in reversed(level.layers):
             self._layer(layer)
-        for states in placement.by_size(filter(self.wanted.state, level.states)):
-            reads = {}
-            for state in states:
-                if not placement.is_final(state) and not placement.has_one_reader(state):
-                    rows, is_output = placement.states[state], state in placement.plan.concat
-                    for row in map(rows.row, range(rows.channels)):
-                        reads[row] = [{"source": ELSEWHERE + row}] * is_output + self.shares[row]
-            self.mix(_GRADIENTS, reads, placement.states[states[0]].columns, through={})
+        sums = []
+        for state in filter(self.wanted.state, level.states):
+            if not placement.is_final(state) and not placement.has_one_reader(state):
+                rows, is_output = placement.states[state], state in placement.plan.concat
+                sums.append((rows, -1, [{"source": ELSEWHERE + rows.starts}] * is_output + self.shares[state]))
+        self.mix(_GRADIENTS, sums)
 
     def _layer(self, layer: Layer) -> None:
         def is_summed(unit: Unit) -> bool:
@@ -93,7 +91,7 @@ class Backward(Schedule):
         units = [unit for unit in layer.units if self.wanted.state(unit.state)]
         # Our own products gather their result's gradient themselves.
         gathered = [unit for unit in units if unit.is_pool or unit.is_called or unit.is_only_filtered]
-        self._result_gradients(gathered + [block.units[0] for block in wanted_blocks(Product.CUBLAS)], layer.columns)
+        self._result_gradients(gathered + [block.units[0] for block in wanted_blocks(Product.CUBLAS)])
 
         for block in wanted_blocks(Product.CUBLAS):
             places = block.places[: block.units[0].result.channels]
@@ -111,19 +109,22 @@ class Backward(Schedule):
             if unit.is_called:
                 self.steps.append(partial(call_backward, unit, self._target(unit)))
             elif unit.stage.kind == Kind.IDENTITY:
-                for index in range(unit.source.channels):
-                    self.shares[unit.source.row(index)] += self._from_sinks(unit, index)
+                self._share(unit, self._from_sinks(unit))
 
-    def _from_sinks(self, unit: Unit, index: int) -> list[Fields]:
-        """The reads that make up the gradient of one of a unit's channels, after its BN."""
+    def _from_sinks(self, unit: Unit) -> list[Fields]:
+        """The reads that make up the gradient of a unit's results, after its BN."""
         if not unit.sinks:
-            return [{"source": unit.result.row(index), "weight": -1, "keep": -1}]
-        placement = self.placement
+            return [{"source": unit.result.starts, "weight": -1, "keep": -1}]
+        states, is_final = self.placement.states, self.placement.is_final
         return [
-            {"source": placement.sink_row(sink, index) + ELSEWHERE * placement.is_final(sink.target)}
+            {"source": states[sink.target].starts[unit.channels_in(sink)] + ELSEWHERE * is_final(sink.target)}
             | self.factors(sink)
             for sink in unit.sinks
         ]
+
+    def _share(self, unit: Unit, reads: list[Fields]) -> None:
+        rows = unit.branch.source_channel + np.arange(unit.source.channels)
+        self.shares[unit.state] += [read | {"row": rows} for read in reads]
 
     def _target(self, unit: Unit) -> Rows:
         """Where a unit puts its source's gradient: in that one's own rows, if it is their only reader."""
@@ -131,69 +132,61 @@ class Backward(Schedule):
             return unit.source
         share = unit.source._replace(start=self.spare)
         self.spare, self.size = share.end, max(self.size, share.end)
-        for index in range(share.channels):
-            self.shares[unit.source.row(index)].append({"source": share.row(index)})
+        self._share(unit, [{"source": share.starts}])
         return share
 
     def _weight_sums(self, places: np.ndarray, parts: int) -> int:
         return self.weight_sums.reserve(places, parts) if self.wanted.weights else -1
 
     def _sink_sums(self, units: list[Unit], columns: int) -> None:
-        terms = []
+        bands = []
         for unit in units:
-            channels = unit.result.channels
-            own = [self.reserve_parts(channels, self.spans(columns), _NORM_SUMS) for _ in self._from_sinks(unit, 0)]
-            self.norm_sums[unit] = own
-            for index in range(channels):
-                for sink, parts in zip(self._from_sinks(unit, index), own, strict=True):
-                    fields = {"result": unit.result.row(index), "channel": unit.channel(index), "sums": parts.of(index)}
-                    terms.append(Row(fields | {"sink": sink["source"], "keep": sink["keep"]}))
-        if terms:
-            table = tiled(terms, self.tiles)
+            channels, sinks = unit.result.channels, self._from_sinks(unit)
+            self.norm_sums[unit] = [self.reserve_parts(channels, self.spans(columns), _NORM_SUMS) for _ in sinks]
+            for sink, parts in zip(sinks, self.norm_sums[unit], strict=True):
+                fields = {"result": unit.result.starts, "channel": unit.channels, "sums": parts.starts}
+                bands.append(Band(channels, fields | {"sink": sink["source"], "keep": sink["keep"]}))
+        if bands:
+            table = tiled(bands, self.tiles)
             self.launch_by_span(sink_sums, table, columns, table.distinct("row_result") + table.distinct("row_sink"))
 
     def _norms(self, units: list[Unit], columns: int) -> None:
-        rows = []
+        bands = []
         for unit in units:
-            for index in range(unit.result.channels):
-                reads = [
-                    {"sums": parts.of(index), "weight": sink["weight"], "term": self.mix_terms.reserve(sink["weight"])}
-                    for sink, parts in zip(self._from_sinks(unit, index), self.norm_sums[unit], strict=True)
-                ]
-                scale, shift = (place_of(starts, unit, index) for starts in (self.vector.scales, self.vector.shifts))
-                fields = {"channel": unit.channel(index), "scale": scale, "shift": shift}
-                rows.append(Row(fields, reads, {"parts": self.norm_sums[unit][0].per_channel}))
-        table = tiled(rows, self.tiles, ("sums", "weight", "term"))
-        read = _NORM_SUMS * sum(len(row.reads) * row.shared["parts"] for row in rows)
+            channels, weights = unit.result.channels, [sink["weight"] for sink in self._from_sinks(unit)]
+            reads = [
+                {"sums": parts.starts, "weight": weight, "term": self.mix_terms.reserve(weight, channels)}
+                for weight, parts in zip(weights, self.norm_sums[unit], strict=True)
+            ]
+            shared = {"parts": self.norm_sums[unit][0].per_channel}
+            bands.append(Band(channels, {"channel": unit.channels} | self.affine(unit), reads, shared))
+        table = tiled(bands, self.tiles, ("sums", "weight", "term"))
+        read = _NORM_SUMS * sum(band.size * len(band.reads) * band.shared["parts"] for band in bands)
         self.launch(norm_backward, table, sums_read=read, columns=columns, STEP=self.tiles.parts)
 
-    def _result_gradients(self, units: list[Unit], columns: int) -> None:
-        reads, through = {}, {}
-        for unit in units:
-            for index in range(unit.result.channels):
-                row, channel = unit.result.row(index), unit.channel(index)
-                reads[row] = [read | {"gain": channel} for read in self._from_sinks(unit, index)]
-                through[row] = channel
-        self.mix(_GRADIENTS, reads, columns, through)
+    def _result_gradients(self, units: list[Unit]) -> None:
+        reads = {unit: [read | {"gain": unit.channels} for read in self._from_sinks(unit)] for unit in units}
+        self.mix(_GRADIENTS, [(unit.result, unit.channels, own) for unit, own in reads.items()])
 
-    def _outlet(self, unit: Unit, index: int) -> Fields:
+    def _outlet(self, unit: Unit) -> Fields:
         """A product's result has one sink."""
-        (sink,) = self._from_sinks(unit, index)
-        fields = {"result": unit.result.row(index), "channel": unit.channel(index), "sink": sink["source"]}
+        (sink,) = self._from_sinks(unit)
+        fields = {"result": unit.result.starts, "channel": unit.channels, "sink": sink["source"]}
         fields |= {"weight": sink["weight"], "keep": sink["keep"]}
         return fields if self.wanted.state(unit.state) else dict.fromkeys(fields, -1)  # it only shares a block
 
     def _packed_products(self, blocks: list[Block], columns: int) -> None:
-        side, tiles = blocks[0].side, []
-        for block in blocks:
-            dropping = any(self._outlet(unit, 0)["keep"] >= 0 for unit in block.units)
-            sums = self._weight_sums(block.places, self.spans(columns))
-            tiles.append(packed_rows(block, self._outlet, sums=sums, dropping=dropping))
-        table = table_of(tiles, side)
-        rows = table.distinct("row_sink") + table.distinct("row_result")
-        rows += table.distinct("row_filtered") * (1 + self.wanted.weights)
+        side, rows = blocks[0].side, [packed_rows(block, self._outlet) for block in blocks]
+        tiles = [
+            {"matrix": block.start, "sums": self._weight_sums(block.places, self.spans(columns))}
+            | {"dropping": (fields["keep"] >= 0).any()}
+            for block, fields in zip(blocks, rows, strict=True)
+        ]
+        table = table_of(tiles, side, rows)
+        touched = table.distinct("row_sink") + table.distinct("row_result")
+        touched += table.distinct("row_filtered") * (1 + self.wanted.weights)
         step = self.tiles.step_for(side, columns) // 2  # it holds twice as many tiles as going forward
-        self.launch_by_span(product_backward, table, columns, rows, warps=WARPS, STEP=step)
+        self.launch_by_span(product_backward, table, columns, touched, warps=WARPS, STEP=step)
 
     def _wide_products(self, blocks: list[Block], columns: int) -> None:
         height, side, inputs = max(self.tiles.blocks), blocks[0].side, WideInputs(blocks)
@@ -204,21 +197,20 @@ class Backward(Schedule):
             outputs, target = unit.result.channels, unit.middle if unit.is_filtered else self._target(unit)
             start = self._weight_sums(block.places[:outputs], self.spans(columns))
             sink_step = unit.sinks[0].channel_step if unit.sinks else 1
+            outlet = joined(self._outlet(unit), [(outputs, self._outlet(unit))])
             for out, first in product(range(0, outputs, side), range(0, unit.middle.channels, height)):
-                tile = inputs.fields(block, out, first) | self._outlet(unit, out)
+                tile = inputs.fields(block, out, first) | {name: values[out] for name, values in outlet.items()}
                 tile |= {"outputs": outputs - out, "sink_step": sink_step, "sums_pitch": outputs * pitch}
                 if start >= 0:
                     learning.append(tile | {"column": 0, "sums": start + out * pitch + first})
                 if out == 0:
-                    giving += [
-                        tile | {"column": at, "target": inputs.offset(target, first)} for at in range(0, span, step)
-                    ]
-            read |= {("values", unit.result.start, outputs), ("sink", self._outlet(unit, 0)["sink"], outputs)}
+                    tile |= {"sums": -1, "target": inputs.offset(target, first)}
+                    giving += [tile | {"column": at} for at in range(0, span, step)]
+            read |= {("values", unit.result.start, outputs), ("sink", outlet["sink"][0], outputs)}
             if start >= 0 or (unit.stage.rectified and not unit.is_filtered):
                 read.add((unit.middle.buffer, unit.middle.start, unit.middle.channels))
             written += target.channels
-        tiles = learning + giving  # the long programs first
-        table = Table(len(tiles), height, columns_of("tile", giving[0] | {"sums": -1}, tiles))
+        table = table_of(learning + giving, height)  # the long programs first
         gradients = {"input_gradients": inputs.buffers[0], "other_input_gradients": inputs.buffers[-1]}
         aliases = inputs.aliases | {name: gradient_buffer(buffer) for name, buffer in gradients.items()}
         numbers = {"OUTPUTS": side, "DEPTH": min(DEPTH, side), "STEP": step}
@@ -228,29 +220,22 @@ class Backward(Schedule):
     def _filters(self, windows: Windows) -> None:
         for unit in windows.units:
             stage, target, parts = unit.stage, self._target(unit), windows.parts(unit)
-            first, size = self.vector.taps_of(stage, 0), len(stage.gather) * stage.kernel**2
-            sums = -1 if stage.spatial is None else self._weight_sums(first + np.arange(size), parts)
-            reads: list[list[Fields]] = [[] for _ in range(stage.in_channels)]
-            for entry, channel in enumerate(stage.gather):
-                taps = self.vector.taps_of(stage, entry)
-                own = {"output": unit.middle.row(entry // stage.fan_in), "taps": taps}
-                reads[channel].append(own | ({"sums": sums + taps - first} if sums >= 0 else {}))
+            taps, size = self.vector.taps_of(stage), len(stage.gather) * stage.kernel**2
+            sums = -1 if stage.spatial is None else self._weight_sums(taps[0] + np.arange(size), parts)
+            read: Fields = {"row": np.array(stage.gather), "output": unit.middle.starts.repeat(stage.fan_in)}
+            read |= {"taps": taps, "sums": sums + taps - taps[0] if sums >= 0 else -1}
+            fields: Fields = {"source": unit.source.starts, "channel": unit.source_channels, "target": target.starts}
+            fields |= {"sums_pitch": size, "sums": -1}
             if unit.before and form_of(stage, learning=sums >= 0).summing:
                 self.norm_sums[unit.before] = [self.reserve_parts(stage.in_channels, parts, _NORM_SUMS)]
-            for index, own_reads in enumerate(reads):
-                fields = {"source": unit.source.row(index), "channel": unit.source_channel(index)}
-                fields |= {"target": target.row(index), "sums_pitch": size}
-                fields["sums"] = self.norm_sums[unit.before][0].of(index) if unit.before in self.norm_sums else -1
-                windows.add(unit, fields, own_reads, learning=sums >= 0)
+                fields["sums"] = self.norm_sums[unit.before][0].starts
+            windows.add(unit, fields, read, learning=sums >= 0)
         buffers = {"inputs": windows.source.buffer, "input_gradients": gradient_buffer(windows.source.buffer)}
         windows.launch(filter_backward, ["row_source", "row_target"], ["read_output"], **buffers)
 
     def _pools(self, windows: Windows) -> None:
         for unit in windows.units:
-            target = self._target(unit)
-            for index in range(unit.result.channels):
-                notes = unit.middle.row(index) if unit.stage.kind == Kind.MAX_POOL else -1
-                windows.add(unit, {"output": unit.result.row(index), "notes": notes, "target": target.row(index)})
+            windows.add(unit, {"output": unit.result.starts, "notes": unit.notes, "target": self._target(unit).starts})
         windows.launch(pool_backward, ["row_target"], ["row_output", "row_notes"])
 
 

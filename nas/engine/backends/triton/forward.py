@@ -17,11 +17,10 @@ from nas.engine.backends.triton.kernels.wide_products import wide_forward
 from nas.engine.backends.triton.launching import Buffers
 from nas.engine.backends.triton.placement import Block, Layer, Placement, Product, Unit, grouped
 from nas.engine.backends.triton.products import DEPTH, WARPS, WideInputs, packed_rows
-from nas.engine.backends.triton.schedule import Parts, Schedule, Windows, place_of
+from nas.engine.backends.triton.schedule import Parts, Schedule, Windows
 from nas.engine.backends.triton.statistics import Statistics
-from nas.engine.backends.triton.tables import Fields, Row, table_of, tiled
+from nas.engine.backends.triton.tables import Band, Fields, table_of, tiled
 from nas.engine.backends.triton.vector import ZERO
-from nas.ops.structure import Kind
 
 _MOMENTS = 3  # a part's count, mean and squares
 
@@ -34,8 +33,7 @@ class Forward(Schedule):
         for level, following in zip(placement.levels, placement.levels[1:], strict=False):
             for layer in level.layers:
                 self._layer(layer)
-            for states in placement.by_size(following.states):
-                self._states(states)
+            self._states(following.states)
         places = np.full(placement.matrices_size, ZERO, np.int32)
         for block in (block for layer in placement.layers for block in layer.blocks):
             places[block.start : block.start + block.places.size] = block.places.flatten()
@@ -76,108 +74,76 @@ class Forward(Schedule):
                 self._moments(unmeasured, layer.columns)
             self._norms(normalised, layer.columns)
 
-    def _moments_of(self, unit: Unit, index: int, parts: int) -> int:
-        """Where a launch is to leave those of a channel, if they are needed."""
+    def _moments_of(self, unit: Unit, parts: int) -> np.ndarray:
+        """Where a launch is to leave each channel's, if they are needed."""
         if not self.statistics.of_batch or unit.first_channel < 0:
-            return -1
-        if unit not in self.moments:
-            self.moments[unit] = self.reserve_parts(unit.result.channels, parts, _MOMENTS)
-        return self.moments[unit].of(index)
+            return np.full(unit.result.channels, -1)
+        self.moments[unit] = self.reserve_parts(unit.result.channels, parts, _MOMENTS)
+        return self.moments[unit].starts
 
     def _pools(self, windows: Windows) -> None:
         for unit in windows.units:
-            for index in range(unit.result.channels):
-                fields = {"source": unit.source.row(index), "target": unit.result.row(index)}
-                fields["notes"] = unit.middle.row(index) if unit.stage.kind == Kind.MAX_POOL else -1
-                windows.add(unit, fields | {"moments": self._moments_of(unit, index, windows.parts(unit))})
+            fields = {"source": unit.source.starts, "target": unit.result.starts, "notes": unit.notes}
+            windows.add(unit, fields | {"moments": self._moments_of(unit, windows.parts(unit))})
         windows.launch(pool_forward, ["row_source"], ["row_target", "row_notes"])
 
     def _filters(self, windows: Windows) -> None:
         for unit in windows.units:
-            stage = unit.stage
-            reads = [
-                {
-                    "source": unit.source.row(channel),
-                    "channel": unit.source_channel(channel),
-                    "taps": self.vector.taps_of(stage, entry),
-                }
-                for entry, channel in enumerate(stage.gather)
-            ]
-            for index in range(stage.filters):
-                own = reads[index * stage.fan_in : (index + 1) * stage.fan_in]
-                windows.add(unit, {"target": unit.middle.row(index)}, own)
+            stage, gather = unit.stage, list(unit.stage.gather)
+            read = {"row": np.arange(len(gather)) // stage.fan_in, "taps": self.vector.taps_of(stage)}
+            read |= {"source": unit.source.starts[gather], "channel": unit.source_channels[gather]}
+            windows.add(unit, {"target": unit.middle.starts}, read)
         windows.launch(filter_forward, ["read_source"], ["row_target"], inputs=windows.source.buffer)
 
     def _packed_products(self, blocks: list[Block], columns: int) -> None:
         span = self.tiles.step_for(blocks[0].side, columns)
         parts = -(-columns // span)
-
-        def of_result(unit: Unit, index: int) -> Fields:
-            return {"moments": self._moments_of(unit, index, parts)}
-
-        table = table_of([packed_rows(block, of_result) for block in blocks], blocks[0].side)
+        rows = [packed_rows(block, lambda unit: {"moments": self._moments_of(unit, parts)}) for block in blocks]
+        table = table_of([{"matrix": block.start} for block in blocks], blocks[0].side, rows)
         elements = table.distinct("row_filtered", "row_result") * columns
         self.launch(product_forward, table, parts, elements, **self._product_numbers(columns, span))
 
     def _wide_products(self, blocks: list[Block], columns: int) -> None:
-        side, inputs, tiles = blocks[0].side, WideInputs(blocks), []
+        side, inputs, tiles, rows = blocks[0].side, WideInputs(blocks), [], []
         span = self.tiles.step_for(side, columns)
         parts = -(-columns // span)
         for block in blocks:
             (unit,) = block.units
-            rows = [
-                {"result": unit.result.row(index), "moments": self._moments_of(unit, index, parts)}
-                for index in range(unit.result.channels)
-            ]
-            for first in range(0, len(rows), side):
-                shared = inputs.fields(block, first, 0)
-                tiles.append([Row(fields, (), shared) for fields in rows[first : first + side]])
-        table = table_of(tiles, side)
-        touched = {rows for block in blocks for rows in (block.units[0].middle, block.units[0].result)}
-        elements, numbers = columns * sum(rows.channels for rows in touched), self._product_numbers(columns, span)
+            results, moments = unit.result.starts, self._moments_of(unit, parts)
+            for first in range(0, len(results), side):
+                tiles.append(inputs.fields(block, first, 0))
+                rows.append({"result": results[first : first + side], "moments": moments[first : first + side]})
+        table = table_of(tiles, side, rows)
+        touched = {own for block in blocks for own in (block.units[0].middle, block.units[0].result)}
+        elements, numbers = columns * sum(own.channels for own in touched), self._product_numbers(columns, span)
         self.launch(wide_forward, table, parts, elements, inputs.aliases, DEPTH=min(DEPTH, side), **numbers)
 
     def _product_numbers(self, columns: int, span: int) -> dict[str, Any]:
         return {"warps": WARPS, "columns": columns, "SPAN": span, "measuring": int(self.statistics.of_batch)}
 
     def _moments(self, units: list[Unit], columns: int) -> None:
-        rows = [
-            Row({"result": unit.result.row(index), "moments": self._moments_of(unit, index, self.spans(columns))})
+        parts = self.spans(columns)
+        bands = [
+            Band(unit.result.channels, {"result": unit.result.starts, "moments": self._moments_of(unit, parts)})
             for unit in units
-            for index in range(unit.result.channels)
         ]
-        self.launch_by_span(span_moments, tiled(rows, self.tiles), columns, len(rows))
+        self.launch_by_span(span_moments, tiled(bands, self.tiles), columns, sum(band.size for band in bands))
 
     def _norms(self, units: list[Unit], columns: int) -> None:
-        rows = [
-            Row(
-                {
-                    "moments": self.moments[unit].of(index),
-                    "channel": unit.channel(index),
-                    "scale": place_of(self.vector.scales, unit, index),
-                    "shift": place_of(self.vector.shifts, unit, index),
-                },
-                shared={"parts": self.moments[unit].per_channel},
-            )
-            for unit in units
-            for index in range(unit.result.channels)
-        ]
-        read = _MOMENTS * sum(row.shared["parts"] for row in rows)
-        self.launch(norm_forward, tiled(rows, self.tiles), sums_read=read, columns=columns, STEP=self.tiles.parts)
+        bands = []
+        for unit in units:
+            fields = {"moments": self.moments[unit].starts, "channel": unit.channels} | self.affine(unit)
+            bands.append(Band(unit.result.channels, fields, shared={"parts": self.moments[unit].per_channel}))
+        read = _MOMENTS * sum(band.size * band.shared["parts"] for band in bands)
+        self.launch(norm_forward, tiled(bands, self.tiles), sums_read=read, columns=columns, STEP=self.tiles.parts)
 
     def _states(self, states: list[int]) -> None:
-        placed = [self.placement.states[state] for state in states]
-        reads: dict[int, list[Fields]] = {rows.row(index): [] for rows in placed for index in range(rows.channels)}
+        reads: dict[int, list[Fields]] = {state: [] for state in states}
         for unit in self.placement.units:
             for sink in (sink for sink in unit.sinks if sink.target in states):
-                for index in range(unit.result.channels):
-                    read = {
-                        "source": unit.result.row(index),
-                        "gain": unit.channel(index),
-                        "offset": unit.channel(index),
-                    }
-                    reads[self.placement.sink_row(sink, index)].append(read | self.factors(sink))
-        self.mix(("values", "values"), reads, placed[0].columns, through={})
+                read = {"row": unit.channels_in(sink), "source": unit.result.starts, **self.factors(sink)}
+                reads[sink.target].append(read | dict.fromkeys(("gain", "offset"), unit.channels))
+        self.mix(("values", "values"), [(self.placement.states[state], -1, own) for state, own in reads.items()])
 
 
 def _multiply(block: Block, buffers: Buffers) -> None:

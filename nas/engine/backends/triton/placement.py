@@ -45,6 +45,10 @@ class Rows(NamedTuple):
     def strides(self) -> tuple[int, int, int, int]:
         return 1, self.pitch, self.width * self.images, self.images
 
+    @property
+    def starts(self) -> np.ndarray:
+        return self.start + np.arange(self.channels) * self.pitch
+
     def row(self, channel: int) -> int:
         return self.start + channel * self.pitch
 
@@ -95,11 +99,22 @@ class Unit:
     def is_only_filtered(self) -> bool:
         return self.is_filtered and not self.stage.pointwise
 
-    def channel(self, index: int) -> int:
-        return self.first_channel + index if self.first_channel >= 0 else -1
+    @property
+    def channels(self) -> np.ndarray:
+        """Each result's, among the cell's BN statistics."""
+        return numbered(self.first_channel, self.result.channels)
 
-    def source_channel(self, index: int) -> int:
-        return self.before.channel(index) if self.before else -1
+    @property
+    def source_channels(self) -> np.ndarray:
+        return self.before.channels if self.before else numbered(-1, self.source.channels)
+
+    @property
+    def notes(self) -> np.ndarray | int:
+        return self.middle.starts if self.stage.kind == Kind.MAX_POOL else -1
+
+    def channels_in(self, sink: Sink) -> np.ndarray:
+        """Those of the sink's state that its results are added to."""
+        return sink.first_channel + np.arange(self.result.channels) * sink.channel_step
 
 
 class Product(Enum):
@@ -177,13 +192,6 @@ class Placement:
         self.layers = [layer for level in self.levels for layer in level.layers]
         self.units = [unit for layer in self.layers for unit in layer.units]
         self.called = [unit for unit in self.units if unit.is_called]
-
-    def sink_row(self, sink: Sink, channel: int) -> int:
-        return self.states[sink.target].row(sink.first_channel + channel * sink.channel_step)
-
-    def by_size(self, states: Iterable[int]) -> list[list[int]]:
-        """One level can hold several sizes, as when nothing feeds a node of a reduction cell."""
-        return grouped(states, lambda state: self.states[state].columns)
 
     def is_final(self, state: int) -> bool:
         """Whether its gradient is just what the caller gives."""
@@ -277,6 +285,11 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
+
+
+def numbered(first: int, count: int) -> np.ndarray:
+    """Places from `first` on, or -1 throughout if that is -1."""
+    return first + np.arange(count) * (first >= 0)
 
 
 def aligned(size: int, multiple: int = 16) -> int:

@@ -2,25 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from nas.engine.backends.triton.placement import Block, Rows, Unit
-from nas.engine.backends.triton.tables import ELSEWHERE, Fields, Row
+from nas.engine.backends.triton.tables import ELSEWHERE, Fields, joined
 
 WARPS = 4
 DEPTH = 32  # the most channels that a wide product's loop takes at a time
 
 
-def packed_rows(block: Block, of_result: Callable[[Unit, int], Fields], **shared: int) -> list[Row]:
+def packed_rows(block: Block, of_results: Callable[[Unit], Fields]) -> Fields:
     """Row i of a packed block's tile names both its i-th filtered row and its i-th result."""
-    filtered = [unit.middle.row(index) for unit in block.units for index in range(unit.middle.channels)]
-    results = [
-        {"result": unit.result.row(index), **of_result(unit, index)}
-        for unit in block.units
-        for index in range(unit.result.channels)
-    ]
-    filtered += [-1] * (len(results) - len(filtered))
-    results += [{}] * (len(filtered) - len(results))
-    shared["matrix"] = block.start
-    return [Row({"filtered": row, **result}, (), shared) for row, result in zip(filtered, results, strict=True)]
+    results = [(unit.result.channels, {"result": unit.result.starts} | of_results(unit)) for unit in block.units]
+    return {"filtered": np.concatenate([unit.middle.starts for unit in block.units])} | joined(results[0][1], results)
 
 
 class WideInputs:
@@ -40,7 +34,7 @@ class WideInputs:
         return {
             "source": self.offset(unit.middle, first_input),
             "inputs": unit.middle.channels - first_input,
-            "source_channel": -1 if unit.is_filtered else unit.source_channel(first_input),
+            "source_channel": -1 if unit.is_filtered else unit.source_channels[first_input],
             "rectified": unit.stage.rectified and not unit.is_filtered,
             "matrix": block.start + first_output * pitch + first_input,
             "matrix_pitch": pitch,

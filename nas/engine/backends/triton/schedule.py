@@ -9,20 +9,16 @@ import torch
 from nas.engine.backends.triton.forms import Form, form_of, phases_of, with_companions
 from nas.engine.backends.triton.kernels.mixing import mix_rows
 from nas.engine.backends.triton.launching import Buffers, Launch, Step
-from nas.engine.backends.triton.placement import Placement, Unit, aligned, grouped
-from nas.engine.backends.triton.tables import Fields, Row, Table, tiled, upload
+from nas.engine.backends.triton.placement import Placement, Rows, Unit, aligned, grouped, numbered
+from nas.engine.backends.triton.tables import Band, Fields, Table, tiled, upload
 from nas.ops.plan import Sink
 
 
 class Parts(NamedTuple):
     """Where the sums over the batch lie that a launch leaves for a unit."""
 
-    start: int
+    starts: np.ndarray  # of each channel's
     per_channel: int
-    size: int  # of a part
-
-    def of(self, channel: int) -> int:
-        return self.start + channel * self.per_channel * self.size
 
 
 class Schedule:
@@ -55,7 +51,7 @@ class Schedule:
         return start
 
     def reserve_parts(self, channels: int, count: int, size: int) -> Parts:
-        return Parts(self.reserve(channels * count * size), count, size)
+        return Parts(self.reserve(channels * count * size) + np.arange(channels) * count * size, count)
 
     def launch(
         self,
@@ -91,15 +87,19 @@ class Schedule:
         span = self.tiles.span_for(columns)
         self.launch(kernel, table, self.spans(columns), rows * columns, aliases, columns=columns, SPAN=span, **numbers)
 
-    def mix(
-        self, buffers: tuple[str, str], reads: Mapping[int, Sequence[Fields]], columns: int, through: Mapping[int, int]
-    ) -> None:
-        """Each row of the first buffer that `reads` names becomes the sum of its reads, which may be in the second."""
-        rows = [Row({"target": target, "through": through.get(target, -1)}, own) for target, own in reads.items()]
-        if rows:
-            table = tiled(rows, self.tiles, ("source", "gain", "offset", "weight", "keep"))
-            touched = len(rows) + table.distinct("read_source") + table.distinct("row_through")
-            self.launch_by_span(mix_rows, table, columns, touched, {"rows_of": buffers[0], "elsewhere": buffers[1]})
+    def mix(self, buffers: tuple[str, str], sums: Sequence[tuple[Rows, Any, Sequence[Fields]]]) -> None:
+        """Rows of the first buffer, each with `mix_rows`'s `row_through`, and reads that may be in the second."""
+        for alike in grouped(sums, lambda own: own[0].columns):
+            bands = [Band(own.channels, {"target": own.starts, "through": bn}, reads) for own, bn, reads in alike]
+            table = tiled(bands, self.tiles, ("source", "gain", "offset", "weight", "keep"))
+            touched = sum(map(table.distinct, ("row_target", "read_source", "row_through")))
+            aliases = {"rows_of": buffers[0], "elsewhere": buffers[1]}
+            self.launch_by_span(mix_rows, table, alike[0][0].columns, touched, aliases)
+
+    def affine(self, unit: Unit) -> Fields:
+        """The places of its BN's scales and shifts in the weight vector."""
+        starts = {"scale": self.vector.scales, "shift": self.vector.shifts}
+        return {name: numbered(own.get(unit.stage, -1), unit.result.channels) for name, own in starts.items()}
 
     def factors(self, sink: Sink) -> Fields:
         return {"weight": sink.weight, "keep": sink.keep if self.dropping else -1}
@@ -111,7 +111,7 @@ class Windows:
     def __init__(self, schedule: Schedule, units: Sequence[Unit]) -> None:
         self.schedule, self.units, self.source = schedule, units, units[0].source
         self.lanes = schedule.tiles.fitted(schedule.tiles.lanes, max(map(_strips, units)))
-        self.rows: list[tuple[Form, Row]] = []
+        self.bands: list[tuple[Form, Band]] = []
 
     @classmethod
     def of(cls, schedule: Schedule, units: Iterable[Unit]) -> list["Windows"]:
@@ -123,18 +123,20 @@ class Windows:
     def parts(self, unit: Unit) -> int:
         return -(-_strips(unit) // self.lanes)
 
-    def add(self, unit: Unit, fields: Fields, reads: Sequence[Fields] = (), learning: bool = False) -> None:
-        stage, shared = unit.stage, {"parts": self.parts(unit)}
-        if not unit.is_pool:
+    def add(self, unit: Unit, fields: Fields, read: Fields | None = None, learning: bool = False) -> None:
+        """`fields` has each row's `target`. A filter's `read` has an entry for each channel of each of its filters."""
+        stage, size, shared = unit.stage, len(fields["target"]), {"parts": self.parts(unit)}
+        if read:
             shared |= {"dilation": stage.dilation, "phases": phases_of(stage), "rectified": stage.rectified}
-        self.rows.append((form_of(stage, not unit.is_pool and len(reads) != 1, learning), Row(fields, reads, shared)))
+        many = read is not None and bool((np.bincount(read["row"], minlength=size) != 1).any())
+        self.bands.append((form_of(stage, many, learning), Band(size, fields, [read] if read else [], shared)))
 
     def launch(self, kernel: Any, like_source: Sequence[str], like_result: Sequence[str], **aliases: str) -> None:
         """The two lists name the arrays whose rows it touches, by those rows' size."""
-        forms = with_companions({form for form, _ in self.rows})
-        rows = [row._replace(shared=row.shared | {"form": forms.index(form)}) for form, row in self.rows]
+        forms = with_companions({form for form, _ in self.bands})
+        bands = [band._replace(shared=band.shared | {"form": forms.index(form)}) for form, band in self.bands]
         read_fields = [name.removeprefix("read_") for name in kernel.arg_names if name.startswith("read_")]
-        table, source, first = tiled(rows, self.schedule.tiles, read_fields), self.source, self.units[0]
+        table, source, first = tiled(bands, self.schedule.tiles, read_fields), self.source, self.units[0]
         elements = sum(map(table.distinct, like_source)) * source.columns
         elements += sum(map(table.distinct, like_result)) * first.result.columns
         shape = {"height": source.height, "width": source.width, "stride": first.stage.stride}
@@ -144,8 +146,3 @@ class Windows:
 
 def _strips(unit: Unit) -> int:
     return unit.result.images * form_of(unit.stage).strips(unit.result.width, phases_of(unit.stage))
-
-
-def place_of(starts: Mapping[Any, int], unit: Unit, index: int) -> int:
-    """Of a BN's scale or shift in the weight vector, if it has one."""
-    return starts[unit.stage] + index if unit.stage in starts else -1

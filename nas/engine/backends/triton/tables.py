@@ -4,10 +4,9 @@ A tile has `ROWS` rows, and each row a list of reads. A field `x` of a tile, a r
 kernel's argument `tile_x`, `row_x` or `read_x`. A field that is left out is -1.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,10 +20,13 @@ ELSEWHERE = 2**48  # is added to an offset into a kernel's second buffer of rows
 _OFFSETS = "source", "target", "result", "filtered", "sink", "output", "notes", "sums", "moments"
 _ALIGNMENT = 16  # bytes. Triton compiles a kernel again for an argument that has less
 
-Fields = dict[str, int]
+Fields = dict[str, Any]  # each is an array with an entry for every row, or one number for them all
 
 
-class Row(NamedTuple):
+class Band(NamedTuple):
+    """Some rows. Each entry of `reads` gives every row a read, or else the rows that its field `row` lists."""
+
+    size: int
     fields: Fields
     reads: Sequence[Fields] = ()
     shared: Fields = {}  # noqa: RUF012  (the tile's fields: only rows that agree in them share one)
@@ -41,38 +43,57 @@ class Table(NamedTuple):
         return int((places >= 0).sum())
 
 
-def tiled(rows: Iterable[Row], tiles: Tiles, read_fields: Sequence[str] = ()) -> Table:
+def tiled(bands: Sequence[Band], tiles: Tiles, read_fields: Sequence[str] = ()) -> Table:
     """A short tile repeats its last row. Those with the most reads go first, so that no long program starts last."""
-    alike: dict[tuple, list[Row]] = defaultdict(list)
-    for row in sorted(rows, key=lambda row: -len(row.reads)):
-        alike[len(row.reads), *row.shared.values()].append(row)
-    height = tiles.fitted(tiles.rows, max(map(len, alike.values())))
-    groups = [group[start : start + height] for group in alike.values() for start in range(0, len(group), height)]
-    return table_of([group + group[-1:] * (height - len(group)) for group in groups], height, read_fields)
+    starts = list(accumulate((band.size for band in bands), initial=0))
+    reads = [
+        (start + read.get("row", np.arange(band.size)), read)
+        for start, band in zip(starts, bands, strict=False)
+        for read in band.reads
+    ]
+    owners = np.concatenate([np.zeros(0, np.int64), *(rows for rows, _ in reads)])
+    counts = np.bincount(owners, minlength=starts[-1])
+    shared = joined(bands[0].shared, [(band.size, band.shared) for band in bands])
 
+    kinds = np.stack([*shared.values(), -counts])
+    order = np.lexsort(kinds)
+    alike = np.split(order, 1 + np.flatnonzero(np.diff(kinds[:, order]).any(axis=0)))
+    height = tiles.fitted(tiles.rows, max(map(len, alike)))
+    filled = [np.append(rows, rows[-1:].repeat(-len(rows) % height)) for rows in alike]
+    grid = np.concatenate(filled).reshape(-1, height)
 
-def table_of(tiles: Sequence[Sequence[Row]], height: int, read_fields: Sequence[str] = ()) -> Table:
-    """A short tile is filled up with -1. A tile's rows have equally many reads."""
-    padded = [[*tile, *[Row({})] * (height - len(tile))] for tile in tiles]
-    first = tiles[0][0]
-    arrays = columns_of("tile", first.shared, [tile[0].shared for tile in tiles])
-    arrays |= columns_of("row", first.fields, [row.fields for tile in padded for row in tile])
+    fields = joined(bands[0].fields, [(band.size, band.fields) for band in bands])
+    arrays = named("tile", shared, grid[:, 0]) | named("row", fields, grid)
     if read_fields:
-        reads = [
-            read
-            for tile in tiles
-            for side_by_side in zip(*(row.reads for row in tile), strict=True)
-            for read in side_by_side
-        ]
-        arrays["tile_reads"] = np.cumsum([0, *(len(tile[0].reads) for tile in tiles)], dtype=np.int32)
-        arrays |= columns_of("read", read_fields, reads or [{}])
+        arrays["tile_reads"] = bounds = np.cumsum([0, *counts[grid[:, 0]]], dtype=np.int32)
+        tile = np.repeat(np.arange(len(grid)), np.diff(bounds))
+        places = (counts.cumsum() - counts)[grid[tile]] + (np.arange(len(tile)) - bounds[tile])[:, None]
+        entries = joined(read_fields, [*((len(rows), read) for rows, read in reads), (1, {})])
+        arrays |= named("read", entries, owners.argsort(kind="stable")[places] if reads else [0])
+    return Table(len(grid), height, arrays)
+
+
+def table_of(tiles: Sequence[Fields], height: int, rows: Sequence[Fields] = ()) -> Table:
+    """From each tile's own fields, and the arrays of its rows, which are filled up with -1."""
+    names = dict.fromkeys(chain.from_iterable(tiles))
+    arrays = named("tile", {name: [tile.get(name, -1) for tile in tiles] for name in names})
+    for name in rows[0] if rows else ():
+        padded = np.full((len(tiles), height), -1)
+        for line, fields in zip(padded, rows, strict=True):
+            line[: len(fields[name])] = fields[name]
+        arrays |= named("row", {name: padded})
     return Table(len(tiles), height, arrays)
 
 
-def columns_of(prefix: str, names: Iterable[str], entries: Sequence[Fields]) -> dict[str, np.ndarray]:
+def joined(names: Iterable[str], parts: Sequence[tuple[int, Fields]]) -> Fields:
+    """The fields of several parts, each with its number of rows, one after another."""
+    return {name: np.concatenate([np.full(size, fields.get(name, -1)) for size, fields in parts]) for name in names}
+
+
+def named(prefix: str, fields: Fields, chosen: Any = slice(None)) -> dict[str, np.ndarray]:
     return {
-        f"{prefix}_{name}": np.array([own.get(name, -1) for own in entries], np.int64 if name in _OFFSETS else np.int32)
-        for name in names
+        f"{prefix}_{name}": np.asarray(values, np.int64 if name in _OFFSETS else np.int32)[chosen].flatten()
+        for name, values in fields.items()
     }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from nas.engine.backends.triton.kernels.mixing import add_parts
 from nas.engine.backends.triton.products import WARPS
 from nas.engine.backends.triton.schedule import Schedule
-from nas.engine.backends.triton.tables import Fields, Table, columns_of
+from nas.engine.backends.triton.tables import Fields, table_of
 from nas.engine.backends.triton.vector import ZERO
 
 _PARTS_AT_ONCE = 16
@@ -36,9 +36,8 @@ class WeightSums:
 
     def add_up(self) -> None:
         if self.tiles:
-            arrays = columns_of("tile", self.tiles[0], self.tiles)
-            arrays["row_place"] = np.concatenate(self.places, dtype=np.int32).flatten()
-            table = Table(len(self.tiles), self.height, arrays)
+            table = table_of(self.tiles, self.height)
+            table.arrays["row_place"] = np.concatenate(self.places, dtype=np.int32).flatten()
             self.schedule.launch(add_parts, table, sums_read=self.written, warps=WARPS, STEP=_PARTS_AT_ONCE)
 
 
@@ -49,12 +48,12 @@ class MixTerms:
         self.size = 1
         self.of_weight: dict[int, list[int]] = defaultdict(list)
 
-    def reserve(self, weight: int) -> int:
+    def reserve(self, weight: int, channels: int) -> np.ndarray:
         if weight < 0:
-            return -1
-        self.of_weight[weight].append(self.size)
-        self.size += 1
-        return self.size - 1
+            return np.full(channels, -1)
+        self.of_weight[weight] += range(self.size, self.size + channels)
+        self.size += channels
+        return np.arange(self.size - channels, self.size)
 
     def index(self, weights: int) -> np.ndarray:
         """A row for each weight, with the places of its terms."""

@@ -30,9 +30,10 @@ class WeightVector:
         tensors = [self.constants, *self.stage_weights.filters(self.filtered), *others]
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
-    def taps_of(self, stage: KernelStage, entry: int) -> int:
-        """Where the K×K weights begin with which a filter reads `stage.gather[entry]`."""
-        return self.taps[stage] + entry * stage.kernel**2 if stage in self.taps else ONE
+    def taps_of(self, stage: KernelStage) -> np.ndarray:
+        """Where the K×K weights begin with which each entry of `stage.gather` is read."""
+        entries = np.arange(len(stage.gather))
+        return self.taps[stage] + entries * stage.kernel**2 if stage in self.taps else np.full_like(entries, ONE)
 
     def matrix(self, stage: KernelStage) -> np.ndarray:
         """The place of each entry of the pointwise matrix."""
