@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,12 @@ from nas.errors import InputError
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], facts: dict[str, Any], format: Format = CHECKPOINT) -> None:
-    # Copies, since the weights are views of one vector and safetensors refuses shared memory.
-    separate = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    # The weights are views of one vector, and safetensors refuses shared memory.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    separate = {
+        name: tensor.detach().to("cpu", copy=users[tensor.untyped_storage().data_ptr()] > 1).contiguous()
+        for name, tensor in tensors.items()
+    }
     header = format.stamped(facts)
     header["checksums"] = {"header": _checksum_of_header(header), "tensors": _checksum_of_tensors(separate)}
     write_atomically(path, save(separate, metadata={"nas": json.dumps(header)}))
