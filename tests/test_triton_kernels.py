@@ -64,6 +64,7 @@ SLOW_CASES = {
     "strips in several programs": Case(("sep_conv_5x5", "dil_conv_5x5"), 2, (19, 5, 9)),
     "pools in several programs": Case(POOLS, 2, (19, 5, 9), divisor=1),
     "7×7": Case(("dil_conv_7x7", "conv_7x1_1x7"), 2, (2, 8, 3)),
+    "7×7 at stride 2": Case(("mb1_7x7",), 2, (2, 9, 6), stride=2, family="mobile"),
     "to one pixel": Case(("sep_conv_3x3", "avg_pool_3x3"), 3, (6, 2, 1), stride=2),
     "one pixel at stride 2": Case(("skip_connect", "max_pool_3x3"), 3, (6, 1, 1), stride=2, after_reduction=True),
     "one channel": Case(("sep_conv_3x3", "avg_pool_3x3"), 1, (3, 4, 4)),

@@ -31,7 +31,7 @@ class Form:
 
     @classmethod
     def of(cls, size: int, step: int, many: bool = False, learning: bool = False, pool: str | None = None) -> "Form":
-        reach, wide = (size - 1) // 2, 4 if size <= 5 and step == 1 else 2  # as the registers allow
+        reach, wide = (size - 1) // 2, (4 if size <= 5 else 2) // step  # as the registers allow
         behind, ahead = (size - 1 - reach) // step, -(-reach // step)
         return cls(size, step, many, learning, pool, size <= 3 or not learning, wide, reach, behind, ahead)
 

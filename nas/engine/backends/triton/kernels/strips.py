@@ -116,8 +116,10 @@ def apart(line):
 
 @triton.jit
 def together(pixels):
-    """Of two or four."""
-    if len(pixels) == 2:
+    """Of one, two or four."""
+    if len(pixels) == 1:
+        joined = pixels[0]
+    elif len(pixels) == 2:
         joined = tl.join(pixels[0], pixels[1])
     else:
         joined = tl.join(tl.join(pixels[0], pixels[2]), tl.join(pixels[1], pixels[3]))
