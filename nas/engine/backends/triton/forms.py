@@ -4,7 +4,6 @@ A thread walks down a strip of one image, a few pixels wide. With a dilation, th
 far apart, and the window is an ordinary one on them. The pixels in between are other `phases` of the image.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from math import gcd
 
@@ -39,6 +38,14 @@ class Form:
         flags = [name for name in ("many", "learning") if getattr(self, name)]
         return "-".join([f"{self.size}x{self.size}/{self.step}", *flags, *filter(None, [self.pool])])
 
+    @property
+    def family(self) -> tuple["Form", ...]:
+        """The forms that share its launches, and so one compilation, whatever the genotype."""
+        if self.pool:
+            return tuple(Form.of(size, self.step, pool=pool) for size, pool in _POOLS if size > 2 or self.step == 2)
+        sizes = _USUAL_SIZES if self.size in _USUAL_SIZES else [self.size]
+        return tuple(Form.of(size, self.step, self.many, self.learning) for size in sizes)
+
     def strips(self, out_width: int, phases: int) -> int:
         return phases * -(-out_width // (phases * self.wide))
 
@@ -52,14 +59,3 @@ def form_of(stage: KernelStage, many: bool = False, learning: bool = False) -> F
 def phases_of(stage: KernelStage) -> int:
     """Along each side. A stride as long as the dilation reads only the first."""
     return stage.dilation // gcd(stage.stride, stage.dilation)
-
-
-def with_companions(forms: Iterable[Form]) -> tuple[Form, ...]:
-    """With the like forms of the usual sizes, so that most launches of most genotypes share one compilation."""
-    found = set(forms)
-    for form in list(found):
-        if form.pool:
-            found |= {Form.of(size, form.step, pool=pool) for size, pool in _POOLS if size > 2 or form.step == 2}
-        elif form.size in _USUAL_SIZES:
-            found |= {Form.of(size, form.step, form.many, form.learning) for size in _USUAL_SIZES}
-    return tuple(sorted(found, key=str))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nas.engine.backends.triton.forms import Form, form_of, phases_of, with_companions
+from nas.engine.backends.triton.forms import Form, form_of, phases_of
 from nas.engine.backends.triton.kernels.mixing import mix_rows
 from nas.engine.backends.triton.launching import Buffers, Launch, Step
 from nas.engine.backends.triton.placement import Placement, Rows, Unit, aligned, grouped, numbered
@@ -106,7 +106,7 @@ class Schedule:
 
 
 class Windows:
-    """One launch of a kernel of filters or pools. Its units read one buffer, of one size, at one stride and step."""
+    """Launches of filters or pools. Their units read one buffer, of one size, at one stride and step."""
 
     def __init__(self, schedule: Schedule, units: Sequence[Unit]) -> None:
         self.schedule, self.units, self.source = schedule, units, units[0].source
@@ -133,15 +133,16 @@ class Windows:
 
     def launch(self, kernel: Any, like_source: Sequence[str], like_result: Sequence[str], **aliases: str) -> None:
         """The two lists name the arrays whose rows it touches, by those rows' size."""
-        forms = with_companions({form for form, _ in self.bands})
-        bands = [band._replace(shared=band.shared | {"form": forms.index(form)}) for form, band in self.bands]
         read_fields = [name.removeprefix("read_") for name in kernel.arg_names if name.startswith("read_")]
-        table, source, first = tiled(bands, self.schedule.tiles, read_fields), self.source, self.units[0]
-        elements = sum(map(table.distinct, like_source)) * source.columns
-        elements += sum(map(table.distinct, like_result)) * first.result.columns
-        shape = {"height": source.height, "width": source.width, "stride": first.stage.stride}
-        parts = max(map(self.parts, self.units))
-        self.schedule.launch(kernel, table, parts, elements, aliases, FORMS=forms, LANES=self.lanes, **shape)
+        source, result, stride = self.source, self.units[0].result, self.units[0].stage.stride
+        shape = {"height": source.height, "width": source.width, "stride": stride}
+        for alike in grouped(self.bands, lambda own: own[0].family):
+            forms, parts = alike[0][0].family, max(band.shared["parts"] for _, band in alike)
+            bands = [band._replace(shared=band.shared | {"form": forms.index(form)}) for form, band in alike]
+            table = tiled(bands, self.schedule.tiles, read_fields)
+            elements = sum(map(table.distinct, like_source)) * source.columns
+            elements += sum(map(table.distinct, like_result)) * result.columns
+            self.schedule.launch(kernel, table, parts, elements, aliases, FORMS=forms, LANES=self.lanes, **shape)
 
 
 def _strips(unit: Unit) -> int:
