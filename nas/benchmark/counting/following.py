@@ -17,6 +17,7 @@ from nas.benchmark.counting.machine_code import JUMPS, Instruction, following, p
 _PARAMETERS, _PROGRAMS = 0x210, 0xC  # their places in sm_90's constant memory
 _APART = 48  # the bits of an address within its tensor
 _FLOATING = re.compile(r"[FHD](ADD|MUL|FMA|SET|SEL|MNMX|CHK|2F|GMMA|MMA)|I2FP")
+_TABLE_JUMPS = "BRX", "BRXU", "JMX", "JMXU"
 _PROGRAM = "SR_CTAID.X"
 
 Registers = dict[str, Word]
@@ -25,6 +26,8 @@ Registers = dict[str, Word]
 class MachineCode:
     def __init__(self, listing: str) -> None:
         self.code = parse(listing)
+        if any(instruction.name in _TABLE_JUMPS for instruction in self.code):
+            raise NotImplementedError("The code jumps through a table, which its listing does not show.")
         self.followed: list[tuple[_Memory, np.ndarray]] = []  # a network repeats its cells
         places = np.array(sorted(steering(self.code, {*ARITHMETIC, *JUMPS})))
         self.next_steering = places[np.searchsorted(places, np.arange(places[-1] + 1))].tolist()
