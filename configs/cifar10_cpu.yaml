@@ -8,6 +8,7 @@ search:
   weight_fraction: 0.2
   arch_fraction: 0.2
   arch_lr: 3e-3
+  trial_epochs: 6
 model:
   cells: 5
 train:

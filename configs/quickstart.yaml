@@ -18,7 +18,7 @@ search:
   proxies: [synflow, az_nas]
   shortlist: 40
   trials: 6
-  trial_epochs: 6
+  trial_epochs: 5
 model:
   stem: medium
   cells: 3

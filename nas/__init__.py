@@ -19,9 +19,9 @@ _EXPORTS = {
         *("CircularConv2d", "IntegratedConv2d", "OptimalSeparableConv2d", "OptimalSeparableLinear"),
         *("convert_convolutions", "fold_convolutions"),
     ),
-    "searching.oneshot.method": ("Method", "SearchEpoch", "register_method"),
+    "searching.methods.base": ("Method", "SearchEpoch", "register_method"),
     "searching.proxies": ("register_proxy",),
-    "searching.trials": ("Strategy", "register_strategy"),
+    "searching.strategies": ("Strategy", "register_strategy"),
     "ops": ("OpContext", "register_op"),
     "training.stored": ("load_model",),
     "workflows.benchmarking": ("bench",),
@@ -57,9 +57,9 @@ if TYPE_CHECKING:
         fold_convolutions,
     )
     from nas.ops import OpContext, register_op
-    from nas.searching.oneshot.method import Method, SearchEpoch, register_method
+    from nas.searching.methods.base import Method, SearchEpoch, register_method
     from nas.searching.proxies import register_proxy
-    from nas.searching.trials import Strategy, register_strategy
+    from nas.searching.strategies import Strategy, register_strategy
     from nas.spaces.genotypes import load_genotype
     from nas.spaces.module.choice import Choice
     from nas.spaces.module.kernel_choices import with_kernel_choices

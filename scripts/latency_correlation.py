@@ -5,10 +5,10 @@ import argparse
 import numpy as np
 from scipy.stats import spearmanr
 
-from nas.runs.preparing import prepare_config, with_data_facts
+from nas.experiment.settings import prepare_config, with_data_facts
 from nas.searching.latency.prediction import whole
 from nas.searching.latency.table import NETWORK_SECONDS
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
 
 NO_BOUND = "search.max_latency_ms=100000"
@@ -21,10 +21,10 @@ def main() -> None:
     parser.add_argument("--networks", type=int, default=50, help="how many to draw")
     arguments = parser.parse_intermixed_args()
     config = with_data_facts(prepare_config(arguments.config, [*arguments.settings, NO_BOUND], searching=True))
-    problem = Problem(space := space_of(config))
-    drawn = [problem.random_genotype(config.seed + number) for number in range(arguments.networks)]
-    predicted = np.array([problem.predicted_ms(genotype) for genotype in drawn])
-    timed = np.array(problem.timings.of([whole(space, genotype) for genotype in drawn], NETWORK_SECONDS))
+    search_space = SearchSpace(space := space_of(config))
+    drawn = [search_space.random_genotype(config.seed + number) for number in range(arguments.networks)]
+    predicted = np.array([search_space.predicted_ms(genotype) for genotype in drawn])
+    timed = np.array(search_space.timings.of([whole(space, genotype) for genotype in drawn], NETWORK_SECONDS))
     macs = [space.cost(genotype).macs for genotype in drawn]
     print(f"timed: {timed.min():.3f} to {timed.max():.3f} ms")
     print(f"Spearman of the prediction: {spearmanr(predicted, timed).statistic:.3f}")

@@ -24,7 +24,7 @@ from nas.runtime.compute import Compute
 from nas.runtime.weights import with_gaps
 from nas.searching.oneshot.architecture import op_scores
 from nas.searching.oneshot.searcher import Searcher
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.spaces.darts.space import DartsSpace, cell_decisions
 from nas.spaces.derivation import best_picks
 from nas.spaces.families import space_of
@@ -103,7 +103,7 @@ def resolved(recipe, *overrides):
 
 
 def searcher_for(config, compute, dtype=torch.float32):
-    return Searcher(Problem(space_of(config)), config.seed, compute, dtype)
+    return Searcher(SearchSpace(space_of(config)), config.seed, compute, dtype)
 
 
 def trainer_for(config, genotype, compute):

@@ -6,8 +6,8 @@ import pytest
 from support import TINY, assert_same_bits, metrics, resolved
 
 import nas
+from nas.experiment.baseline import baseline_config
 from nas.reporting.baseline import _verdict
-from nas.runs.baseline import baseline_config
 from nas.spaces.families import space_of
 
 RUN = [*TINY, "model.genotype=darts_v2", "model.channels=8"]

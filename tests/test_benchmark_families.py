@@ -10,7 +10,7 @@ from torch import nn
 
 import nas
 from nas.engine import FusedEngine
-from nas.ops import OpContext, registry
+from nas.ops import OpContext
 from nas.spaces.families import space_of
 from nas.spaces.mobile.blocks import Block, Place
 
@@ -187,11 +187,11 @@ def test_a_cell_without_a_path_is_warned_of():
     assert space.collapse_warning(nas.load_genotype(OTHER)) is None
 
 
-def test_a_plugin_keeps_an_op_name_that_became_built_in(monkeypatch):
-    for table in ("_OPS", "_BUILT_IN"):
-        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
-    nas.register_op("nor_conv_1x1")(lambda channels, stride, context: nn.MaxPool2d(1, stride))
-    assert nas.cost("nb201_cifar10", genotype=CELL)["parameters"] == 73_306
+def test_a_plugin_cannot_take_a_built_in_ops_name():
+    before = nas.cost("nb201_cifar10", genotype=CELL)
+    with pytest.raises(nas.InputError, match="built-in"):
+        nas.register_op("nor_conv_1x1")(lambda channels, stride, context: nn.MaxPool2d(1, stride))
+    assert nas.cost("nb201_cifar10", genotype=CELL) == before
 
 
 @pytest.mark.parametrize("wrapping", ["```json\n{}\n```\n", "// the best\n{}\n"])

@@ -28,8 +28,9 @@ from nas.runtime import cards, precision
 from nas.runtime.hardware import choose_device
 from nas.runtime.precision import LossScale, choose_precision
 from nas.runtime.weights import FlatWeights
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
+from nas.training.optimisers import Sgd
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]
 
@@ -56,7 +57,7 @@ def misaligned_calls(recipe):
     config = with_facts(config, NAMED_SETS.get(config.data.name, NAMED_SETS["cifar10"]))
     is_searched, batch = space_of(config).has_decisions, random_batch(config, 2).pieces[0][:2]
     genotype = nas.load_genotype(config.model.genotype or "darts_v2") if config.model.family == "cells" else None
-    genotype = genotype or (Problem(space_of(config)).random_genotype(0) if is_searched else None)
+    genotype = genotype or (SearchSpace(space_of(config)).random_genotype(0) if is_searched else None)
     trainer, searcher = trainer_for(config, genotype, on("torch")), is_searched and searcher_for(config, on("torch"))
     with Alignment() as seen, torch.no_grad():
         trainer.loss(*batch)
@@ -135,7 +136,7 @@ def test_loss_scaling_follows_pytorchs_scaler(monkeypatch):
     optimiser, scales = torch.optim.SGD(theirs.parameters(), 0.1, 0.9, weight_decay=0.1), set()
     for step in range(16):
         x = torch.randn(3) * (torch.inf if step in (0, 5, 6, 9) else 1)
-        weights.step(F.pad(x, (0, 1)), 0.1, settings)
+        Sgd(weights, settings).step(F.pad(x, (0, 1)), 0.1)
         optimiser.zero_grad()
         scaler.scale(theirs(x).sum()).backward()
         scaler.step(optimiser)

@@ -5,7 +5,8 @@ import pytest
 from support import ROOT
 
 import nas
-from nas.config import dump_config, recipe_names
+from nas.config import Key, dump_config, recipe_names, refused_changes
+from nas.config.schema import MARKS
 
 TEXT = (
     "extends: quickstart\n# α and β\nseed: '7'\nsearch:\n  arch_lr: 3e-4\n  epochs: \"010\"\ndata:\n  root: ~/images\n"
@@ -101,3 +102,29 @@ def test_the_docs_list_every_key_with_its_default_and_meaning():
 
     assert reference_tables() in (ROOT / "docs" / "config.md").read_text(), "run: python tests/config_reference.py"
     assert all(f"| `{key}` |" in reference_tables() for key in nas.Config().flat())
+
+
+def test_every_key_says_what_it_affects():
+    assert MARKS.keys() == nas.Config().flat().keys()
+    assert all(marks & (Key.SEARCH | Key.TRAIN | Key.STUDY | Key.FREE | Key.ROUNDING) for marks in MARKS.values())
+
+
+@pytest.mark.parametrize(
+    ("change", "fixed_by"),
+    [
+        ("seed=1", {"search", "trials", "train", "study"}),
+        ("search.lr=0.5", {"search", "study"}),
+        ("model.circular_layout=radial", {"search", "trials", "train", "study"}),
+        ("model.channels=4", {"trials", "train", "study"}),
+        ("train.average_decay=0.5", {"train", "study"}),
+        ("study.searches=1", {"study"}),
+        ("study.searches=9", set()),
+        ("train.accumulation=2", set()),
+        ("runtime.workers=1", set()),
+    ],
+)
+def test_what_may_change_follows_from_the_marks(change, fixed_by):
+    before, after = nas.load_config("quickstart"), nas.load_config("quickstart", change)
+    assert {
+        stage for stage in ("search", "trials", "train", "study") if refused_changes(before, after, [stage])
+    } == fixed_by

@@ -9,10 +9,11 @@ from support import ROOT, TINY, assert_same_bits, candidates, distance, resolved
 from torch import nn
 
 import nas
-from nas.runs import latency
-from nas.searching.latency import accepting, table, timing
+from nas.experiment import latency
+from nas.searching import accepting
+from nas.searching.latency import table, timing
 from nas.searching.latency.prediction import whole
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
 
 EMBEDDED = ["data.name=fashion_mnist", "data.image_size=12", "data.mean=0.3", "data.std=0.3"]
@@ -76,11 +77,11 @@ def budget_for(family, share=0.3):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_where_times_add_up_the_prediction_is_exact(family, machine):
     recipe, settings = settings_of(family, "search.max_latency_ms=1000")
-    problem = Problem(space := space_of(resolved(recipe, *settings)))
-    genotypes = [problem.random_genotype(seed) for seed in range(6)]
+    search_space = SearchSpace(space := space_of(resolved(recipe, *settings)))
+    genotypes = [search_space.random_genotype(seed) for seed in range(6)]
     true = [made_up_ms(space.network(own), space.task.input_shape) + 0.02 for own in genotypes]
     assert len(set(true)) > 2
-    assert list(map(problem.predicted_ms, genotypes)) == pytest.approx(true, abs=0.01)
+    assert list(map(search_space.predicted_ms, genotypes)) == pytest.approx(true, abs=0.01)
 
 
 def test_nothing_is_predicted_to_beat_the_fastest_network(machine):

@@ -1,6 +1,7 @@
 """The package's imports point down its layers, and only the spaces know the families."""
 
 import ast
+import graphlib
 import re
 import sys
 
@@ -10,8 +11,9 @@ from support import ROOT, run_process
 from nas.spaces.families import families
 
 LAYERS = [
-    *("cli", "workflows", "runs", "benchmark", "selfcheck", "reporting", "searching", "training", "runtime", "store"),
-    *("engine", "spaces", "costs", "models", "data", "ops", "layers", "genotype", "config", "common", "errors"),
+    *("cli", "workflows", "experiment", "benchmark", "selfcheck", "reporting", "searching", "trials", "training"),
+    *("runtime", "store", "engine", "spaces", "costs", "models", "data", "ops", "layers", "genotype", "config"),
+    *("common", "errors"),
 ]
 FILES = [path for path in sorted((ROOT / "nas").rglob("*.py")) if path.parent.name != "nas"]
 
@@ -37,6 +39,20 @@ def test_imports_point_down():
     pairs = [(path, name.split(".")[1]) for path in FILES for name in imported(path) if name.startswith("nas.")]
     assert len(pairs) > 500
     assert [pair for pair in pairs if LAYERS.index(pair[1]) < LAYERS.index(layer_of(pair[0]))] == []
+
+
+def module_of(name):
+    """The file that an imported name lies in."""
+    path = ROOT.joinpath(*name.split("."))
+    found = [file for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()]
+    return found[0] if found else module_of(name.rpartition(".")[0])
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions, and those for types alone, count too."""
+    graph = {path: {module_of(name) for name in imported(path) if name.startswith("nas.")} - {path} for path in FILES}
+    assert ROOT / "nas/trials/trial.py" in graph[ROOT / "nas/trials/halving.py"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_manual_lists_the_same_layers():

@@ -9,9 +9,9 @@ import pytest
 from support import candidates, resolved
 
 import nas
+from nas.experiment.study_record import mean_curve
 from nas.reporting.candidates import pareto_front
-from nas.runs.groups import mean_curve
-from nas.searching.trials.guided import expected_scores
+from nas.searching.strategies.guided import expected_scores
 from nas.spaces.families import space_of
 from nas.spaces.nb201.genotype import Nb201Genotype
 

@@ -9,11 +9,11 @@ from support import CPU, ROOT, TINY, assert_same_bits, distance, metrics, random
 
 import nas
 from nas.ops.plan import Mixing
-from nas.searching.oneshot.against_collapse import HessianWatch
+from nas.searching.methods.against_collapse import HessianWatch
 from nas.searching.oneshot.eigenvalue import largest_eigenvalue
 from nas.searching.oneshot.perturbation import PerturbedSearcher
 from nas.searching.oneshot.searcher import Searcher
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.spaces.advice import collapse_warning
 from nas.spaces.families import space_of
 
@@ -22,7 +22,7 @@ SMALL = ("search.nodes=1", "search.channels=4", "data.image_size=8", "search.spa
 
 def build(*changes, kind=Searcher):
     config = resolved("quickstart", *SMALL, *changes)
-    searcher = kind(Problem(space_of(config)), config.seed, CPU, *[torch.float64] * (kind is Searcher))
+    searcher = kind(SearchSpace(space_of(config)), config.seed, CPU, *[torch.float64] * (kind is Searcher))
     searcher.architecture.values.copy_(torch.randn(len(searcher.architecture.values)))
     return searcher, random_batch(config, 6, dtype=searcher.progress.dtype)
 

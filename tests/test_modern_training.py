@@ -22,7 +22,7 @@ from nas.runtime.precision import LossScale
 from nas.runtime.weights import FlatWeights, with_gaps
 from nas.training.average import MovingAverage
 from nas.training.mixing import mixed
-from nas.training.optimiser import Optimiser
+from nas.training.optimisers import Optimiser, build_optimiser
 
 RESNET = [*TINY, "model.family=resnet_cifar", "model.depth=8", "model.width=0.5", "model.channels=36", "model.cells=20"]
 
@@ -38,7 +38,7 @@ def test_an_update_is_pytorchs(kind, decay_all):
     ours, theirs = small_network(), small_network()
     choice = {"optimizer": "adamw"} if kind == "adamw" else {"nesterov": kind == "nesterov"}
     settings = TrainConfig(weight_decay=0.1, momentum=0.8, grad_clip=None, decay_norms_and_biases=decay_all, **choice)
-    optimiser = Optimiser(weights := FlatWeights(ours), settings)
+    optimiser = build_optimiser(weights := FlatWeights(ours), settings)
     matrices = [theirs[0].weight, theirs[3].weight]
     others = [theirs[0].bias, theirs[1].weight, theirs[1].bias, theirs[3].bias]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.1 * decay_all}]
@@ -57,7 +57,7 @@ def test_an_update_is_pytorchs(kind, decay_all):
 @pytest.mark.parametrize("kind", ["sgd", "adamw"])
 def test_a_gradient_that_overflowed_moves_nothing(kind):
     weights = FlatWeights(small_network().float(), LossScale(torch.device("cpu")))
-    optimiser = Optimiser(weights, TrainConfig(optimizer=kind, weight_decay=0.1, decay_norms_and_biases=False))
+    optimiser = build_optimiser(weights, TrainConfig(optimizer=kind, weight_decay=0.1, decay_norms_and_biases=False))
     before = copy.deepcopy(weights.state() | optimiser.state())
     optimiser.step(torch.full_like(weights.values, math.inf), 0.1)
     torch.testing.assert_close(weights.state() | optimiser.state(), before, atol=0, rtol=0)

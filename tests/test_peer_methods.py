@@ -30,11 +30,11 @@ from nas.engine import PLAIN
 from nas.errors import Paused
 from nas.ops.plan import Mixing
 from nas.runtime.stopping import Stopper
-from nas.searching.oneshot import method
+from nas.searching.methods import base as method
 from nas.searching.oneshot.phases import last_progression, next_searcher, pruned_further
 from nas.searching.oneshot.searcher import Progression, Searcher
 from nas.searching.oneshot.stored_scores import stored_scores
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.selfcheck import Chooser, Job
 from nas.selfcheck.agreement import disagreement
 from nas.selfcheck.rehearsal import rehearsal
@@ -53,8 +53,10 @@ def using(methods):
 
 def build(family, methods, *changes, backend="cpp", last_phase=False):
     config = config_of(family, using(methods), *changes)
-    problem = Problem(space_of(config))
-    searcher = Searcher(problem, 0, on(backend), torch.float64, last_progression(problem) if last_phase else None)
+    search_space = SearchSpace(space_of(config))
+    searcher = Searcher(
+        search_space, 0, on(backend), torch.float64, last_progression(search_space) if last_phase else None
+    )
     searcher.architecture.values.copy_(torch.randn(len(searcher.architecture.values)))
     searcher.progress.fill_(0.5)
     return searcher, random_batch(config, dtype=torch.float64)
@@ -231,10 +233,12 @@ def test_triton_runs_a_pruned_supernet_with_dropout():
 def test_pruning_keeps_the_best_and_a_genotype_within_the_limits():
     def survivors(ops, *changes):
         methods = using(f"progressive: {{phases: [{{}}, {{ops: {ops}}}]}}")
-        problem = Problem(space_of(config_of("cells", methods, FEW_OPS, "search.nodes=1", *changes)))
-        scores = np.broadcast_to([0.4, 0.3, 0.1, 0.2], problem.decisions.shape)
-        pruned = pruned_further(problem, Progression.first(problem), scores).pruned
-        return [[op for op, gone in zip(problem.decisions.ops, row, strict=True) if not gone] for row in pruned[:, 0]]
+        search_space = SearchSpace(space_of(config_of("cells", methods, FEW_OPS, "search.nodes=1", *changes)))
+        scores = np.broadcast_to([0.4, 0.3, 0.1, 0.2], search_space.decisions.shape)
+        pruned = pruned_further(search_space, Progression.first(search_space), scores).pruned
+        return [
+            [op for op, gone in zip(search_space.decisions.ops, row, strict=True) if not gone] for row in pruned[:, 0]
+        ]
 
     assert survivors(3) == [["none", "skip_connect", "dil_conv_3x3"]] * 2
     assert survivors(1) == [["skip_connect"]] * 2
@@ -243,11 +247,11 @@ def test_pruning_keeps_the_best_and_a_genotype_within_the_limits():
 
 def test_a_pruned_op_returns_only_if_a_limit_leaves_no_other_way():
     changes = using("progressive"), "search.space=[none, skip_connect, nor_conv_1x1]", "search.max_skips=5"
-    problem, scores = Problem(space_of(config_of("nb201", *changes))), np.array([[[0, 1, 0]] * 6], float)
+    search_space, scores = SearchSpace(space_of(config_of("nb201", *changes))), np.array([[[0, 1, 0]] * 6], float)
     scores[0, :, 1] = 0.5, 1, 1, 1, 1, 1
-    assert problem.derive(scores).edges[0] != "skip_connect"
+    assert search_space.derive(scores).edges[0] != "skip_connect"
     scores[0, 5, 2] = 0.01
-    assert problem.derive(scores).edges == (*["skip_connect"] * 5, "nor_conv_1x1")
+    assert search_space.derive(scores).edges == (*["skip_connect"] * 5, "nor_conv_1x1")
 
 
 def test_widening_copies_channels_with_their_momentum_and_keeps_alpha():
@@ -291,15 +295,15 @@ def test_a_run_in_phases_leaves_what_derive_and_the_report_need(tmp_path):
     assert lines == [(0, 0.1, False), (0, 0.05, True), (1, 0.1, False), (1, 0.05, True)]
     assert stored(tmp_path, "search")["adam/steps"] == 3
     folder = RunFolder(tmp_path)
-    problem = Problem(space_of(folder.config()))
-    first, last = stored_scores(folder, problem, 1), stored_scores(folder, problem)
+    search_space = SearchSpace(space_of(folder.config()))
+    first, last = stored_scores(folder, search_space, 1), stored_scores(folder, search_space)
     assert (first > 0).all()
     assert ((last > 0).sum(-1) == 2).all()
     assert ((last > 0) == (first >= np.sort(first)[..., 2:3])).all(-1).mean() > 0.7  # the cap may spare another
     for epoch in range(4):
         assert nas.derive(tmp_path, epoch=epoch) == nas.load_genotype(folder.epoch_file(epoch))
     for genotype in (nas.load_genotype(tmp_path), nas.derive(tmp_path, perturb=True, tuning_epochs=0)):
-        assert all(last[pick] > 0 for pick in problem.space.picks_of(genotype, problem.decisions))
+        assert all(last[pick] > 0 for pick in search_space.space.picks_of(genotype, search_space.decisions))
     assert min(json.loads(folder.epoch_file(3).read_text())["alpha"]["normal"][0]) == -100
     assert (tmp_path / "report.html").exists()
 
@@ -368,7 +372,7 @@ def test_each_finds_the_one_op_that_reaches_a_planted_pattern(name, tmp_path):
     for seed in range(3):
         folder = RunFolder(tmp_path / str(seed))
         nas.search(config, [using(methods), *changes, f"seed={seed}"], datasets=(data, data), out=folder.path)
-        scores = stored_scores(folder, Problem(space_of(folder.config())))
+        scores = stored_scores(folder, SearchSpace(space_of(folder.config())))
         assert search["space"][scores.mean(axis=(0, 1)).argmax()] == "dil_conv_5x5"
         assert "dil_conv_5x5" in folder.genotype().ops
 
@@ -410,7 +414,7 @@ def test_senseless_options_are_refused(family, methods, message, cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gdas", "progressive", "smooth_darts", "lambda_darts"])
-def test_a_plugin_keeps_a_name_that_was_free_in_the_first_release(name, monkeypatch):
+def test_a_plugin_needs_a_name_of_its_own(name, monkeypatch):
     class Theirs(nas.Method):
         sharpness: float = 1
 
@@ -419,10 +423,11 @@ def test_a_plugin_keeps_a_name_that_was_free_in_the_first_release(name, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(method, "_METHODS", dict(method._METHODS))
-        nas.register_method(name)(Theirs)
-        with pytest.raises(nas.InputError, match="built-in"):
-            nas.register_method("dirichlet")(Theirs)
-        searcher, batch = build("cells", f"{name}: {{sharpness: 3}}", FEW_OPS)
+        for built_in in (name, "dirichlet"):
+            with pytest.raises(nas.InputError, match="built-in"):
+                nas.register_method(built_in)(Theirs)
+        nas.register_method(f"my_{name}")(Theirs)
+        searcher, batch = build("cells", f"my_{name}: {{sharpness: 3}}", FEW_OPS)
         loss = plain_loss(searcher, batch, (3 * searcher.architecture.alpha).softmax(-1))
         ours = without_gaps(searcher.weights, searcher.training_gradient(batch)[0])
         assert distance(ours, weight_gradient(searcher, loss)) < 1e-9

@@ -9,7 +9,7 @@ from support import TINY
 import nas
 from nas.searching.oneshot import perturbation_checkpoint
 from nas.searching.oneshot.perturbation import PerturbedSearcher
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 
 STEPS = 2 * 6  # in each of five edges' rounds, and one node's
 
@@ -34,7 +34,9 @@ def derive(run, *overrides, stop_after=None, tuning_epochs=1):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PerturbedSearcher, "step", step)
-        patch.setattr(Problem, "derive", lambda own, x, derive=Problem.derive: scores.append(x) or derive(own, x))
+        patch.setattr(
+            SearchSpace, "derive", lambda own, x, derive=SearchSpace.derive: scores.append(x) or derive(own, x)
+        )
         try:
             nas.derive(run, overrides, perturb=True, tuning_epochs=tuning_epochs)
         except KeyboardInterrupt:

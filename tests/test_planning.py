@@ -6,13 +6,14 @@ import pytest
 from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
 
 import nas
-from nas.config.schema import CHOOSABLE
-from nas.runs.planning import deadline, rehearsing
-from nas.runs.planning.fitting import Fit, fit_search, fit_training, rounded_up
-from nas.runs.planning.paces import SearchPace, SupernetPace, TrainPace
+from nas.config import Key, keys_marked
+from nas.experiment.planning import deadline, rehearsing
+from nas.experiment.planning.fitting import Fit, fit_search, fit_training, rounded_up
+from nas.experiment.planning.paces import SearchPace, SupernetPace, TrainPace
 from nas.workflows import planning
 
 STEPS_ALONE = (*TINY, "train.settle_bn=false")  # for plans that are worked out from the count of steps
+CHOOSABLE = keys_marked(Key.CHOOSABLE)
 SIZES = {"train": 6400, "test": 1000}
 PACE = TrainPace(setting_up=1, step=0.1, scoring=0.001, saving=0.5)
 SEARCH = SearchPace(SupernetPace(2, 0.4, 0.2, 0.5, phases=1, has_alpha=True), PACE, 0.25, trains_trials=True, ranks=1)
@@ -36,7 +37,7 @@ def test_stages_add_up_as_worked_by_hand():
     config = resolved("quickstart", "search.warmup_epochs=1", "train.test_every=5")
     assert PACE.whole(config.train, SIZES, 12) == pytest.approx(1 + 12 * (10 + 0.5) + 3 * 1 + 2048 / 64 * 0.1)
     supernet, proxies = 50 * (0.2 + 3 * 0.4), 40 * 0.25
-    trials = sum(count * (1 + epochs * 5.5 + 3.456) for count, epochs in [(6, 2), (2, 6)])
+    trials = sum(count * (1 + epochs * 5.5 + 3.456) for count, epochs in [(6, 2), (2, 3)])
     assert SEARCH.counted(config, 6400) == pytest.approx(supernet + proxies + trials)
     assert SEARCH.whole(config, 6400) == pytest.approx(supernet + proxies + trials + 2 + 4 * 0.5)
 

@@ -11,8 +11,8 @@ import user_networks  # noqa: F401
 from support import resolved
 
 import nas
-from nas.searching.problem import Problem
-from nas.searching.trials.pool import Pool
+from nas.searching.pool import Pool
+from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
 from nas.spaces.nb201.genotype import EDGES, Nb201Genotype
 
@@ -25,7 +25,7 @@ FAMILIES = {
 
 
 def pool_of(*settings):
-    return Pool(Problem(space_of(resolved(*settings))))
+    return Pool(SearchSpace(space_of(resolved(*settings))))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -48,7 +48,7 @@ def test_draws_neighbours_and_crosses_honour_both_budgets(family):
 
 def test_a_budget_that_even_draws_never_meet_still_gives_many_cells():
     free = pool_of("darts_cifar10")
-    cheapest = free.problem.derive(-free.space.cost_table(free.decisions).macs.astype(float))
+    cheapest = free.search_space.derive(-free.space.cost_table(free.decisions).macs.astype(float))
     budget = round(1.1 * free.cost(cheapest).macs)
     assert min(free.cost(cell).macs for cell in islice(free.draws(Random(0)), 300)) > budget
     pool = pool_of("darts_cifar10", f"search.max_macs={budget}", "search.max_skips=1")

@@ -10,11 +10,11 @@ import pytest
 from support import TINY, candidates, make_images, metrics, resolved, stored
 
 import nas
-from nas.searching.problem import Problem
-from nas.searching.trials.workshop import Workshop
+from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
-from nas.store.ledger import Outcome
 from nas.store.run_folder import RunFolder
+from nas.trials.ledger import Outcome
+from nas.trials.trial import Trial
 
 BRIEF = (*TINY, "search.epochs=1", "train.epochs=1")
 REGISTER = {
@@ -62,7 +62,7 @@ def test_helpers_and_validators_are_no_misspellings():
         def penalty(self, alpha, progress):
             return self.score(alpha)
 
-    assert Problem(space_of(resolved("quickstart", "search.methods=[mine]"))).method(Mine)
+    assert SearchSpace(space_of(resolved("quickstart", "search.methods=[mine]"))).method(Mine)
 
 
 def searched_table(column, tmp_path, *settings):
@@ -103,13 +103,14 @@ def test_a_table_judges_by_a_column_that_the_user_chose_and_the_report_has_its_s
         ("search", ["search.proxies=nwot", "search.strategy=evolution"]),
         ("search", ["search.latency_table=phone.json"]),
         ("search", ["search.table_better=lower"]),
+        ("run", ["train.from_trial=true", "search.trials=0"]),
         ("study", ["runtime.ranks=2"]),
         ("study", ["train.baseline=true", "study.baseline=false"]),
     ],
 )
 def test_a_key_that_would_have_no_effect_is_refused(command, settings, tmp_path, cli):
     said = cli(command, "quickstart", *settings, "--out", tmp_path, status=2).err
-    assert f"{settings[0].partition('=')[0]} would have no effect" in said
+    assert f"{settings[0].partition('=')[0]} would be ignored" in said
 
 
 def test_a_rate_changes_only_the_rate(tmp_path, cli):
@@ -144,7 +145,7 @@ def test_a_finished_training_cannot_be_asked_for_the_test_that_it_skipped(tmp_pa
 
 def test_a_short_search_uses_its_budget(tmp_path):
     share, settings = 0.2, [*TINY, "search.nodes=4", "model.channels=16"]
-    costs = Problem(space_of(resolved("quickstart", *settings))).costs
+    costs = SearchSpace(space_of(resolved("quickstart", *settings))).costs
     least, most = costs.base.macs, costs.base.macs + 8 * costs.macs.max(axis=(1, 2)).sum()
     used = nas.search("quickstart", [*settings, f"search.max_macs={int(least + share * (most - least))}"], out=tmp_path)
     assert 0.75 * share < (used["macs"] - least) / (most - least) <= share
@@ -165,7 +166,8 @@ def test_a_cell_that_alpha_would_cut_is_derived_connected(tmp_path, caplog):
 
 
 def test_derive_gives_the_winner_of_the_trials_unless_asked_for_alphas(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(Workshop, "_trial", lambda own, number, *_: Outcome(1, [10, 40, 20, 30][number]))
+    monkeypatch.setattr(Trial, "train", lambda *_: None)
+    monkeypatch.setattr(Trial, "outcome", lambda trial: Outcome(1, [10, 40, 20, 30][int(trial.folder.path.name[0])]))
     nas.search("quickstart", [*BRIEF, "search.trials=4", "search.trial_epochs=1"], out=tmp_path)
     lines = candidates(tmp_path)
     ranked = sorted(lines, key=lambda line: -line["score"])

@@ -11,7 +11,7 @@ from support import CPU, NAS, TINY, assert_same_bits, environment, resolved, run
 import nas
 from nas.engine.backends import cpp, triton
 from nas.runtime.graphs import Replayer
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.selfcheck import Chooser, Job, choosing, verdicts, worker
 from nas.selfcheck.verdicts import Check, Verdict
 from nas.spaces.darts.derived import DerivedNetwork
@@ -61,7 +61,7 @@ def test_a_run_of_its_own_checks_its_own_network(card, tmp_path):
 )
 def test_every_op_of_a_space_is_checked_even_if_no_genotype_holds_them_all(recipe, changes, checks, card):
     config = resolved(recipe, *changes, "runtime.backend=cpp", "runtime.cuda_graphs=false")
-    problem = Problem(space_of(config))
+    problem = SearchSpace(space_of(config))
     for genotype in map(problem.random_genotype, range(5)):
         Chooser(CPU.device).compute(Job("train", config, genotype, shared=True))
     assert len(card) == checks

@@ -14,15 +14,16 @@ from test_spaces import SEARCHED, config_of, filled, settings
 from torch import nn
 
 import nas
+from nas.common.hooks import Hooks
 from nas.engine import PLAIN
 from nas.errors import Paused
+from nas.experiment.opening import open_session
+from nas.experiment.resolving import resolve
 from nas.ops.plan import Mixing
-from nas.runs.preparing import for_datasets
 from nas.runtime.graphs import Replayer
 from nas.runtime.loop import run_stage
-from nas.runtime.session import open_session
 from nas.searching.oneshot.single_path import PathScorer, PathTrainer, SinglePathStage
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.selfcheck import Chooser, Job
 from nas.selfcheck.rehearsal import rehearsal
 from nas.spaces.families import space_of
@@ -32,7 +33,7 @@ SINGLE = "search.strategy=single_path"
 
 
 def trainer_of(config, backend="cpp"):
-    return PathTrainer(Problem(space_of(config)), config.seed, on(backend), torch.float64)
+    return PathTrainer(SearchSpace(space_of(config)), config.seed, on(backend), torch.float64)
 
 
 def one_hot(picks, decisions, dtype):
@@ -45,7 +46,7 @@ def one_hot(picks, decisions, dtype):
 @contextmanager
 def trained(folder, family, *changes):
     config = nas.load_config("quickstart", settings(family, SINGLE, *changes))
-    with open_session(config, RunFolder(folder), lambda config, folder: None) as session:
+    with open_session(resolve("search", config, RunFolder(folder)), Hooks()) as session:
         session.data.hold_in_memory(["train"])
         run_stage(SinglePathStage(session, CPU), session)
         yield session
@@ -63,7 +64,7 @@ def test_steps_are_pytorchs_sgd_on_the_paths_weights_alone(family, backend):
         optimiser.zero_grad()
         torch.manual_seed(step)
         images, labels = batch.pieces[0][:2]
-        mixing = one_hot(trainer.path(step), trainer.problem.decisions, torch.float64)
+        mixing = one_hot(trainer.path(step), trainer.search_space.decisions, torch.float64)
         F.cross_entropy(twin(images, mixing), labels).backward()
         unused = [weight for weight in twin.parameters() if not weight.grad.any()]
         assert unused
@@ -86,9 +87,9 @@ def test_a_path_runs_the_layers_of_its_genotypes_network_and_no_others(family):
 
     config = config_of(family, "search.channel_divisor=2")  # which a path ignores
     trainer, images = trainer_of(config, PLAIN), torch.randn(3, 1, 13, 18).double()
-    space, path = trainer.problem.space, trainer.path(0)
+    space, path = trainer.search_space.space, trainer.path(0)
     trainer.supernet.follow(path)
-    network = space.network(space.genotype_of(path, trainer.problem.decisions))
+    network = space.network(space.genotype_of(path, trainer.search_space.decisions))
     ours, theirs = run(trainer.supernet.network, trainer.supernet), run(network, network)
     assert distance(ours[0], theirs[0]) < 1e-9
     assert ours[1] == theirs[1]
@@ -96,7 +97,7 @@ def test_a_path_runs_the_layers_of_its_genotypes_network_and_no_others(family):
 
 def test_paths_are_even_over_the_connected_cells():
     trainer = trainer_of(config_of("nb201", "search.space=[none, skip_connect]"))
-    space, decisions = trainer.problem.space, trainer.problem.decisions
+    space, decisions = trainer.search_space.space, trainer.search_space.decisions
     counts = Counter(space.genotype_of(trainer.path(step), decisions) for step in range(2000))
     assert all(genotype.is_connected for genotype in counts)
     assert len(counts) == 47  # 32 have the direct edge, and 15 of the other 32 have a longer way
@@ -120,14 +121,16 @@ def test_scores_are_those_of_pytorchs_cumulative_average_whatever_came_before(fa
     sizes = "data.limit=260", "data.image_size=12", "search.batch_size=32", "search.epochs=1"
     with trained(tmp_path, family, *sizes) as session:
         scorer, twin = PathScorer(session, CPU), PathScorer(session, on(PLAIN)).supernet.network
-        problem = Problem(session.space)
-    genotypes = [problem.random_genotype(seed) for seed in range(3)]
+        search_space = SearchSpace(session.space)
+    genotypes = [search_space.random_genotype(seed) for seed in range(3)]
     assert len(scorer.calibration) == 2
     images, labels = (torch.cat(parts) for parts in zip(*scorer.held_out, strict=True))
     images, scores = scorer.normalise(images), []
     for genotype in genotypes:
         scores.append(scorer(genotype))
-        mixing = one_hot(problem.space.picks_of(genotype, problem.decisions), problem.decisions, torch.float32)
+        mixing = one_hot(
+            search_space.space.picks_of(genotype, search_space.decisions), search_space.decisions, torch.float32
+        )
         for norm in twin.train().modules():
             if isinstance(norm, nn.BatchNorm2d):
                 norm.reset_running_stats()
@@ -146,9 +149,7 @@ def test_the_path_that_reaches_a_planted_pattern_scores_highest(tmp_path):
     ops, data = ["skip_connect", "dil_conv_5x5", "nor_conv_1x1"], planted("across", 512)
     search = {"space": ops, "nodes": 1, "cells": 3, "channels": 8, "epochs": 40, "batch_size": 32, "lr": 0.1}
     config = nas.load_config({"device": "cpu", "search": search, "data": {"flip": False, "padding": 0}}, [SINGLE])
-    with open_session(
-        for_datasets(config, (data, data)), RunFolder(tmp_path), lambda *_: None, (data, data)
-    ) as session:
+    with open_session(resolve("search", config, RunFolder(tmp_path), (data, data)), Hooks()) as session:
         session.data.hold_in_memory(["train"])
         run_stage(SinglePathStage(session, CPU), session)
         scorer = PathScorer(session, CPU)

@@ -36,7 +36,7 @@ from torch import nn
 import nas
 from nas.engine import PLAIN
 from nas.ops.plan import Mixing
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.selfcheck import Job
 from nas.selfcheck.agreement import disagreement
 from nas.spaces.families import check_genotype, families, space_of
@@ -97,8 +97,8 @@ def test_the_contract(family, tmp_path):
         assert network(images).shape == (3, 10)
         assert space.cost(None).parameters == sum(weight.numel() for weight in network.parameters())
         return
-    problem = Problem(space)
-    decisions, genotypes = problem.decisions, [problem.random_genotype(seed) for seed in range(6)]
+    search_space = SearchSpace(space)
+    decisions, genotypes = search_space.decisions, [search_space.random_genotype(seed) for seed in range(6)]
     supernet, table = filled(space.supernet(decisions)), space.cost_table(decisions)
     assert len(set(genotypes)) > 2
     for genotype in genotypes:
@@ -125,8 +125,8 @@ def test_the_contract(family, tmp_path):
 @pytest.mark.parametrize("family", NEW)
 def test_the_genotype_within_two_budgets_is_the_best_of_all(family):
     ops = ["search.space=[none, nor_conv_1x1, dil_conv_5x5]"] * (family == "nb201")
-    problem = Problem(space_of(config_of(family, *ops)))
-    space, decisions, random = problem.space, problem.decisions, np.random.RandomState(0)
+    search_space = SearchSpace(space_of(config_of(family, *ops)))
+    space, decisions, random = search_space.space, search_space.decisions, np.random.RandomState(0)
     table = space.cost_table(decisions)
     every = list(itertools.product(*(range(len(options)) for options in decisions.options)))
     picks = [[(0, row, column) for row, column in enumerate(columns)] for columns in every]
@@ -139,7 +139,7 @@ def test_the_genotype_within_two_budgets_is_the_best_of_all(family):
             for own, cost in zip(picks, costs, strict=True)
             if cost.macs <= first.macs and cost.parameters <= second.parameters
         ]
-        found = Problem(space_of(config_of(family, *ops).updated(most))).derive(scores)
+        found = SearchSpace(space_of(config_of(family, *ops).updated(most))).derive(scores)
         assert space.picks_of(found, decisions) == max(allowed, key=lambda own: sum(scores[pick] for pick in own))
 
 
@@ -169,7 +169,7 @@ def test_back_ends_give_the_plain_modules_gradients(variant, backend):
 def test_back_ends_train_and_score_derived_networks_as_the_plain_modules_do(family, backend):
     config = config_of(family)
     for seed in range(5):
-        genotype = Problem(space_of(config)).random_genotype(seed)
+        genotype = SearchSpace(space_of(config)).random_genotype(seed)
         network = Job("train", config, genotype).workload(on(backend)).network
         assert disagreement(network, torch.randn(9, 1, 13, 18), on(backend), False, lambda: None) is None
 

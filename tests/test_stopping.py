@@ -14,10 +14,10 @@ from support import NAS, TINY, run_process
 
 import nas
 from nas.common import locks, progress
-from nas.runs import memory
-from nas.runs.planning import deadline, rehearsing
+from nas.experiment import memory
+from nas.experiment.planning import deadline, rehearsing
 from nas.runtime import checkpointer
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.store.run_folder import RunFolder
 
 BRIEF = (*TINY, "search.epochs=1", "train.epochs=1")
@@ -67,7 +67,7 @@ def test_a_signal_stops_a_proxy_at_once_and_keeps_what_was_scored(number, tmp_pa
     assert len(calls) == 7
 
 
-@pytest.mark.parametrize(("owner", "phase"), [(Problem, "check_limits"), (rehearsing.Rehearsal, "_step")])
+@pytest.mark.parametrize(("owner", "phase"), [(SearchSpace, "check_limits"), (rehearsing.Rehearsal, "_step")])
 def test_a_signal_between_the_stages_is_a_clean_stop(owner, phase, tmp_path, monkeypatch, cli):
     monkeypatch.setattr(owner, phase, lambda *_: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(60))
     before = signal.getsignal(signal.SIGTERM)

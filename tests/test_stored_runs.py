@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
-from support import ROOT, distance, draw, metrics
+from support import ROOT, candidates, distance, draw, metrics
 
 import nas
+from nas.training.brief import BriefStage
+from nas.training.stage import TrainStage
 
 STORED = ROOT / "tests" / "stored_runs"
 VERSIONS = [path.name for path in sorted(STORED.iterdir())]
@@ -25,7 +27,8 @@ def test_a_stored_network_gives_its_logits(version):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(("name", "command"), [("in_search", "search"), ("in_training", "run")])
 def test_a_run_stopped_in_mid_epoch_continues_as_it_would_have(version, name, command, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("nas.training.stage.settle", lambda *_: pytest.fail("its release kept the running statistics"))
+    monkeypatch.setattr(BriefStage, "_settle_norms", TrainStage._settle_norms)  # its trials did settle them
+    monkeypatch.setattr(TrainStage, "_settle_norms", lambda _: pytest.fail("its release kept the running statistics"))
     run = shutil.copytree(STORED / version / name, tmp_path / name)
     before = metrics(run)
     assert "Continuing" in cli(command, run / "config.yaml", "--out", run).err
@@ -33,3 +36,28 @@ def test_a_run_stopped_in_mid_epoch_continues_as_it_would_have(version, name, co
     losses = [line["loss"] for line in metrics(run)]
     assert losses == pytest.approx(expected(version)["losses"][: 2 if command == "search" else 4], rel=1e-3)
     assert nas.derive(run, epoch=0) == nas.load_genotype(STORED / version / name / "epochs" / "000.json")
+
+
+def stopped_in_its_trials(version, command, tmp_path):
+    """A copy, and what the release itself made of the same command without a stop."""
+    stored = ROOT / "tests" / "stored_trials" / version
+    whole = json.loads((stored / "expected.json").read_text())[command]
+    return shutil.copytree(stored / command, tmp_path / command), whole
+
+
+def test_a_search_stopped_within_a_trial_continues_as_it_would_have(tmp_path, cli):
+    run, whole = stopped_in_its_trials("version2", "search", tmp_path)
+    assert "candidate(s) tried" in nas.report(run)[0].read_text()
+    cli("search", "quickstart", *whole["settings"], "--out", run)
+    assert {line["text"]: [rung["score"] for rung in line["rungs"]] for line in candidates(run)} == whole["scores"]
+    assert nas.load_genotype(run) == nas.load_genotype(whole["genotype"])
+
+
+@pytest.mark.parametrize("version", ["version1", "version2"])
+def test_a_study_stopped_within_a_trial_continues_as_it_would_have(version, tmp_path, cli):
+    study, whole = stopped_in_its_trials(version, "study", tmp_path)
+    assert "under way" in nas.report(study)[0].read_text()
+    cli("study", "quickstart", *whole["settings"], "--out", study)
+    for name, losses in whole["losses"].items():
+        assert [line["loss"] for line in metrics(study / "trials" / name)] == pytest.approx(losses, rel=1e-3), name
+    assert nas.load_genotype(study) == nas.load_genotype(whole["genotype"])

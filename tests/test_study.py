@@ -3,13 +3,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
+from support import NAS, TINY, assert_same_bits, candidates, metrics, resolved, run_process
 
 import nas
 from nas.common.significance import welch_p_value
-from nas.runs import execution
-from nas.runs.groups import verdict
-from nas.searching.problem import Problem
+from nas.experiment import study_runs
+from nas.experiment.study_record import verdict
+from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
 
 STUDY = ("study", "quickstart", *TINY, "search.epochs=1", "study.searches=2", "study.seeds=2", "study.trial_epochs=1")
@@ -25,7 +25,7 @@ def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
         (line,) = metrics(whole / trial["run"])
         assert trial["top1"] == line["val_top1"]
         assert "test_top1" not in line
-        assert line["lr"] == metrics(whole / "trials/winner-0")[0]["lr"]  # it starts as a full retraining does
+        assert line["lr"] == pytest.approx(0.1 / line["steps"])  # its ramp is pressed into its steps, as a search's is
     assert json.loads((whole / "trials/search-0/data.json").read_text())["images"]["train"] == 30
     assert nas.load_genotype(whole / "trials/searched-1") == nas.load_genotype(whole / "trials/search-1")
     assert (
@@ -35,6 +35,7 @@ def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
     )
     scores = [metrics(whole / trial["run"])[-1]["test_top1"] for trial in winner["trials"]]
     assert (winner["mean"], winner["std"]) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
+    assert [line["score"] for line in candidates(whole)] == [trial["top1"] for trial in trials]
     assert "searched against random" in (whole / "report.html").read_text()
 
     outputs = [cli(*STUDY, "runtime.pause_after_epochs=7", "--out", tmp_path / "paused") for _ in range(2)]
@@ -90,7 +91,7 @@ def test_a_hand_designed_network_is_repeated_over_seeds(tmp_path):
 
 
 def test_random_cells_are_even_over_the_space():
-    cells = list(map(Problem(space_of(resolved("darts_cifar10"))).random_genotype, range(300)))
+    cells = list(map(SearchSpace(space_of(resolved("darts_cifar10"))).random_genotype, range(300)))
     ops = Counter(op for cell in cells for op, _ in cell.normal + cell.reduce)
     sources = Counter(source for cell in cells for _, source in cell.normal[6:] + cell.reduce[6:])
     assert list(ops.values()) == pytest.approx([4800 / 7] * 7, rel=0.12)
@@ -142,13 +143,13 @@ def test_a_trial_that_diverges_does_not_block_its_study(parallel, tmp_path):
 
 def test_a_diverged_cell_cannot_win_and_a_study_of_nothing_else_says_so(tmp_path, cli, monkeypatch):
     assert "Every trial diverged" in cli(*STUDY, "search.lr=1e30", "--out", tmp_path / "lost", status=1).err
-    execute = execution.execute
+    execute = study_runs.run_experiment
 
-    def diverge_if_searched(stages, config, overrides, out, *others):
+    def diverge_if_searched(command, config, out, *others):
         lr = 1e30 if out.name.startswith("searched") else config.train.lr
-        return execute(stages, config.updated({"train.lr": lr}), overrides, out, *others)
+        return execute(command, config.updated({"train.lr": lr}), out, *others)
 
-    monkeypatch.setattr(execution, "execute", diverge_if_searched)
+    monkeypatch.setattr(study_runs, "run_experiment", diverge_if_searched)
     study = json.loads(cli(*STUDY, "--json", "--out", tmp_path / "study").out)
     assert study["winner"].startswith("random")
     assert "every trial of searched diverged" in study["verdicts"][0]

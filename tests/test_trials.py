@@ -1,21 +1,29 @@
 """Searches whose candidates are really trained."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 import user_networks  # noqa: F401
-from support import NAS, ROOT, TINY, assert_same_bits, candidates, run_process
+from support import NAS, ROOT, TINY, assert_same_bits, candidates, metrics, run_process, stored
 from torch import nn
 
 import nas
-from nas.config import SearchConfig
-from nas.config.editions import EDITION
-from nas.config.loading import load_in_edition
-from nas.searching.trials import workshop
-from nas.searching.trials.halving import rung_epochs, survivors
+from nas.common.hooks import Hooks
+from nas.common.tensor_files import read_tensors
+from nas.data.batches import evaluation_batches
+from nas.experiment.opening import open_session
+from nas.experiment.resolving import resolve
+from nas.searching.oneshot.stage import search_halves
+from nas.store.run_folder import RunFolder
+from nas.training.trainer import Trainer
+from nas.trials.halving import Rungs
+from nas.trials.trial import Trial, brief_config
 
 TRIALS = (
     *TINY,
@@ -45,9 +53,8 @@ def timeless(run):
     [(27, 9, 3, [(27, 1), (9, 3), (3, 9)]), (4, 12, 3, [(4, 4), (2, 12)]), (8, 2, 3, [(8, 2)]), (9, 9, 1, [(9, 9)])],
 )
 def test_the_rungs(trials, longest, rate, plan):
-    settings = SearchConfig(trials=trials, halving=rate)
-    epochs = rung_epochs(settings, longest)
-    assert [(survivors(settings, trials, rung), own) for rung, own in enumerate(epochs)] == plan
+    rungs = Rungs.of(nas.load_config({"search": {"trials": trials, "halving": rate, "trial_epochs": longest}}))
+    assert [(rungs.survivors(trials, rung), epochs) for rung, epochs in enumerate(rungs.epochs)] == plan
 
 
 @pytest.mark.parametrize("strategy", ["gradient", "single_path", "random", "evolution", "guided"])
@@ -185,19 +192,87 @@ def test_a_network_that_a_proxy_cannot_run_is_still_searched(tmp_path, caplog):
     assert "synflow ranks last" in caplog.text
 
 
-def test_a_time_limit_leaves_room_for_the_longer_trials(tmp_path, monkeypatch):
-    clock, trial = [0.0], workshop.Workshop._trial
+@pytest.mark.parametrize(("continued", "seconds"), [(False, 6 * 10 + 2 * 30), (True, 8 * 10 + 2 * 20)])
+def test_a_time_limit_leaves_room_for_the_longer_trials(continued, seconds, tmp_path, monkeypatch):
+    clock, train = [0.0], Trial.train
 
-    def ten_seconds_an_epoch(self, number, genotype, epochs, compute):
-        outcome = trial(self, number, genotype, epochs, compute)
-        outcome.seconds = 10 * epochs
-        clock[0] += outcome.seconds
-        return outcome
+    def ten_seconds_an_epoch(trial, *others, **named):
+        before = len(trial.folder.metrics())
+        train(trial, *others, **named)
+        clock[0] += 10 * (len(trial.folder.metrics()) - before)
 
-    monkeypatch.setattr(workshop.Workshop, "_trial", ten_seconds_an_epoch)
-    monkeypatch.setattr("nas.searching.trials.search.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr(Trial, "train", ten_seconds_an_epoch)
+    monkeypatch.setattr("nas.trials.ledger.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     settings = [*TRIALS, "search.strategy=random", "search.trials=100", "search.trial_minutes=2"]
-    assert nas.search("quickstart", settings, out=tmp_path)["search_seconds"] == 6 * 10 + 2 * 30
+    result = nas.search("quickstart", [*settings, f"search.continue_trials={continued}"], out=tmp_path)
+    assert result["search_seconds"] == seconds
+
+
+def winners_weights(run):
+    return read_tensors(run / "checkpoints/winner.safetensors", "weights/")[0]
+
+
+def test_a_promoted_trial_goes_on_from_its_weights_and_the_retraining_can_too(tmp_path, monkeypatch):
+    trained, step = [], Trainer.step
+
+    def watched(trainer, batch, number, *others):
+        if number == 0:
+            trained.append({"first": trainer.weights.values.clone()})
+        scores = step(trainer, batch, number, *others)
+        trained[-1] |= {"last": trainer.weights.values.clone(), "steps": number + 1}
+        return scores
+
+    monkeypatch.setattr(Trainer, "step", watched)
+    settings = [*TRIALS, "search.strategy=random", "search.trials=3"]
+    nas.search("quickstart", settings, out=tmp_path / "halved")
+    assert [trial["steps"] for trial in trained] == [3, 3, 3, 6, 6]
+    lines = candidates(tmp_path / "halved")
+    promoted = sorted(range(3), key=lambda number: -lines[number]["rungs"][0]["score"])[:2]
+    for number, later in zip(promoted, trained[3:], strict=True):
+        assert torch.equal(trained[number]["last"], later["first"])
+
+    frozen = [*settings, "train.from_trial=true", "train.lr=1e-30", "train.epochs=1"]
+    nas.train("quickstart", frozen, out=tmp_path / "halved")
+    trial, final = winners_weights(tmp_path / "halved"), stored(tmp_path / "halved", "train")
+    assert all(torch.allclose(final[f"weights/{name}"], trial[name]) for name in trial if name.endswith("weight"))
+    with pytest.raises(nas.InputError, match=r"train\.from_trial=false"):
+        nas.train("quickstart", frozen, genotype="darts_v2", out=tmp_path / "other")
+
+
+def test_a_searchs_trial_is_the_run_that_a_study_makes_of_it(tmp_path):
+    """Given the same images. A study's trials are `nas train` with `train.trial_epochs`."""
+    settings = [*TRIALS, "search.strategy=random", "search.trials=1", "search.halving=1", "train.balance_classes=true"]
+    config, run = nas.load_config("quickstart", settings), RunFolder(tmp_path / "search")
+    nas.search(config, out=run.path)
+    with open_session(resolve("search", config, run), Hooks()) as session:
+        halves = search_halves(session)
+        train, held_out = (
+            [pair for batch in evaluation_batches(halves, split, 64) for pair in zip(*batch, strict=True)]
+            for split in halves.splits.values()
+        )
+    unseen = [(255 - image, label) for image, label in held_out]
+    brief = brief_config(session.config, 3).updated({"data.limit": None})
+    nas.train(brief, genotype=run.path, datasets=(train, unseen, held_out), out=tmp_path / "alone")
+    alone = stored(tmp_path / "alone", "train")
+    assert all(torch.equal(alone[f"weights/{name}"], tensor) for name, tensor in winners_weights(run.path).items())
+    assert metrics(tmp_path / "alone")[-1]["val_balanced_top1"] == candidates(run.path)[0]["score"]
+
+
+def test_a_strategy_is_told_every_score_before_it_is_asked_again(tmp_path):
+    heard = []
+
+    @nas.register_strategy("listening")
+    class Listening(nas.Strategy):
+        def tell(self, genotype, score):
+            heard.append((genotype.text, score))
+            super().tell(genotype, score)
+
+        def propose(self):
+            assert len(self.trials) == len(heard)
+            return self.random()
+
+    nas.search("quickstart", [*TRIALS, "search.strategy=listening", "search.trials=3"], out=tmp_path)
+    assert heard == [(line["text"], line["rungs"][0]["score"]) for line in candidates(tmp_path)]
 
 
 @pytest.mark.slow
@@ -211,8 +286,45 @@ def test_ranks_share_the_trials_and_survive_a_kill(tmp_path):
         next(line for line in process.stderr if line.startswith("Trial of candidate 3"))
         process.kill()
     run_process(*command, tmp_path / "killed")
-    assert timeless(tmp_path / "one") == timeless(tmp_path / "two") == timeless(tmp_path / "killed")
+    both = [*command, tmp_path / "both", "runtime.ranks=2"]
+    with subprocess.Popen(both, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        next(line for line in process.stderr if line.startswith("Trial of candidate 5"))
+        os.killpg(process.pid, signal.SIGKILL)
+        process.stderr.read()  # until the ranks have gone too
+    run_process(*both)
+    for name in ("two", "killed", "both"):
+        assert timeless(tmp_path / name) == timeless(tmp_path / "one")
+        torch.testing.assert_close(winners_weights(tmp_path / name), winners_weights(tmp_path / "one"), rtol=0, atol=0)
+    assert_same_bits(tmp_path / "two", tmp_path / "both", ["train"])
     assert_same_bits(tmp_path / "one", tmp_path / "killed", ["train"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "every"), [("search", 2), ("study", 9)])
+def test_killed_after_any_write_it_continues_to_the_same_bits(command, every, tmp_path, monkeypatch):
+    """Every file is renamed into place, so a copy of the folder after a renaming is what a kill leaves."""
+    settings = [*TRIALS, "search.strategy=evolution", "search.trials=3", "search.nodes=1", "data.image_size=8"]
+    settings += ["study.searches=1", "study.seeds=1"] * (command == "study")
+    whole, copies, rename = tmp_path / "whole", [], Path.replace
+
+    def copying(path, target):
+        renamed = rename(path, target)
+        if whole in path.parents:
+            copies.append(shutil.copytree(whole, tmp_path / str(len(copies))))
+        return renamed
+
+    def weights(run):
+        files = sorted(run.glob("**/checkpoints/*.safetensors"))
+        return {str(file.relative_to(run)): read_tensors(file)[0] for file in files}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copying)
+        getattr(nas, command)("quickstart", settings, out=whole)
+    assert len(copies) > 30
+    for killed in copies[::every]:
+        getattr(nas, command)("quickstart", settings, out=killed)
+        assert timeless(killed) == timeless(whole)
+        torch.testing.assert_close(weights(killed), weights(whole), rtol=0, atol=0)
 
 
 def test_a_study_compares_strategies_with_random_search_of_the_same_time(tmp_path, cli):
@@ -232,23 +344,24 @@ def test_a_study_compares_strategies_with_random_search_of_the_same_time(tmp_pat
 
 @pytest.mark.parametrize("recipe", ["quickstart", ROOT / "configs/quickstart.yaml"])
 def test_a_run_keeps_the_recipe_that_it_began_with(recipe, tmp_path, cli):
-    own = [setting for setting in TINY if not setting.startswith(("search.trials", "search.proxies", "study."))]
-    released = load_in_edition("quickstart", own, 1)
-    assert released.search.trials == 0 < nas.load_config("quickstart").search.trials
-    nas.run(released, out=tmp_path / "whole")
+    written = [setting for setting in TINY if not setting.startswith(("search.trials", "search.proxies", "study."))]
+    as_it_was = [*written, "search.trials=0", "search.proxies=null", "search.pool_norm=true"]
+    assert nas.load_config("quickstart").search.trials > 0
+    nas.run("quickstart", as_it_was, out=tmp_path / "whole")
     with pytest.raises(nas.Paused):
-        nas.run(released, ["runtime.pause_after_epochs=1"], out=tmp_path / "run")
-    shutil.copytree(tmp_path / "run", tmp_path / "today")
-    environment = json.loads((tmp_path / "run/environment.json").read_text())
-    assert environment.pop("recipe_edition") == EDITION
-    (tmp_path / "run/environment.json").write_text(json.dumps(environment))  # as the first release wrote it
+        nas.run("quickstart", [*as_it_was, "runtime.pause_after_epochs=1"], out=tmp_path / "run")
 
-    assert "search.trials was 0" in cli("run", recipe, *own, "--out", tmp_path / "today", status=2).err
     for change in ("search.lr=0.2", f"search.trials={nas.load_config('quickstart').search.trials}"):
-        assert "other settings" in cli("run", recipe, *own, change, "--out", tmp_path / "run", status=2).err
+        assert "other settings" in cli("run", recipe, *written, change, "--out", tmp_path / "run", status=2).err
+    copy = shutil.copy(ROOT / "configs/quickstart.yaml", tmp_path)  # all that it holds is the user's
+    assert "search.trials was 0" in cli("run", copy, *written, "--out", tmp_path / "run", status=2).err
+    (tmp_path / "whole/config.yaml").write_text(
+        (tmp_path / "whole/config.yaml").read_text().replace("seed: 0", "seed: 1")
+    )
+    assert "seed was 0" in cli("run", tmp_path / "whole", "--out", tmp_path / "run", status=2).err
+    assert "of the recipe quickstart" in cli("run", "cifar10_cpu", *written, "--out", tmp_path / "run", status=2).err
     with pytest.raises(nas.Paused):
-        nas.run(nas.load_config(recipe, own), ["runtime.pause_after_epochs=1"], out=tmp_path / "run")
-    copy = shutil.copy(ROOT / "configs/quickstart.yaml", tmp_path)
-    for source, pause in ((copy, ["runtime.pause_after_epochs=1"]), (recipe, [])):
-        assert "stored settings stand" in cli("run", source, *own, *pause, "--out", tmp_path / "run").err
+        nas.run(nas.load_config(recipe, written), ["runtime.pause_after_epochs=1"], out=tmp_path / "run")
+    said = " ".join(cli("run", recipe, *written, "--out", tmp_path / "run").err.split())
+    assert "stored settings stand" in said and "search.trials=0" in said
     assert_same_bits(tmp_path / "whole", tmp_path / "run")

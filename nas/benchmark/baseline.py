@@ -11,7 +11,7 @@ from nas.config import StageConfig, TrainConfig
 from nas.genotype import AnyGenotype
 from nas.ops.plan import FixedNetwork, Mixing
 from nas.searching.oneshot.architecture import grouped_softmax
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.spaces.base import Space
 
 Pair = tuple[Tensor, Tensor]  # images and labels
@@ -48,7 +48,7 @@ class Weights:
 class TextbookSearch:
     def __init__(self, space: Space, device: torch.device, fused: bool = False) -> None:
         self.settings = settings = space.search
-        self.decisions = decisions = Problem(space).decisions
+        self.decisions = decisions = SearchSpace(space).decisions
         self.network = space.supernet(decisions).to(device)
         self.weights = Weights(self.network, settings)
         shapes = [decisions.shape, decisions.shape[:2]][: 1 + bool(decisions.edge_groups)]

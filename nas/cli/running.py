@@ -28,15 +28,15 @@ _PANEL = "Search and train"
 @command(rich_help_panel=_PANEL)
 def run(config: ConfigArgument, settings: Settings = None, out: OutOption = None) -> None:
     """Search for a cell, retrain it, test it and write the report."""
-    nas.load_config(config, settings or ())  # refuses a bad one before torch has loaded
-    print_json(nas.run(config, settings or (), out=out))
+    loaded = nas.load_config(config, settings or ())  # refuses a bad one before torch has loaded
+    print_json(nas.run(loaded, out=out))
 
 
 @command(rich_help_panel=_PANEL)
 def search(config: ConfigArgument, settings: Settings = None, out: OutOption = None) -> None:
     """Search for a cell, and save its genotype."""
-    nas.load_config(config, settings or ())
-    print_json(nas.search(config, settings or (), out=out))
+    loaded = nas.load_config(config, settings or ())
+    print_json(nas.search(loaded, out=out))
 
 
 @command(rich_help_panel=_PANEL)
@@ -48,8 +48,8 @@ def train(
     out: OutOption = None,
 ) -> None:
     """Train a network from scratch, and test it."""
-    nas.load_config(config, settings or ())
-    print_json(nas.train(config, settings or (), genotype=named_genotype(genotype, name), out=out))
+    loaded = nas.load_config(config, settings or ())
+    print_json(nas.train(loaded, genotype=named_genotype(genotype, name), out=out))
 
 
 @command(rich_help_panel=_PANEL)
@@ -61,8 +61,8 @@ def plan(
     json: JsonOption = False,
 ) -> None:
     """Time a few real steps, and say how long a run will take and how much memory it needs."""
-    nas.load_config(config, settings or ())
-    result = nas.plan(config, settings or (), genotype=named_genotype(genotype, name))
+    loaded = nas.load_config(config, settings or ())
+    result = nas.plan(loaded, genotype=named_genotype(genotype, name))
     print_json(result) if json else print(plan_text(result))
 
 

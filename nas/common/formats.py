@@ -61,12 +61,19 @@ def _keep_reading_bytes(config: Content) -> Content:
 
 
 def _keep_splits_and_statistics(config: Content) -> Content:
-    """Version 2 split image by image, and kept BN's running statistics. Other splits would score training images."""
+    """Version 2 split image by image, kept BN's running statistics, and trained each rung's trials afresh.
+
+    Other splits would score training images.
+    """
     if not _is_of_a_run(config):
         return config
-    data = {"group_column": False, "background": 255, "edition": 1} | config["data"]
-    train = config.get("train") or {}
-    return config | {"data": data, "train": {"settle_bn": False} | train if isinstance(train, dict) else train}
+    released: dict[str, Content] = {
+        "data": {"group_column": False, "background": 255, "edition": 1},
+        "search": {"continue_trials": False},
+        "train": {"settle_bn": False},
+    }
+    sections = {name: config.get(name) or {} for name in released}
+    return config | {name: released[name] | keys for name, keys in sections.items() if isinstance(keys, dict)}
 
 
 def _without_notes(listing: Content) -> Content:

@@ -32,7 +32,7 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):  # version 2 names none
             continue
-        for folder in (own := Path(group.lstrip("/")), *own.parents):
+        for folder in (inner := Path(group.lstrip("/")), *inner.parents):
             with suppress(OSError, ValueError):  # no limit is no file, "max" or -1
                 texts = [(_GROUPS / controllers / folder / name).read_text() for name in files]
                 if min(numbers := [int(word) for text in texts for word in text.split()]) > 0:

@@ -17,10 +17,17 @@ def check_overrides(
 
     In a class that overrides nothing, any such method is taken for a mistake. Something else uses the `called` ones.
     """
-    users = [own for own in reversed(kind.__mro__) if own is not object and not own.__module__.startswith("nas.")]
-    members = {name: value for own in users if issubclass(own, base) for name, value in vars(own).items()}
+    users = [
+        parent for parent in reversed(kind.__mro__) if parent is not object and not parent.__module__.startswith("nas.")
+    ]
+    members = {name: value for parent in users if issubclass(parent, base) for name, value in vars(parent).items()}
     functions = [getattr(value, "fget", None) or getattr(value, "func", value) for value in members.values()]
-    used = {name for own in functions if inspect.isfunction(own) for name in _names_in(inspect.unwrap(own).__code__)}
+    used = {
+        name
+        for function in functions
+        if inspect.isfunction(function)
+        for name in _names_in(inspect.unwrap(function).__code__)
+    }
     left = [name for name in overridable if getattr(kind, name) is getattr(base, name)]
     for name, value in members.items():
         if name.startswith("_") or name in {*used, *called} or hasattr(base, name) or inspect.isdatadescriptor(value):
@@ -29,7 +36,7 @@ def check_overrides(
         is_near = difflib.get_close_matches(spelling, left, 1, _NEAR)
         is_meant = spelling.startswith((*left, *filter(None, [prefix]))) or len(left) == len(overridable)
         if is_near or (is_method and is_meant):
-            begins = [own for own in left if spelling.startswith(own)]
+            begins = [override for override in left if spelling.startswith(override)]
             nearest = (begins or difflib.get_close_matches(spelling, left or overridable, 1, 0))[0]
             raise InputError(
                 f"{kind.__name__}.{name} would never be used. Did you mean '{nearest}'? A {base.__name__} may "

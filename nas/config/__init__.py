@@ -1,6 +1,7 @@
 """The config's schema and its loading. Nothing here imports torch."""
 
 from nas.config.changes import refused_changes
+from nas.config.fields import Key
 from nas.config.loading import ConfigSource, Overrides, dump_config, load_config, recipe_names
 from nas.config.schema import (
     STAGES,
@@ -12,6 +13,7 @@ from nas.config.schema import (
     Stage,
     StageConfig,
     TrainConfig,
+    keys_marked,
 )
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "Config",
     "ConfigSource",
     "DataConfig",
+    "Key",
     "ModelConfig",
     "Overrides",
     "RuntimeConfig",
@@ -27,6 +30,7 @@ __all__ = [
     "StageConfig",
     "TrainConfig",
     "dump_config",
+    "keys_marked",
     "load_config",
     "recipe_names",
     "refused_changes",

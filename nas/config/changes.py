@@ -1,38 +1,17 @@
-"""Which settings may change when a run is continued."""
+"""Which settings may change when a run is continued. It follows from the keys' marks."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
-from nas.config.schema import Config
+from nas.config.fields import Key
+from nas.config.schema import MARKS, Config
 
-# These say how or where a run goes, not what it computes.
-_FREE = (
-    "device",
-    "plugins",
-    "runtime.",
-    "data.root",
-    "data.memory_mb",
-    "data.cache",
-    "study.parallel",
-    "study.seeds",
-    "study.baseline",
-    "search.latency_table",  # a run goes on by its own copy
-    "search.engine",
-    "search.accumulation",
-    "search.recompute",
-    "train.engine",
-    "train.accumulation",
-    "train.compile",
-    "train.sync_bn",
-    "train.baseline",
-    "train.shown_mistakes",
-    "train.test_every",
-)
+_MAY_CHANGE = Key.FREE | Key.ROUNDING
+_FIXED_BY = {"search": Key.SEARCH, "trials": Key.TRAIN, "train": Key.TRAIN, "study": Key.SEARCH | Key.TRAIN | Key.STUDY}
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     key: str
     before: Any
     after: Any
@@ -41,24 +20,26 @@ class Change:
         return f"{self.key} was {self.before} and is now {self.after}"
 
 
+def changes(stored: Config, requested: Config) -> list[Change]:
+    """Those that bear on a result."""
+    before, after = stored.flat(), requested.flat()
+    keys = (key for key, marks in MARKS.items() if not marks & _MAY_CHANGE)
+    return [Change(key, before[key], after[key]) for key in keys if before[key] != after[key]]
+
+
 def refused_changes(stored: Config, requested: Config, stages_begun: Collection[str]) -> list[Change]:
-    """Each key that differs although a stage that has begun depends on it."""
-    fixed: tuple[str, ...] = ("seed", "data.") if stages_begun else ()
-    if "search" in stages_begun:
-        fixed += ("search.", "model.family", "model.circular_layout", "model.stages", "model.stem_channels")
-        fixed += ("model.head_channels",)
-        if stored.search.max_macs or stored.search.max_parameters or stored.search.max_latency_ms:
-            fixed += ("model.channels", "model.cells", "model.stem")
-    if "train" in stages_begun or "trials" in stages_begun:
-        fixed += ("model.", "train.")
-    if "study" in stages_begun:
-        fixed += ("search.", "model.", "train.", "study.")
-    raisable = ["study.searches"] + (["search.max_latency_ms"] if set(stages_begun) == {"search"} else [])
-    before = stored.flat()
-    changes = [
-        Change(key, before[key], value)
-        for key, value in requested.flat().items()
-        # The genotype is compared by its cells, wherever it is read from.
-        if key.startswith(fixed) and not key.startswith((*_FREE, "model.genotype")) and value != before[key]
+    """Those on which a stage that has begun depends."""
+
+    def is_fixed(marks: Key, stage: str) -> bool:
+        if stage == "search" and stored.search.has_budget and Key.COST in marks:
+            return True
+        return bool(marks & _FIXED_BY[stage]) and not (stage == "trials" and Key.FINAL in marks)
+
+    def has_risen(key: str, before: Any, after: Any) -> bool:
+        return Key.RISES in MARKS[key] and {*stages_begun} == {key.partition(".")[0]} and (after or 0) > (before or inf)
+
+    return [
+        change
+        for change in changes(stored, requested)
+        if any(is_fixed(MARKS[change.key], stage) for stage in stages_begun) and not has_risen(*change)
     ]
-    return [own for own in changes if not (own.key in raisable and own.before and (own.after or 0) > own.before)]

@@ -1,10 +1,30 @@
-"""The base of every config section, and the value types that sections share."""
+"""The base of every config section, the value types that sections share, and the marks that a key can carry."""
 
+from enum import Flag, auto
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from nas.common import limits
+
+
+class Key(Flag):
+    """What a key affects. It has the marks in its own annotation, and those of its section."""
+
+    SEARCH = auto()  # the search's result depends on it, so it is fixed once that has begun
+    TRAIN = auto()  # likewise a training's or a trial's
+    STUDY = auto()
+    COST = auto()  # the retrained network's size, on which a search within a budget depends
+    LIMIT = auto()  # it bounds what is derived, so `nas derive` may set another
+    FREE = auto()  # it says how or where a run goes, and may change on continuing
+    ROUNDING = auto()  # it may change too, though the last bits follow it
+    RISES = auto()  # it may be raised while only its own stage has begun
+    SCORING = auto()  # it may differ when a trained run is scored
+    FINAL = auto()  # it is for the full training, and a trial takes its default
+    STEP = auto()  # it changes a step in a way that neither modules nor plans show, so the self-check depends on it
+    FAMILY = auto()  # only the families that list it read it
+    FROM_DATA = auto()  # left open, it is filled in from the data
+    CHOOSABLE = auto()  # a time limit may choose it
 
 
 class Section(BaseModel):

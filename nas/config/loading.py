@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from nas.common import limits
 from nas.common.files import read_text, shipped
 from nas.common.formats import CONFIG
 from nas.common.yaml_text import KeyPath, parse_yaml
-from nas.config.editions import EDITION, as_in_edition, earlier_recipes
-from nas.config.schema import CHOOSABLE, FROM_DATA, Config, MobileStage
+from nas.config.fields import Key
+from nas.config.schema import MARKS, TEXT_KEYS, Config, MobileStage, Origin, keys_marked
 from nas.errors import InputError, suggest
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
@@ -22,12 +23,8 @@ Overrides = Iterable[str] | Mapping[str, Any]
 
 RUN_HEADER = "# The settings of this run, as nas resolved them.\n"
 
-_KEYS = Config().flat().keys()
+_KEYS = MARKS.keys()
 _SECTIONS = {key.partition(".")[0] for key in _KEYS if "." in key}
-_TEXT_KEYS = {
-    *("data.root", "data.cache", "data.image_column", "data.label_column", "model.genotype", "train.init_from"),
-    *("search.table", "search.table_column", "search.latency_table", "study.table_column"),
-}
 
 
 def recipe_names() -> list[str]:
@@ -37,34 +34,21 @@ def recipe_names() -> list[str]:
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """Load a recipe's name, a YAML path or a mapping. Overrides are `key=value` texts, or a mapping."""
-    return load_in_edition(source, overrides, EDITION)
-
-
-def load_in_edition(source: ConfigSource, overrides: Overrides, edition: int) -> Config:
-    """With the shipped recipes as they were then."""
-    layers = _Layers(edition)
+    layers = _Layers()
     if isinstance(source, Config):
         layers.add(source.model_dump(), "the config")
-        layers.written = set(source.written)
+        layers.origin = source.origin
     elif isinstance(source, Mapping):
         layers.add_with_parent(dict(source), "the config", {}, Path(), ())
     else:
         layers.add_file(_locate(os.fspath(source), Path()), ())
+        layers.origin = replace(layers.origin, name=Path(source).stem)
     if isinstance(overrides, Mapping):
         layers.add(overrides, "the overrides")
     else:
         for override in [overrides] if isinstance(overrides, str) else overrides:
             layers.add(_parse_override(override), "the command line")
     return layers.validate()
-
-
-def without_recipe_changes(config: Config, stored: Config, edition: int) -> Config:
-    """A loaded config no longer says which recipe it came from. So it loses what any recipe gained since `edition`."""
-    now, before, undone = config.flat(), stored.flat(), dict[str, Any]()
-    for name in {path.stem for path in earlier_recipes(edition)}:
-        old, new = (load_in_edition(name, (), own).flat() for own in (edition, EDITION))
-        undone |= {key: old[key] for key in new if (before[key], now[key]) == (old[key], new[key])}
-    return config.updated(undone)
 
 
 def dump_config(config: Config) -> str:
@@ -93,13 +77,17 @@ def _locate(name: str, folder: Path, child: Path | None = None) -> Path:
     raise InputError(f"{subject} is neither a config file nor a recipe. {suggest(name, recipe_names())}")
 
 
+def _is_shipped(path: Path) -> bool:
+    return path.suffix == ".yaml" and path.resolve().parent == shipped("configs").resolve()
+
+
 def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"'{override}' is not a setting. Write key=value, such as train.epochs=10.")
     if key in ("data.group_column", "data.split_column") and text.lower() not in ("", "null", "false", "true"):
         return {key: text}
-    if key in _TEXT_KEYS and text not in ("", "null"):  # a path is not YAML: it may hold '#' or ': '
+    if key in TEXT_KEYS and text not in ("", "null"):  # a path is not YAML: it may hold '#' or ': '
         return {key: text}
     return {key: parse_yaml(text, f"The value of {key}").value}
 
@@ -107,19 +95,18 @@ def _parse_override(override: str) -> dict[str, Any]:
 class _Layers:
     """Values merged in order, remembering where each was last given."""
 
-    def __init__(self, edition: int) -> None:
-        self.edition = edition
+    def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.places: dict[KeyPath, str] = {}
         self.chosen_for_data: set[KeyPath] = set()  # by an earlier run; other data needs other choices
         self.set_by_user: dict[str, int] = {}  # the number of the last layer that has each key, if that is no recipe
         self.count = 0
-        self.written: set[str] = set()
+        self.origin = Origin()
 
     def add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         if path.resolve() in children or len(children) > limits.NESTING:
             raise InputError(f"{path} extends itself, or has too many parents. Remove an 'extends'.")
-        text = read_text(as_in_edition(path, self.edition), limits.CONFIG_BYTES)
+        text = read_text(path, limits.CONFIG_BYTES)
         document = parse_yaml(text, str(path))
         if not isinstance(values := document.value, dict):
             raise InputError(f"{path} holds no settings. Write them as 'key: value', such as 'extends: quickstart'.")
@@ -131,12 +118,13 @@ class _Layers:
             if is_a_runs or (os.path.exists(beside) and not genotype.isidentifier()):
                 model["genotype"] = os.path.abspath(beside)
         self.add_with_parent(values, str(path), document.lines, path.parent, (*children, path.resolve()))
-        if is_a_runs or self.written >= _KEYS:  # a list of every key was made by a program, and chooses none
-            self.written.clear()
+        if is_a_runs or self.origin.written >= _KEYS:  # a list of every key was made by a program, and chooses none
+            self.origin = replace(self.origin, written=frozenset(), is_listing=True)
+        if _is_shipped(path):
+            self.origin = replace(self.origin, recipe=path.stem)
         if is_a_runs:
-            self.chosen_for_data = {
-                tuple(key.split(".")) for key in ("data.root", "data.image_column", "data.label_column", *FROM_DATA)
-            }
+            keys = "data.root", "data.image_column", "data.label_column", *keys_marked(Key.FROM_DATA)
+            self.chosen_for_data = {tuple(key.split(".")) for key in keys}
 
     def add_with_parent(
         self, values: dict[str, Any], origin: str, lines: dict[KeyPath, int], folder: Path, chain: tuple[Path, ...]
@@ -152,6 +140,7 @@ class _Layers:
         self, values: Mapping[str, Any], origin: str, lines: dict[KeyPath, int] | None = None, at: KeyPath = ()
     ) -> None:
         self.count += not at
+        is_users = not _is_shipped(Path(origin))
         for key, value in values.items():
             written = (*at, str(key))
             path = tuple(".".join(written).split("."))
@@ -161,9 +150,9 @@ class _Layers:
                 self.add(value or {}, origin, lines, written)
             else:
                 self._set(path, os.fspath(value) if isinstance(value, os.PathLike) else value)
-                if Path(origin).parent != shipped("configs"):
+                if is_users:
                     self.set_by_user[".".join(path)] = self.count
-                    self.written.add(".".join(path[:2]))
+                    self.origin = replace(self.origin, written=self.origin.written | {".".join(path[:2])})
 
     def _set(self, path: KeyPath, value: Any) -> None:
         self.chosen_for_data.discard(path)
@@ -181,7 +170,7 @@ class _Layers:
 
     def validate(self) -> Config:
         try:
-            return self._with_open_keys(Config.model_validate(self.values).with_written(self.written))
+            return self._with_open_keys(Config.model_validate(self.values).with_origin(self.origin))
         except ValidationError as error:
             # A union reports once for each of its members; the first is enough.
             problems = {detail["loc"][:2]: self._describe(detail) for detail in reversed(error.errors())}
@@ -193,7 +182,8 @@ class _Layers:
             return config
         listed = config.time_limit_chooses
         since = 0 if listed is None else self.set_by_user.get("time_limit_chooses", 0)
-        keys = [key for key in (CHOOSABLE if listed is None else listed) if self.set_by_user.get(key, 0) <= since]
+        keys = keys_marked(Key.CHOOSABLE) if listed is None else list(listed)
+        keys = [key for key in keys if self.set_by_user.get(key, 0) <= since]
         return config.updated({"time_limit_chooses": keys})
 
     def _describe(self, detail: ErrorDetails) -> str:

@@ -1,8 +1,10 @@
 """Every config key. The docstrings are the source of `docs/config.md`."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationError, field_validator, model_validator
@@ -14,6 +16,7 @@ from nas.config.fields import (
     Count,
     FlagOrAuto,
     Fraction,
+    Key,
     NonNegative,
     OneOrMore,
     Positive,
@@ -31,19 +34,7 @@ STAGES: tuple[Stage, ...] = ("search", "train")
 Stem = Literal["auto", "small", "medium", "large"]
 Engine = Literal["fused", "plain"]
 
-# Settings that a run fills in from its data when they are left open.
-FROM_DATA = (
-    *(f"data.{key}" for key in ("image_size", "classes", "channels", "mean", "std", "crop", "padding")),
-    *(f"data.{key}" for key in ("range", "pages", "channel_axis", "transformed", "flip", "group_column")),
-    *(f"data.{key}" for key in ("split_column", "no_label", "labels", "background", "edition", "packed")),
-    *("search.stem", "model.stem"),
-)
-
-# Settings that a time limit can choose.
-CHOOSABLE = (
-    *(f"search.{key}" for key in ("epochs", "warmup_epochs", "trials", "trial_epochs", "shortlist")),
-    *("search.weight_fraction", "search.arch_fraction", "train.epochs", "train.ramp_epochs"),
-)
+_UNMARKED = Key(0)
 
 DATA_EDITION = 2
 DATA_NAMES = ("fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "custom")
@@ -74,47 +65,47 @@ OptionalColumn = Annotated[Literal[False] | str | None, BeforeValidator(_column_
 class DataConfig(Section):
     name: str = "fashion_mnist"
     """`fashion_mnist`, `cifar10`, `cifar100`, `imagenet`, `folder` or `torchvision:NAME`. `custom` is from Python."""
-    root: str | None = None
+    root: Annotated[str | None, Key.FREE] = None
     """A folder, or a labels table, `.npz`, `.parquet` or `.tar` file. Downloads go to `data` by default."""
-    image_column: str | None = None
+    image_column: Annotated[str | None, Key.SCORING] = None
     """The column that names or holds the images, where that is ambiguous."""
-    label_column: str | None = None
+    label_column: Annotated[str | None, Key.SCORING] = None
     """The column of the labels, where that is ambiguous."""
-    group_column: OptionalColumn = None
+    group_column: Annotated[OptionalColumn, Key.FROM_DATA] = None
     """Images that share its value, such as a patient's, stay on one side of a split. Null finds it; false is none."""
-    split_column: OptionalColumn = None
+    split_column: Annotated[OptionalColumn, Key.FROM_DATA] = None
     """The column that gives each image's split. Null finds it, and false is none."""
-    no_label: Annotated[tuple[str, ...], OneOrMore] | None = None
+    no_label: Annotated[Annotated[tuple[str, ...], OneOrMore] | None, Key.FROM_DATA] = None
     """Labels that mean that an image has none, such as `NA` or `-1`. Once it is set, every other label is a class."""
-    labels: Literal["auto", "folders", "subfolders"] = "auto"
+    labels: Annotated[Literal["auto", "folders", "subfolders"], Key.FROM_DATA] = "auto"
     """Where that is ambiguous: the classes are the `folders`, whatever a table says, or the `subfolders` in those."""
-    image_size: Size | None = None
+    image_size: Annotated[Size | None, Key.FROM_DATA] = None
     """The network's input: a side, or `[height, width]`. Null takes it from the data."""
-    limit: Annotated[Whole, Field(ge=2)] | None = None
+    limit: Annotated[Annotated[Whole, Field(ge=2)] | None, Key.SCORING] = None
     """Keep at most this many images of each split, balanced by class."""
-    classes: Annotated[Whole, Field(ge=2, le=limits.CLASSES)] | None = None
+    classes: Annotated[Annotated[Whole, Field(ge=2, le=limits.CLASSES)] | None, Key.FROM_DATA] = None
     """The number of classes. Null takes it from the data."""
-    channels: Annotated[Count, Field(le=limits.CHANNELS)] | None = None
+    channels: Annotated[Annotated[Count, Field(le=limits.CHANNELS)] | None, Key.FROM_DATA] = None
     """Channels of an image. Photographs are read as 1 (grey) or 3 (RGB). Null takes it from the data."""
-    range: Annotated[Literal["auto", "bytes"] | tuple[Real, Real], BeforeValidator(_range)] = "auto"
+    range: Annotated[Literal["auto", "bytes"] | tuple[Real, Real], BeforeValidator(_range), Key.FROM_DATA] = "auto"
     """`[low, high]`: the values of 16-bit, 32-bit and float images that become 0 and 1. `bytes` reads 8 bits."""
-    pages: Literal["auto", "first", "all"] = "auto"
+    pages: Annotated[Literal["auto", "first", "all"], Key.FROM_DATA] = "auto"
     """`all` reads a TIFF's pages and bands as channels. `first` reads the picture that a viewer shows."""
-    channel_axis: Literal["auto", "first", "last"] = "auto"
+    channel_axis: Annotated[Literal["auto", "first", "last"], Key.FROM_DATA] = "auto"
     """Where an array has its channels, if its shape does not tell."""
-    background: Literal["auto"] | Annotated[Whole, Field(le=255)] = "auto"
+    background: Annotated[Literal["auto"] | Annotated[Whole, Field(le=255)], Key.FROM_DATA] = "auto"
     """The grey level behind what is transparent. `auto` is white, unless that would hide a picture."""
-    transformed: bool | None = None
+    transformed: Annotated[bool | None, Key.FROM_DATA | Key.SCORING] = None
     """Whether images from Python went through a transform that files would miss. Null finds out."""
-    mean: Annotated[tuple[Real, ...], OneOrMore] | None = None
+    mean: Annotated[Annotated[tuple[Real, ...], OneOrMore] | None, Key.FROM_DATA] = None
     """Subtracted from each channel, on a scale of 0 to 1. Null takes it from the data."""
-    std: Annotated[tuple[Positive, ...], OneOrMore] | None = None
+    std: Annotated[Annotated[tuple[Positive, ...], OneOrMore] | None, Key.FROM_DATA] = None
     """Then each channel is divided by this. Null takes it from the data."""
-    crop: Literal["auto", "pad", "resized"] = "auto"
+    crop: Annotated[Literal["auto", "pad", "resized"], Key.FROM_DATA] = "auto"
     """`pad`: resize, pad with black and crop at random. `resized`: ImageNet's random resized crop."""
-    padding: Annotated[Whole, Field(le=limits.IMAGE_SIDE)] | None = None
+    padding: Annotated[Annotated[Whole, Field(le=limits.IMAGE_SIDE)] | None, Key.FROM_DATA] = None
     """Pixels added on each side by the `pad` crop. Null is an eighth of the shorter side."""
-    flip: FlagOrAuto = "auto"
+    flip: Annotated[FlagOrAuto, Key.FROM_DATA] = "auto"
     """Mirror half of the training images. `auto` does so where that is known, or measured, to be harmless."""
     test_fraction: Share = 0.2
     """The share of each class held out for testing, when the data has no test split."""
@@ -122,13 +113,13 @@ class DataConfig(Section):
     """The share of each class held out of both stages' training images, and scored after each epoch."""
     split_seed: Whole = 0
     """Decides which images `limit` keeps and which are held out, so that runs of any `seed` share them."""
-    memory_mb: NonNegative = 2048
+    memory_mb: Annotated[NonNegative, Key.FREE] = 2048
     """Image files that fit in this many megabytes, once resized, are held in memory. Others stream."""
-    packed: FlagOrAuto = False
+    packed: Annotated[FlagOrAuto, Key.FROM_DATA] = False
     """Stream the training images from a cache of shrunken copies. `auto` does so if they stream, and it fits."""
-    cache: str | None = None
+    cache: Annotated[str | None, Key.FREE] = None
     """The folder for packed images, and for what large Parquet and `.npz` files hold. Null is the user's cache."""
-    edition: Annotated[Count, Field(le=DATA_EDITION)] | None = None
+    edition: Annotated[Annotated[Count, Field(le=DATA_EDITION)] | None, Key.FROM_DATA] = None
     """The rules by which images are read and split. Null is the latest, and a run keeps those that it began with."""
 
     @field_validator("name")
@@ -144,13 +135,13 @@ class RuntimeConfig(Section):
     """Processes to start on this machine; `all` is one for each GPU. Under torchrun, leave it out."""
     workers: Annotated[Whole, Field(le=1024)] | None = None
     """Loader processes for each rank, when images stream. Null shares the cores out, as far as memory allows."""
-    backend: Literal["auto", "torch", "cpp", "triton", "triton_cublas"] = "auto"
+    backend: Annotated[Literal["auto", "torch", "cpp", "triton", "triton_cublas"], Key.ROUNDING] = "auto"
     """What runs the fused engine's cells and blocks. `auto` is the fastest that agrees with the plain modules."""
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Key.ROUNDING] = "auto"
     """`auto` is `bfloat16` on cards that have it, `float16` with loss scaling on older ones, else `float32`."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, Key.ROUNDING] = False
     """Use only deterministic CUDA algorithms. The CPU is always deterministic."""
-    cuda_graphs: FlagOrAuto = "auto"
+    cuda_graphs: Annotated[FlagOrAuto, Key.ROUNDING] = "auto"
     """Replay each forward and backward pass as a CUDA graph, if that passes its check. `auto`, true or false."""
     pause_after_epochs: Count | None = None
     """Save and exit after this many epochs of one command. Schedules are unchanged."""
@@ -161,13 +152,13 @@ class RuntimeConfig(Section):
 class StageConfig(Section):
     """What the search and the retraining both have."""
 
-    engine: Engine = "fused"
+    engine: Annotated[Engine, Key.ROUNDING] = "fused"
     """`fused` is fast; `plain` is the textbook form of the same function."""
-    epochs: Annotated[Count, Field(le=10**6)] = 50
+    epochs: Annotated[Count, Field(le=10**6), Key.CHOOSABLE] = 50
     """Passes over the data."""
-    batch_size: Annotated[Whole, Field(ge=2)] = 64
+    batch_size: Annotated[Whole, Field(ge=2), Key.STEP] = 64
     """Images in a step, over all ranks."""
-    accumulation: Count = 1
+    accumulation: Annotated[Count, Key.ROUNDING | Key.STEP] = 1
     """Each rank takes its share of a batch in this many pieces, to save memory."""
     lr: Positive = 0.025
     """The weights' learning rate, before the schedule."""
@@ -188,6 +179,11 @@ class StageConfig(Section):
     grad_clip: Positive | None = 5.0
     """The greatest norm of the weights' gradient. Null does not clip."""
 
+    @property
+    def length(self) -> int:
+        """The epochs that are really run."""
+        return self.epochs
+
     @model_validator(mode="after")
     def _rate_falls(self) -> Self:
         if self.min_lr > self.lr:
@@ -198,17 +194,19 @@ class StageConfig(Section):
 class SearchConfig(StageConfig):
     strategy: str = "gradient"
     """What proposes networks: `gradient`, `single_path`, `random`, `evolution`, `guided` or one of your own."""
-    trials: Annotated[Whole, Field(le=limits.TRIALS)] = 0
+    trials: Annotated[Whole, Field(le=limits.TRIALS), Key.CHOOSABLE] = 0
     """Candidates that are briefly trained before one is chosen. 0 takes the strategy's first proposal."""
-    trial_epochs: Count | None = None
+    trial_epochs: Annotated[Count | None, Key.CHOOSABLE] = None
     """Epochs of the longest trials. Null is a sixth of `train.epochs`, rounded up."""
     halving: Count = 3
     """One candidate in this many goes on to a trial that is this many times as long. 1 trains all alike."""
+    continue_trials: bool = True
+    """A promoted trial goes on from its weights, for the epochs that it lacks. False trains it afresh."""
     trial_minutes: Positive | None = None
     """Propose no more candidates once the trials are expected to take this long."""
     proxies: Annotated[tuple[str, ...], OneOrMore] | None = None
     """Zero-cost scores that shortlist the candidates. Null is `nwot`, `synflow` and `jacov` for `guided`, else none."""
-    shortlist: Annotated[Count, Field(le=limits.TRIALS)] = 300
+    shortlist: Annotated[Count, Field(le=limits.TRIALS), Key.CHOOSABLE] = 300
     """Candidates that the proxies rank, or that a `single_path` supernet scores."""
     table: str | None = None
     """A CSV file with an `arch` column, in which trials and proxies are looked up."""
@@ -216,27 +214,27 @@ class SearchConfig(StageConfig):
     """Its column of the trials' scores."""
     table_better: Literal["auto", "higher", "lower"] = "auto"
     """Which of its scores are better. `auto` is lower for a column named as a loss or an error, and else higher."""
-    space: str | tuple[str, ...] = "full"
+    space: Annotated[str | tuple[str, ...], Key.FAMILY] = "full"
     """The ops to choose among: one of the family's lists from `nas list spaces`, or a list of op names."""
-    channels: Width = 16
+    channels: Annotated[Width, Key.FAMILY] = 16
     """Width of the supernet's first cells."""
-    cells: Cells = 8
+    cells: Annotated[Cells, Key.FAMILY] = 8
     """Cells in the supernet."""
-    nodes: Annotated[Count, Field(le=limits.NODES)] = 4
+    nodes: Annotated[Count, Field(le=limits.NODES), Key.FAMILY] = 4
     """Intermediate nodes of a cell, in the `cells` family."""
-    stem: Stem = "auto"
+    stem: Annotated[Stem, Key.FROM_DATA] = "auto"
     """`small` keeps the image's size, `medium` halves it and `large` divides it by 8."""
-    channel_divisor: Count = 1
+    channel_divisor: Annotated[Count, Key.FAMILY] = 1
     """Partial channels: one channel in this many goes through the mixed op."""
-    edge_normalization: bool = False
+    edge_normalization: Annotated[bool, Key.FAMILY | Key.STEP] = False
     """Weight each edge by a softmax of β over its node's edges."""
-    target_channels: Width = 36
+    target_channels: Annotated[Width, Key.FAMILY] = 36
     """The retrained width, whose fan-ins the supernet's optimal separable ops take."""
     pool_norm: bool = True
     """Put BN after the pools of a `cells` supernet, as DARTS does. A retrained network has none."""
-    warmup_epochs: Whole = 0
+    warmup_epochs: Annotated[Whole, Key.CHOOSABLE] = 0
     """First epochs, in which α and β stay frozen."""
-    order: Annotated[Count, Field(le=2)] = 1
+    order: Annotated[Count, Field(le=2), Key.STEP] = 1
     """1, or 2 for the unrolled architecture gradient."""
     probe: Positive = 0.01
     """Length of the second order's finite-difference probe."""
@@ -244,27 +242,27 @@ class SearchConfig(StageConfig):
     """Adam's rate for α and β."""
     arch_weight_decay: NonNegative = 1e-3
     """L2 decay on α and β."""
-    weight_fraction: Share = 0.5
+    weight_fraction: Annotated[Share, Key.CHOOSABLE] = 0.5
     """The share of each class that trains the weights, of the supernet and of each trial."""
-    arch_fraction: Share = 0.5
+    arch_fraction: Annotated[Share, Key.CHOOSABLE] = 0.5
     """The share of each class that trains α and β, and scores the trials."""
-    recompute: bool = False
+    recompute: Annotated[bool, Key.ROUNDING | Key.STEP] = False
     """Recompute each cell's activations in the backward pass, to save memory."""
-    methods: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    methods: Annotated[dict[str, dict[str, Any]], Key.STEP] = Field(default_factory=dict)
     """Search methods: a list of names, or a mapping from each name to its options, or to false to drop it."""
-    max_skips: Whole | None = None
+    max_skips: Annotated[Whole | None, Key.LIMIT] = None
     """The most skip connections in the derived network; for `cells`, in its normal cell."""
-    max_macs: Count | None = None
+    max_macs: Annotated[Count | None, Key.LIMIT] = None
     """Budget for the retrained network's MACs, such as `600e6`."""
-    max_parameters: Count | None = None
+    max_parameters: Annotated[Count | None, Key.LIMIT] = None
     """Budget for the retrained network's parameters."""
-    max_latency_ms: Annotated[Real, Field(ge=0.001, le=1e7)] | None = None
+    max_latency_ms: Annotated[Annotated[Real, Field(ge=0.001, le=1e7)] | None, Key.LIMIT | Key.RISES] = None
     """Budget for the time of one image through the retrained network, in float32."""
-    latency_runtime: Literal["torch", "onnxruntime"] = "torch"
+    latency_runtime: Annotated[Literal["torch", "onnxruntime"], Key.LIMIT] = "torch"
     """What it is timed in."""
-    latency_device: Literal["cpu", "cuda"] = "cpu"
+    latency_device: Annotated[Literal["cpu", "cuda"], Key.LIMIT] = "cpu"
     """What it is timed on, wherever the search runs. `cuda` needs the runtime `torch`."""
-    latency_table: str | None = None
+    latency_table: Annotated[str | None, Key.LIMIT | Key.FREE] = None
     """Timings that `nas latency` made on another device. Null takes them on this machine, and caches them."""
     budget_weight: NonNegative = 0.0
     """Weight of a penalty on the expected cost's excess over a budget. At 0, only derivation applies the budget."""
@@ -282,6 +280,10 @@ class SearchConfig(StageConfig):
                 if options is not False
             }
         return value
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.max_macs or self.max_parameters or self.max_latency_ms)
 
     @property
     def has_candidates(self) -> bool:
@@ -317,41 +319,41 @@ _MACRO = tuple(MobileStage(channels=width, blocks=count, stride=2) for width, co
 
 
 class ModelConfig(Section):
-    family: str = "cells"
+    family: Annotated[str, Key.SEARCH] = "cells"
     """`cells` (DARTS's), `nb201`, `mobile`, a hand-designed network from `nas list families`, or one of your own."""
-    genotype: str | None = None
+    genotype: Annotated[str | None, Key.FAMILY | Key.FREE] = None
     """The genotype that `nas train` and `nas cost` take when neither `--genotype` nor a search gives one."""
-    channels: Width = 36
+    channels: Annotated[Width, Key.FAMILY | Key.COST] = 36
     """Width of the first cells."""
-    cells: Cells = 20
+    cells: Annotated[Cells, Key.FAMILY | Key.COST] = 20
     """Cells in the network."""
-    stem: Stem = "auto"
+    stem: Annotated[Stem, Key.FROM_DATA | Key.COST] = "auto"
     """As `search.stem`."""
-    stages: tuple[MobileStage, ...] = _MACRO
+    stages: Annotated[tuple[MobileStage, ...], Key.FAMILY | Key.SEARCH] = _MACRO
     """Of `mobile`: each one's `channels`, `blocks` and `stride`, and a `block` if that is not to be searched."""
-    stem_channels: Width = 32
+    stem_channels: Annotated[Width, Key.FAMILY | Key.SEARCH] = 32
     """Width of the `mobile` stem."""
-    head_channels: Width = 1280
+    head_channels: Annotated[Width, Key.FAMILY | Key.SEARCH] = 1280
     """Width of the last convolution of `mobile`."""
-    circular_layout: Literal["even", "radial"] = "even"
+    circular_layout: Annotated[Literal["even", "radial"], Key.SEARCH] = "even"
     """Where a circular kernel's points lie, in the search too."""
-    depth: Annotated[Count, Field(le=2000)] = 20
+    depth: Annotated[Count, Field(le=2000), Key.FAMILY] = 20
     """Layers of a hand-designed network."""
-    width: Annotated[Positive, Field(le=128)] = 1.0
+    width: Annotated[Positive, Field(le=128), Key.FAMILY] = 1.0
     """Width multiplier of `resnet_cifar`, `resnet_baseline` and `wide_resnet`."""
-    growth: Width = 12
+    growth: Annotated[Width, Key.FAMILY] = 12
     """Growth rate of `densenet`."""
     kernel: Literal["square", "circular", "integrated", "optimal"] = "square"
     """The kind of a hand-designed network's convolutions."""
     kernel_size: Annotated[Count, Field(ge=3, le=15)] = 3
     """Their size, which is odd."""
-    optimal_depth: Annotated[Count, Field(ge=2, le=4)] = 2
+    optimal_depth: Annotated[Count, Field(ge=2, le=4), Key.FAMILY] = 2
     """Layers in each `optimal` convolution of a hand-designed network."""
-    internal_width: Literal["min", "max/4", "4*min"] = "min"
+    internal_width: Annotated[Literal["min", "max/4", "4*min"], Key.FAMILY] = "min"
     """The width between those layers."""
-    internal_norm: bool = False
+    internal_norm: Annotated[bool, Key.FAMILY] = False
     """Put BN and ReLU between those layers."""
-    spatially_separable: bool = False
+    spatially_separable: Annotated[bool, Key.FAMILY] = False
     """Split their K×K kernel into K×1 and 1×K."""
 
     @field_validator("stages")
@@ -374,17 +376,19 @@ class TrainConfig(StageConfig):
     """For `adamw`, `momentum` is the first beta, and `weight_decay` is decoupled."""
     decay_norms_and_biases: bool = True
     """False spares the parameters of one dimension from `weight_decay`."""
+    ramp_epochs: Annotated[Whole, Key.CHOOSABLE] = 0
+    """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1."""
     per_step_schedule: bool = False
     """Change the learning rate with every step, not once an epoch."""
-    average_decay: Fraction = 0.0
+    average_decay: Annotated[Fraction, Key.FINAL] = 0.0
     """Score and export a moving average of the weights, with this decay for each step. 0 keeps none."""
-    settle_bn: bool = True
+    settle_bn: Annotated[bool, Key.FINAL] = True
     """After the last epoch, take BN's statistics anew from the final weights, on training images."""
     balance_classes: bool = False
     """Draw all classes equally often. Trials are then judged by balanced accuracy."""
-    mixup: Annotated[NonNegative, Field(le=1000)] = 0.0
+    mixup: Annotated[NonNegative, Field(le=1000), Key.STEP] = 0.0
     """Blend each image with another, by a share drawn from Beta(this, this). 0 is off."""
-    cutmix: Annotated[NonNegative, Field(le=1000)] = 0.0
+    cutmix: Annotated[NonNegative, Field(le=1000), Key.STEP] = 0.0
     """Paste a box of another image into each, with a share of the area drawn likewise. 0 is off."""
     trivial_augment: bool = False
     """Make one of TrivialAugment's 14 changes to each image, at a random strength."""
@@ -394,25 +398,35 @@ class TrainConfig(StageConfig):
     """Vary brightness, contrast and saturation by up to 0.4, and hue by up to 0.2."""
     auxiliary_weight: NonNegative = 0.0
     """Weight of the auxiliary head's loss, in the `cells` family. 0 builds no head."""
-    drop_path: Fraction = 0.0
+    drop_path: Annotated[Fraction, Key.STEP] = 0.0
     """The probability towards which drop-path rises, in the `cells` family."""
     label_smoothing: Fraction = 0.0
     """Applied to both losses."""
-    test_every: Whole | None = 1
+    test_every: Annotated[Whole | None, Key.FREE] = 1
     """Score the test split every so many epochs, for the curves. 0 does so only after the last; null, never."""
-    baseline: bool = False
+    baseline: Annotated[bool, Key.FREE | Key.FINAL] = False
     """Then train a ResNet of the same MACs in the same way, and report which won."""
-    shown_mistakes: Annotated[Whole, Field(le=1000)] = 16
+    shown_mistakes: Annotated[Whole, Field(le=1000), Key.FREE] = 16
     """`mistakes.html` shows this many of the test images on which the network is furthest off."""
-    init_from: str | None = None
+    init_from: Annotated[str | None, Key.FINAL] = None
     """A trained run whose weights start this one. Its classifier is kept if the classes are the same."""
-    sync_bn: bool = False
+    from_trial: Annotated[bool, Key.FINAL] = False
+    """Start from the weights of the search's winning trial."""
+    trial_epochs: Annotated[Count | None, Key.FINAL] = None
+    """Train as a trial does, with the whole schedule of `epochs` pressed into this many. A study sets it."""
+    sync_bn: Annotated[bool, Key.ROUNDING | Key.FINAL] = False
     """Share BN statistics between ranks, on CUDA."""
-    compile: bool = False
+    compile: Annotated[bool, Key.ROUNDING | Key.FINAL | Key.STEP] = False
     """Run the network through `torch.compile`."""
+
+    @property
+    def length(self) -> int:
+        return self.trial_epochs or self.epochs
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
+        if self.from_trial and self.init_from:
+            raise ValueError("from_trial and init_from both give the first weights. Remove one")
         if self.nesterov and self.optimizer != "sgd":
             raise ValueError("nesterov is a form of SGD. Set it to false, or optimizer to sgd")
         if self.baseline and self.test_every is None:
@@ -421,7 +435,7 @@ class TrainConfig(StageConfig):
 
 
 class StudyConfig(Section):
-    searches: Count = 4
+    searches: Annotated[Count, Key.RISES] = 4
     """Searches, each with its own seed, and as many random cells."""
     strategies: Annotated[tuple[str, ...], OneOrMore] = ()
     """Compare these strategies: whatever each search finds is retrained in full, and tested."""
@@ -433,41 +447,44 @@ class StudyConfig(Section):
     """Epochs of each cell's brief retraining. Null is a sixth of `train.epochs`, rounded up."""
     validation_fraction: Share = 0.1
     """The share of the training images on which the cells are compared."""
-    seeds: Count = 3
+    seeds: Annotated[Count, Key.FREE] = 3
     """Full retrainings of the winner, or of each genotype given."""
-    baseline: bool = True
+    baseline: Annotated[bool, Key.FREE] = True
     """Also train a ResNet of the result's MACs, with as many seeds."""
-    parallel: Count | None = None
+    parallel: Annotated[Count | None, Key.FREE] = None
     """Trials that run at once. Null is one on each local GPU, or one on the CPU."""
 
 
-@dataclass(frozen=True)
-class _Origin:
-    """Configs of the same values are equal, wherever those came from."""
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where a config's values came from."""
 
-    written: frozenset[str] | None = field(default=None, compare=False)
+    written: frozenset[str] = frozenset()  # the keys that the user gave, and not a recipe, a default or a program
+    is_listing: bool = False  # it began as a list of every key, such as a run's, and so takes nothing from a recipe
+    recipe: str | None = None  # the shipped one that it is, or extends
+    name: str = "run"  # of its file
 
 
 class Config(Section):
-    version: Whole = Field(default_factory=lambda: CONFIG.version)
+    version: Annotated[Whole, Key.FREE] = Field(default_factory=lambda: CONFIG.version)
     """The config format's version."""
-    seed: Whole = 0
+    seed: Annotated[Whole, Key.SEARCH | Key.TRAIN] = 0
     """Decides the initial weights, the search's halves, the order of the data and its augmentation."""
-    device: str = "auto"
+    device: Annotated[str, Key.ROUNDING] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` is CUDA where there is a card."""
-    plugins: Annotated[tuple[str, ...], OneOrMore] = ()
+    plugins: Annotated[tuple[str, ...], OneOrMore, Key.FREE] = ()
     """Modules or `.py` files to import, which register your own ops, methods, strategies, networks and more."""
-    time_limit_minutes: Annotated[Positive, Field(le=1e6)] | None = None
+    time_limit_minutes: Annotated[Annotated[Positive, Field(le=1e6)] | None, Key.FREE] = None
     """Choose the epochs, the trials and the search's images so that the command ends within this."""
-    time_limit_chooses: Annotated[tuple[str, ...], OneOrMore] | None = None
+    time_limit_chooses: Annotated[Annotated[tuple[str, ...], OneOrMore] | None, Key.FREE] = None
     """The keys that it may choose. Null is all that it can, but for those that you have set."""
-    data: DataConfig = DataConfig()
-    search: SearchConfig = SearchConfig()
-    model: ModelConfig = ModelConfig()
-    train: TrainConfig = TrainConfig()
-    study: StudyConfig = StudyConfig()
-    runtime: RuntimeConfig = RuntimeConfig()
-    _origin: _Origin = PrivateAttr(default_factory=_Origin)
+    data: Annotated[DataConfig, Key.SEARCH | Key.TRAIN] = DataConfig()
+    search: Annotated[SearchConfig, Key.SEARCH] = SearchConfig()
+    model: Annotated[ModelConfig, Key.TRAIN] = ModelConfig()
+    train: Annotated[TrainConfig, Key.TRAIN] = TrainConfig()
+    study: Annotated[StudyConfig, Key.STUDY] = StudyConfig()
+    runtime: Annotated[RuntimeConfig, Key.FREE] = RuntimeConfig()
+    _origin: Origin | None = PrivateAttr(None)
 
     @field_validator("version")
     @classmethod
@@ -486,8 +503,8 @@ class Config(Section):
     @field_validator("time_limit_chooses")
     @classmethod
     def _choosable(cls, keys: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        if set(keys or ()) - set(CHOOSABLE):
-            raise ValueError(f"should be among {', '.join(CHOOSABLE)}")
+        if set(keys or ()) - set(choosable := keys_marked(Key.CHOOSABLE)):
+            raise ValueError(f"should be among {', '.join(choosable)}")
         return keys
 
     @property
@@ -495,18 +512,26 @@ class Config(Section):
         """Those that the time limit may choose."""
         return self.time_limit_chooses or ()
 
+    def __eq__(self, other: object) -> bool:
+        """Configs of the same values are equal, wherever those came from."""
+        return isinstance(other, Config) and vars(self) == vars(other)
+
     @property
     def written(self) -> frozenset[str]:
-        """The keys that the user gave, and not a recipe, a default or an earlier run."""
-        if self._origin.written is not None:
-            return self._origin.written
-        given = self.model_dump(exclude_unset=True)
-        sections = {name: own for name, own in given.items() if isinstance(own, dict)}
-        return frozenset(given.keys() - sections | {f"{name}.{key}" for name, own in sections.items() for key in own})
+        return self.origin.written
 
-    def with_written(self, keys: Iterable[str]) -> "Config":
+    @property
+    def origin(self) -> Origin:
+        if self._origin:
+            return self._origin
+        given = self.model_dump(exclude_unset=True)
+        sections = {name: keys for name, keys in given.items() if isinstance(keys, dict)}
+        dotted = {f"{name}.{key}" for name, keys in sections.items() for key in keys}
+        return Origin(frozenset(given.keys() - sections | dotted))
+
+    def with_origin(self, origin: Origin) -> "Config":
         copy = self.model_copy()
-        copy._origin = _Origin(frozenset(keys))
+        copy._origin = origin
         return copy
 
     def settings_of(self, stage: Stage) -> StageConfig:
@@ -528,4 +553,23 @@ class Config(Section):
         for key, value in changes.items():
             section, _, name = key.rpartition(".")
             (values[section] if section else values)[name] = value
-        return Config.model_validate(values).with_written(self.written)
+        return Config.model_validate(values).with_origin(self.origin)
+
+
+def _fields(section: type[Section], prefix: str = "", shared: Key = _UNMARKED) -> Iterator[tuple[str, Any, Key]]:
+    for name, field in section.model_fields.items():
+        marks = reduce(or_, (mark for mark in field.metadata if isinstance(mark, Key)), shared)
+        if isinstance(field.default, Section):
+            yield from _fields(type(field.default), f"{name}.", marks)
+        else:
+            yield prefix + name, field.annotation, marks
+
+
+MARKS = {key: marks for key, _, marks in _fields(Config)}
+TEXT_KEYS = [key for key, annotation, _ in _fields(Config) if annotation == str | None]
+DEFAULTS = Config().flat()
+
+
+def keys_marked(marks: Key, section: str = "") -> list[str]:
+    """Those with any of `marks`, in the schema's order."""
+    return [key for key in MARKS if MARKS[key] & marks and key.startswith(section)]

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 
-from nas.config.schema import STAGES, Config
+from nas.config.schema import DEFAULTS, STAGES, Config
 from nas.errors import InputError
 
-_DEFAULTS = Config().flat()
 _OF_OWN_DATA = ("image_column", "label_column", "split_column", "group_column", "no_label", "labels")
 
 
 def refuse_unused(config: Config, reasons: Mapping[str, str]) -> None:
     """`reasons` says of each key why it is not read. A recipe's value is no wish of the user's, nor is a default."""
     values = config.flat()
-    if keys := [key for key in reasons if key in config.written and values[key] not in (_DEFAULTS[key], False)]:
+    if keys := [key for key in reasons if key in config.written and values[key] not in (DEFAULTS[key], False)]:
         same = [key for key in keys if reasons[key] == reasons[keys[0]]]
         raise InputError(
             f"{', '.join(same)} would be ignored {reasons[keys[0]]}. Remove {'them' if same[1:] else 'it'}."
@@ -29,7 +28,11 @@ def unused_keys(config: Config) -> dict[str, str]:
             reasons[f"{stage}.min_lr"] = f"by {stage}.schedule={schedule}"
     if search.order == 1:
         reasons["search.probe"] = "without search.order=2"
-    if not (search.max_macs or search.max_parameters or search.max_latency_ms):
+    if not search.max_latency_ms:
+        reasons["search.latency_table"] = "without search.max_latency_ms"
+    if config.train.trial_epochs:
+        reasons["time_limit_minutes"] = "beside train.trial_epochs"
+    if not search.has_budget:
         reasons["search.budget_weight"] = "without a budget, such as search.max_macs"
     if data.crop == "resized" or (data.crop, data.name) == ("auto", "imagenet"):
         reasons["data.padding"] = "without data.crop=pad"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nas.config import Config
-from nas.config.schema import DATA_EDITION, FROM_DATA
+from nas.config import Config, Key, keys_marked
+from nas.config.schema import DATA_EDITION
 from nas.errors import InputError
 
 
@@ -34,7 +34,7 @@ NAMED_SETS = {
 
 def with_stored_choices(config: Config, stored: Config) -> Config:
     """A continued run keeps what was chosen for it at the start."""
-    return _fill(config, {key: stored.flat()[key] for key in FROM_DATA})
+    return _fill(config, {key: stored.flat()[key] for key in keys_marked(Key.FROM_DATA)})
 
 
 def with_facts(config: Config, facts: dict[str, Any]) -> Config:

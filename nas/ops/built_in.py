@@ -93,7 +93,7 @@ for _size in (3, 5, 7):
 
 
 def _register_dense(name: str, kind: str, size: int) -> None:
-    @register_built_in(name, structure=None, reserved=False)  # PyTorch's own kernels are the best for these
+    @register_built_in(name, structure=None)  # PyTorch's own kernels are the best for these
     def dense(channels: int, stride: int, context: OpContext) -> nn.Module:
         conv = ConvFactory(kind, context.circular_layout)(channels, channels, size, stride)
         return ReluConvNorm(conv, context.norm(channels))

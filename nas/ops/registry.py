@@ -28,7 +28,6 @@ OpBuilder = Callable[[int, int, OpContext], nn.Module]
 
 _OPS: dict[str, OpBuilder] = {}
 _BUILT_IN: dict[str, Structure | None] = {}
-_RESERVED: set[str] = set()
 
 
 def register_op(name: str) -> Callable[[OpBuilder], OpBuilder]:
@@ -40,26 +39,19 @@ def register_op(name: str) -> Callable[[OpBuilder], OpBuilder]:
         raise InputError('register_op takes the op\'s name: @register_op("my_op").')
 
     def register(builder: OpBuilder) -> OpBuilder:
-        if name in _RESERVED:
+        if name in _BUILT_IN:
             raise InputError(f"'{name}' is a built-in op. Register yours under another name.")
-        _BUILT_IN.pop(name, None)
         _OPS[name] = builder
         return builder
 
     return register
 
 
-def register_built_in(
-    name: str, structure: Structure | None, reserved: bool = True
-) -> Callable[[OpBuilder], OpBuilder]:
-    """`structure` gives the stages that the op's module amounts to. Without one, back ends call the module.
-
-    Only the first release's names are `reserved`: a plugin may have taken any other before we did.
-    """
+def register_built_in(name: str, structure: Structure | None) -> Callable[[OpBuilder], OpBuilder]:
+    """`structure` gives the stages that the op's module amounts to. Without one, back ends call the module."""
 
     def register(builder: OpBuilder) -> OpBuilder:
         _OPS[name], _BUILT_IN[name] = builder, structure
-        _RESERVED.update([name] * reserved)
         return builder
 
     return register

@@ -5,6 +5,7 @@ from typing import Any
 
 from nas.reporting.tables import Table
 from nas.store.run_folder import RunFolder
+from nas.trials.metric import metric_for
 
 _KEYS = ("top1", "balanced_top1", "parameters", "macs", "train_seconds")
 _NORMAL_QUANTILE = 1.96  # two-sided, at 5%
@@ -19,11 +20,13 @@ def baseline_section(folder: RunFolder) -> dict[str, Any] | None:
     config, model = folder.config(), folder.baseline.config().model
     named = {"this run": ours, f"ResNet-{model.depth}, {model.width:.2f} times as wide": theirs}
     header = ("network", "top-1 (%)", "balanced (%)", "parameters", "MACs", "training (s)")
-    key, score = ("balanced_top1", "balanced accuracy") if config.train.balance_classes else ("top1", "top-1")
+    key = metric_for(config.train)
+    score = {"top1": "top-1", "balanced_top1": "balanced accuracy"}[key]
     sizes = _class_sizes(folder)
     # A mean over classes is as uncertain as a plain mean over this many images.
     images = len(sizes) ** 2 / sum(1 / size for size in sizes) if config.train.balance_classes else sum(sizes)
-    head_start = " This run began with trained weights, and the ResNet did not." if config.train.init_from else ""
+    has_head_start = config.train.init_from or config.train.from_trial
+    head_start = " This run began with trained weights, and the ResNet did not." if has_head_start else ""
     return {
         "verdict": _verdict(ours[key], theirs[key], score, images) + head_start,
         "table": Table(header, [(name, *map(result.get, _KEYS)) for name, result in named.items()]),

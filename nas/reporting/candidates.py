@@ -5,29 +5,37 @@ from typing import Any
 
 from nas.reporting.charts import Chart, Series, line_chart, scatter_chart
 from nas.reporting.tables import Table
-from nas.store.ledger import Candidate
 from nas.store.run_folder import RunFolder
+from nas.trials.ledger import Candidate, Ledger
 
 _LISTED = 20
 
 
 def trials(folder: RunFolder) -> dict[str, Any] | None:
-    scored = [candidate for candidate in folder.ledger().candidates if candidate.outcomes]
+    ledger = Ledger.read(folder)
+    scored = [candidate for candidate in ledger.candidates if candidate.outcomes]
     if not scored:
         return None
     sound = [candidate for candidate in scored if not candidate.outcomes[0].failure]
-    epochs, chosen = scored[0].outcomes[0].epochs, folder.genotype() if folder.ledger().finished else None
+    epochs, chosen = scored[0].outcomes[0].epochs, folder.genotype() if ledger.finished else None
     score = f"Score after {epochs} epoch(s)" if epochs else "Score"
     charts = [
-        progress_chart({"best": folder.best_so_far()}, in_seconds=epochs > 0),
+        progress_chart({"best": ledger.best_so_far()}, in_seconds=epochs > 0),
         _front_chart(f"{score} against MACs, in millions", sound, "macs", 1e6, chosen),
         _front_chart(f"{score} against parameters, in thousands", sound, "parameters", 1e3, chosen),
     ]
     best = sorted(enumerate(scored, 1), key=lambda numbered: numbered[1].standing(), reverse=True)[:_LISTED]
     rows = [
-        (number, last.failure or last.score, last.epochs or None, own.parameters, own.macs, own.genotype.text)
-        for number, own in best
-        for last in own.outcomes[-1:]
+        (
+            number,
+            last.failure or last.score,
+            last.epochs or None,
+            candidate.parameters,
+            candidate.macs,
+            candidate.genotype.text,
+        )
+        for number, candidate in best
+        for last in candidate.outcomes[-1:]
     ]
     table = Table(("candidate", "score", "epochs", "parameters", "MACs", "genotype"), rows)
     return {"charts": charts, "table": table, "count": len(scored)}
@@ -48,8 +56,13 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
 
 
 def _front_chart(title: str, candidates: list[Candidate], cost: str, unit: float, chosen: object) -> Chart | None:
-    points = {own.genotype: (getattr(own, cost) / unit, own.outcomes[0].score) for own in candidates}
-    dots = {"candidates": list(points.values()), "chosen": [at for own, at in points.items() if own == chosen]}
+    points = {
+        candidate.genotype: (getattr(candidate, cost) / unit, candidate.outcomes[0].score) for candidate in candidates
+    }
+    dots = {
+        "candidates": list(points.values()),
+        "chosen": [at for genotype, at in points.items() if genotype == chosen],
+    }
     return scatter_chart(title, dots, {"Pareto front": _stairs(pareto_front(list(points.values())))})
 
 

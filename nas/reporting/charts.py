@@ -67,7 +67,7 @@ def scatter_chart(title: str, dots: Series, lines: Series) -> Chart | None:
     if not (points := [point for points in dots.values() for point in points]):
         return None
     across, up = map(_Axis.around, zip(*points, strict=True))
-    return _chart(title, lines, {name: own for name, own in dots.items() if own}, across, up)
+    return _chart(title, lines, {name: points for name, points in dots.items() if points}, across, up)
 
 
 class _Axis(NamedTuple):
@@ -106,7 +106,7 @@ def _chart(
         value_ticks=[Tick(y(tick), f"{tick:.5g}") for tick in up.ticks],
         bottom_ticks=[Tick(x(tick), f"{tick:g}") for tick in across.ticks],
         lines=[line(name, points) for name, points in lines.items()],
-        dots=[Dot(name, colours[name], x(place), y(value)) for name, own in dots.items() for place, value in own],
+        dots=[Dot(name, colours[name], x(place), y(value)) for name, points in dots.items() for place, value in points],
         legend=colours if len(colours) > 1 and not shared_colours else {},
     )
 

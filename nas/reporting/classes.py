@@ -27,15 +27,17 @@ def classes_section(folder: RunFolder) -> dict[str, Any] | None:
         guessed[guess] += count
 
     def row(label: int) -> tuple[Any, ...]:
-        right, own, guesses = 100 * counts[label, label], images[label], guessed[label]
-        recall, precision = (right / total if total else None for total in (own, guesses))
-        return names[label], own, recall, precision, 2 * right / (own + guesses)
+        right, present, guesses = 100 * counts[label, label], images[label], guessed[label]
+        recall, precision = (right / total if total else None for total in (present, guesses))
+        return names[label], present, recall, precision, 2 * right / (present + guesses)
 
     def squares(label: int) -> list[Square]:
-        own = [(counts[label, guess], guess == label) for guess in in_matrix]
-        return [Square(count, count / max(images[label], 1), is_right) for count, is_right in own]
+        row = [(counts[label, guess], guess == label) for guess in in_matrix]
+        return [Square(count, count / max(images[label], 1), is_right) for count, is_right in row]
 
-    worst_first = sorted(images | guessed, key=lambda own: (counts[own, own] / images[own] if images[own] else 2, own))
+    worst_first = sorted(
+        images | guessed, key=lambda label: (counts[label, label] / images[label] if images[label] else 2, label)
+    )
     in_matrix = sorted(worst_first[:_MOST_IN_MATRIX])
     header = ("class", "images", "recall (%)", "precision (%)", "F1 (%)")
     return {
@@ -48,4 +50,4 @@ def classes_section(folder: RunFolder) -> dict[str, Any] | None:
 def worst_mistakes(folder: RunFolder) -> list[dict[str, Any]]:
     mistakes = folder.read("review.json").get("mistakes", [])
     names = folder.classes() if mistakes else []
-    return [own | {"label": names[own["label"]], "guess": names[own["guess"]]} for own in mistakes]
+    return [mistake | {"label": names[mistake["label"]], "guess": names[mistake["guess"]]} for mistake in mistakes]

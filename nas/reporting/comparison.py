@@ -9,6 +9,7 @@ from nas.config import STAGES
 from nas.reporting.charts import Chart, line_chart
 from nas.reporting.tables import Table, study_groups
 from nas.store.run_folder import RunFolder
+from nas.trials.ledger import Ledger
 
 _KEYS = (
     *("top1", "top1_std", "top5", "val_top1", "parameters", "macs", "search_seconds", "train_seconds"),
@@ -30,7 +31,7 @@ def results_table(folders: Sequence[RunFolder]) -> Table:
 def training_curves(folders: Sequence[RunFolder]) -> list[Chart | None]:
     metrics = dict(zip(distinct_names(folders), (folder.metrics("train") for folder in folders), strict=True))
     return [
-        line_chart(title, {name: [(m["epoch"], m[key]) for m in own if key in m] for name, own in metrics.items()})
+        line_chart(title, {name: [(m["epoch"], m[key]) for m in lines if key in m] for name, lines in metrics.items()})
         for key, title in _CURVES.items()
     ]
 
@@ -47,8 +48,8 @@ def status(folder: RunFolder) -> str:
     for stage in STAGES:
         if lines := folder.metrics(stage):
             stopped = ", stopped early" if lines[-1].get("stopped") else ""
-            parts.append(f"{stage}: {len(lines)} of {config.settings_of(stage).epochs} epochs{stopped}")
-        if stage == "search" and (ledger := folder.ledger()).has_begun:
+            parts.append(f"{stage}: {len(lines)} of {config.settings_of(stage).length} epochs{stopped}")
+        if stage == "search" and ((ledger := Ledger.read(folder)).candidates or ledger.measurements or ledger.finished):
             scored = sum(bool(candidate.outcomes) for candidate in ledger.candidates)
             parts.append(f"{config.search.strategy}: {scored} candidate(s) tried{', so far' * (not ledger.finished)}")
     return "; ".join(parts) or (

@@ -34,13 +34,13 @@ def bench_text(result: Result) -> str:
     counted = [(case["name"], case["on_card"]) for case in cases if case["on_card"]]
     on_card = Table(
         ("counted for Triton on sm_90", "batch", "launches", "GB moved", "scoring adds launches", "and GB"),
-        [(name, own["batch_size"], *_traffic(own), *_traffic(own["scoring"])) for name, own in counted],
+        [(name, counts["batch_size"], *_traffic(counts), *_traffic(counts["scoring"])) for name, counts in counted],
     )
     keys = ("photographs", "files_per_second", "packed_per_second", "packing_per_second", "packed_bytes")
     loading = Table(
         ("loading on one core", "photographs", "files/s", "packed/s", "packing/s", "packed bytes each", "speed"),
-        [("ImageNet training", *(round(own[key]) for key in keys), f"{own['speedup']:.1f}×")]
-        if (own := result.get("loading"))
+        [("ImageNet training", *(round(loading[key]) for key in keys), f"{loading['speedup']:.1f}×")]
+        if (loading := result.get("loading"))
         else [],
     )
     return _joined(result["hardware"], speed, size, on_card, loading)
@@ -100,5 +100,7 @@ def plan_text(plan: dict[str, Any]) -> str:
     lines = [f"{name}: about {clock(plan[key])}" for name, key in stages.items() if plan[key]]
     lines.append(f"Memory: {plan['peak_mb']:,} MB, on {plan['device']}")
     if plan["chosen"]:
-        lines.append("The time limit would choose " + " ".join(f"{key}={own}" for key, own in plan["chosen"].items()))
+        lines.append(
+            "The time limit would choose " + " ".join(f"{key}={value}" for key, value in plan["chosen"].items())
+        )
     return "\n".join(lines)

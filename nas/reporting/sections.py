@@ -117,12 +117,14 @@ def weight_charts(epochs: list[Record], genotype: AnyGenotype) -> Iterator[Weigh
     for kind, graph in genotype.graphs().items():
         weights = [[_softmax(row) for row in epoch["alpha"][kind]] for epoch in epochs]
         rows: list[Series] = [
-            {op: [(i, epoch[row][column]) for i, epoch in enumerate(weights)] for column, op in enumerate(own)}
-            for row, own in enumerate(options)
+            {op: [(i, epoch[row][column]) for i, epoch in enumerate(weights)] for column, op in enumerate(ops)}
+            for row, ops in enumerate(options)
         ]
         values = [value for row in rows for points in row.values() for _, value in points]
         span = min(values), max(values)
-        yield Weights(graph.title, colours, [line_chart(*own, colours, span) for own in zip(names, rows, strict=True)])
+        yield Weights(
+            graph.title, colours, [line_chart(*chart, colours, span) for chart in zip(names, rows, strict=True)]
+        )
 
 
 def setup_table(folder: RunFolder) -> Table:
@@ -141,7 +143,10 @@ def _curves(metrics: list[Record], **keys: str) -> Series:
 
 
 def _group_shares(genotypes: list[AnyGenotype]) -> Series:
-    counts = [Counter(own.op_group(op) for ops in own.ops_by_kind().values() for op in ops) for own in genotypes]
+    counts = [
+        Counter(genotype.op_group(op) for ops in genotype.ops_by_kind().values() for op in ops)
+        for genotype in genotypes
+    ]
     groups = sorted({group for count in counts for group in count})
     return {group: [(i, count[group] / count.total()) for i, count in enumerate(counts)] for group in groups}
 

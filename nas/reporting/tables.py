@@ -87,7 +87,7 @@ def study_table(study: Result) -> Table:
     seconds = [group.get("search_seconds") for group in study_groups(study)]
     if not any(seconds):
         return Table(header, rows)
-    return Table((*header, "search (s)"), [(*row, own) for row, own in zip(rows, seconds, strict=True)])
+    return Table((*header, "search (s)"), [(*row, time) for row, time in zip(rows, seconds, strict=True)])
 
 
 def evaluation_table(result: Result) -> Table:
@@ -111,8 +111,8 @@ def prediction_sheet(predictions: list[Result]) -> Table:
     places = range(1, len(predictions[0]["classes"]) + 1)
     header = [key + f"_{place}" * (place > 1) for place in places for key in ("class", "probability")]
     rows = [
-        (own["image"], *(guess[key] for guess in own["classes"] for key in ("class", "probability")))
-        for own in predictions
+        (prediction["image"], *(guess[key] for guess in prediction["classes"] for key in ("class", "probability")))
+        for prediction in predictions
     ]
     return Table(("image", *header), rows)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nas.layers.blocks import breaks_channels_last
 from nas.runtime.graphs import Replayer
@@ -36,6 +36,3 @@ class Compute:
             return nullcontext()
         # Without the cache of cast weights, which a captured graph could not refresh.
         return torch.autocast(self.device.type, self.precision, cache_enabled=False)
-
-    def state(self) -> dict[str, Tensor]:
-        return self.loss_scale.state() if self.loss_scale else {}

@@ -13,7 +13,7 @@ from nas.runtime.hardware import seed_generators
 from nas.runtime.precision import full_float32
 from nas.runtime.weights import with_gaps
 
-Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # images and labels to the mean loss and the logits
+Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # images and labels to the mean loss and the logits
 
 
 class Gradient:
@@ -25,7 +25,7 @@ class Gradient:
 
     def __init__(
         self,
-        loss: Loss,
+        loss: Objective,
         wanted: Sequence[Tensor],
         compute: Compute,
         frozen: Sequence[Tensor] = (),
@@ -57,7 +57,7 @@ class Gradient:
                 loss, logits = self.loss(images, labels)
             scaled = loss * self.scale.value if self.scale else loss
             found = torch.autograd.grad(scaled, self.wanted, allow_unused=True) if self.wanted else ()
-        gradients = [zeros if own is None else own for own, zeros in zip_longest(found, self.zeros)]
+        gradients = [zeros if gradient is None else gradient for gradient, zeros in zip_longest(found, self.zeros)]
         labels = labels if labels.ndim == 1 else labels.argmax(dim=1)  # of mixed images
         accuracy = (logits.argmax(dim=1) == labels).to(loss.dtype).mean()
         scores = torch.stack([loss.detach(), accuracy, torch.ones_like(accuracy)])

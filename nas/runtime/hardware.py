@@ -17,7 +17,7 @@ import nas
 from nas.common.machine import shared_bytes, usable_bytes, usable_cores
 from nas.config import Config, RuntimeConfig
 from nas.engine.backends.triton import triton_version
-from nas.errors import InputError
+from nas.errors import InputError, RunError
 from nas.runtime.cards import card_count, driver_version, missing_code
 from nas.runtime.ranks import launched_ranks
 
@@ -124,3 +124,21 @@ def tuned_for(settings: RuntimeConfig, device: torch.device) -> Iterator[None]:
             undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
             torch.use_deterministic_algorithms(True)
         yield
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "Out of memory. To keep the same batch, raise search.accumulation or train.accumulation, or set "
+            "search.recompute=true. Or lower search.batch_size, train.batch_size, the channels or cells, "
+            "data.image_size or data.memory_mb."
+        ) from error

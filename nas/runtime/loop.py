@@ -42,22 +42,22 @@ class StageWork(Protocol):
         """More metrics for the epoch. With a true `stopped` among them, it is the last."""
 
 
-def run_stage(stage: StageWork, session: Session, passing: str | None = None) -> list[dict[str, Any]]:
-    """Runs the stage from its checkpoint, if it has one, to its end. Returns each epoch's metrics.
+def run_stage(stage: StageWork, session: Session, quietly: bool = False) -> None:
+    """Runs the stage from its checkpoint, if it has one, to its end.
 
-    `passing` names a stage of which only the result is kept. Its epochs are not logged.
+    A search's trial runs `quietly`: its epochs are not logged, since the search tells its result.
     """
     sums = torch.zeros(len(stage.scored), 3, dtype=torch.float64, device=session.device)
     checkpoints = Checkpointer(session, stage.name, stage.steps_per_epoch, lambda: stage.state() | {"sums": sums})
     at = checkpoints.resume()
     epochs, total = stage.settings.epochs, stage.settings.epochs * stage.steps_per_epoch
-    if at.step and not at.finished and not passing:
+    if at.step and not at.finished and not quietly:
         log.info(f"Continuing the {stage.name} stage at step {at.step:,} of {total:,}")
     logbook = Logbook(session, stage.name, len(at.history))
     with (
         session.stopper.listening(),
         closing(stage.steps(at.step)) as steps,
-        progress_bar(passing or stage.name, total, at.step) as advance,
+        progress_bar("trial" if quietly else stage.name, total, at.step) as advance,
     ):
         try:
             while not at.finished:
@@ -79,7 +79,7 @@ def run_stage(stage: StageWork, session: Session, passing: str | None = None) ->
                 )
                 sums.zero_()
                 checkpoints.save(at)
-                if not passing:
+                if not quietly:
                     logbook.scalars(metrics)
                     log.info(_summary(metrics, epochs))
                     session.hooks.tell("on_epoch", metrics)
@@ -88,7 +88,6 @@ def run_stage(stage: StageWork, session: Session, passing: str | None = None) ->
             checkpoints.save(at)
             place = f"at step {at.step:,} of {total:,} of the {stage.name} stage"
             raise Paused(f"{pause} {place}.", pause.signal) from None
-    return at.history
 
 
 def _metrics(stage: StageWork, at: Position, sums: Tensor) -> dict[str, Any]:

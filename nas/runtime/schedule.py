@@ -5,7 +5,7 @@ import math
 from nas.config import StageConfig
 
 
-def learning_rate(settings: StageConfig, step: int, steps_per_epoch: int = 1) -> float:
+def learning_rate(settings: StageConfig, step: float, steps_per_epoch: int = 1) -> float:
     """The rate of a step, counted from 0. Where the rate changes once an epoch, an epoch is one step."""
     progress = step / (settings.epochs * steps_per_epoch)
     if settings.schedule in ("cosine", "linear"):

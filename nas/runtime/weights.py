@@ -3,13 +3,10 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
-from nas.config import StageConfig
 from nas.runtime.precision import LossScale
 from nas.store.checkpoints import MOMENTUM, WEIGHTS
 
@@ -17,7 +14,7 @@ _ALIGNMENT = 4  # numbers. cuDNN's channels-last BN faults on a scale or shift t
 
 
 class FlatWeights:
-    """Makes every trained parameter of `network` a view of `values`, and holds SGD's momentum.
+    """Makes every trained parameter of `network` a view of `values`, and holds the optimiser's momentum.
 
     Zeros fill the `gaps` that align the parameters. Their gradient is zero, so they stay so.
     """
@@ -33,40 +30,10 @@ class FlatWeights:
         for name, view in self.views(self.values).items():
             self.named[name].data = view
 
-    def reviewed(self, gradient: Tensor, settings: StageConfig) -> tuple[Tensor, dict[str, Any]]:
-        """The clipped gradient, and the arguments with which an optimiser skips it if it overflowed."""
-        skipping = self.loss_scale.review(gradient) if self.loss_scale else {}
-        if settings.grad_clip:
-            gradient = gradient * (settings.grad_clip / (gradient.norm() + 1e-6)).clamp(max=1)
-        return gradient, skipping
-
-    def step(self, gradient: Tensor, rate: float, settings: StageConfig, decayed: Tensor | None = None) -> None:
-        """`decayed` is 1 for each number that decays, unless all do."""
-        gradient, skipping = self.reviewed(gradient, settings)
-        if decayed is not None:
-            gradient = gradient.addcmul(self.values, decayed, value=settings.weight_decay)
-        sgd(
-            [self.values],
-            [gradient],
-            [self.momentum],
-            foreach=False,
-            lr=rate,
-            momentum=settings.momentum,
-            weight_decay=settings.weight_decay if decayed is None else 0,
-            dampening=0,
-            nesterov=settings.nesterov and settings.momentum > 0,
-            maximize=False,
-            **skipping,
-        )
-
-    def step_where_used(self, gradient: Tensor, rate: float, settings: StageConfig) -> None:
-        """A parameter whose whole gradient is zero took no part, and neither decay nor momentum moves it."""
+    def used_by(self, gradient: Tensor) -> Tensor:
+        """True for each number of a parameter whose gradient is not all zero."""
         magnitudes = torch.segment_reduce(gradient.abs(), "sum", lengths=self._lengths, unsafe=True)
-        is_used = (magnitudes != 0).index_select(0, self._owners)
-        before = self.values.clone(), self.momentum.clone()
-        self.step(gradient, rate, settings)
-        for vector, old in zip((self.values, self.momentum), before, strict=True):
-            torch.where(is_used, vector, old, out=vector)
+        return (magnitudes != 0).index_select(0, self._owners)
 
     @cached_property
     def _lengths(self) -> Tensor:

@@ -85,10 +85,10 @@ class Chooser:
     def _candidates(self, job: Job, precision: torch.dtype) -> tuple[list[str], str]:
         if job.config.runtime.backend != "auto":
             return [job.config.runtime.backend], "runtime.backend names it"
-        own = obstacles(self.device, precision)
+        here = obstacles(self.device, precision)
         if is_proven(self.device):
-            own["triton"] = "its interpreter is for tests"
-        blocked = {name: why for rank in self.ranks.gather(own) for name, why in rank.items() if why}
+            here["triton"] = "its interpreter is for tests"
+        blocked = {name: why for rank in self.ranks.gather(here) for name, why in rank.items() if why}
         native = "triton" if self.device.type == "cuda" else "cpp"
         names = [name for name in worth_checking(job, blocked) if name not in self.failed] or ["torch"]
         if blocked.get(native) == SWITCHED_OFF:
@@ -138,7 +138,9 @@ class Chooser:
             raise _refusal(verdicts[0].backend, f"it failed its check ({verdicts[0].problem})")
         else:
             chosen = Verdict(verdicts[0].backend)  # there is no other to take
-        problems = [f"The {own.backend} back end failed its check: {own.problem}." for own in verdicts if own.problem]
+        problems = [
+            f"The {found.backend} back end failed its check: {found.problem}." for found in verdicts if found.problem
+        ]
         if chosen.replay_problem:
             problems.append(f"CUDA graph capture failed its check, so steps run eagerly: {chosen.replay_problem}.")
         if problems:
@@ -167,7 +169,7 @@ def _badness(verdict: Verdict) -> tuple:
 def _standing(verdicts: list[Verdict], chosen: Verdict) -> str:
     if chosen not in verdicts:
         return "no back end passed its check"
-    times = ", ".join(f"{own.backend} {1000 * own.best_seconds:,.0f} ms" for own in verdicts if not own.problem)
+    times = ", ".join(f"{found.backend} {1000 * found.best_seconds:,.0f} ms" for found in verdicts if not found.problem)
     return f"it is the fastest that agrees with the plain modules (a step: {times})"
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from nas.common.plugins import loaded_plugins
-from nas.config import Config, StageConfig
+from nas.config import Config, Key, StageConfig, keys_marked
 from nas.data.batches import Batch, Piece, Sharing
 from nas.engine import build_engine
 from nas.errors import InputError
@@ -18,27 +18,21 @@ from nas.genotype import AnyGenotype
 from nas.ops.plan import Engine, Plan
 from nas.runtime.compute import Compute
 from nas.runtime.precision import choose_precision
-from nas.searching.oneshot.gdas import GumbelSampling
+from nas.searching.methods.gdas import GumbelSampling
 from nas.searching.oneshot.phases import last_progression
 from nas.searching.oneshot.searcher import Searcher
 from nas.searching.oneshot.single_path import PathTrainer
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.selfcheck.description import described, plans_of
 from nas.spaces.base import Space
 from nas.spaces.decisions import Decisions
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import stored_genotype
+from nas.training.building import EveryOption, build_network
 from nas.training.scoring import SCORING_BATCH, classifier
 from nas.training.trainer import Trainer
 
 Halves = list[Callable[[], Any]]  # of one step: the architecture's update, if there is one, then the rest
-
-# What changes a step, and shows in neither the modules nor the plans.
-_STEP_KEYS = {
-    "search": {"batch_size", "accumulation", "order", "methods", "recompute", "edge_normalization"},
-    "train": {"batch_size", "accumulation", "drop_path", "mixup", "cutmix", "compile"},
-    "score": set(),
-}
 
 
 class Workload(NamedTuple):
@@ -81,7 +75,7 @@ class Job:
     @property
     def ops(self) -> list[str]:
         if self.stage == "search":
-            return list(Problem(self.space).decisions.ops)
+            return list(SearchSpace(self.space).decisions.ops)
         return sorted(self.genotype.ops) if self.genotype else []
 
     @property
@@ -91,7 +85,7 @@ class Job:
     @property
     def changes_path(self) -> bool:
         """Whether each pass runs other ops, which neither a CUDA graph nor Triton's tables can follow."""
-        return self.is_single_path or (self.stage == "search" and bool(Problem(self.space).method(GumbelSampling)))
+        return self.is_single_path or (self.stage == "search" and bool(SearchSpace(self.space).method(GumbelSampling)))
 
     def precision(self, device: torch.device) -> torch.dtype:
         return torch.float32 if self.stage == "score" else choose_precision(self.config.runtime.precision, device)
@@ -106,7 +100,7 @@ class Job:
         if not self.shared or self.genotype is None:
             return []
         try:
-            genotypes = _with_every_op(self.space, Problem(self.space).decisions)
+            genotypes = _with_every_op(self.space, SearchSpace(self.space).decisions)
         except InputError:  # a study of given genotypes needs no sound search
             return []
         if not self.space.kernel_obstacle(self.genotype.ops):  # an op is checked only where the kernels run it
@@ -122,18 +116,20 @@ class Job:
     def facts(self) -> str:
         """All that a verdict depends on."""
         job = self.stage, self.ranks, self.is_single_path, self.space.task, self.config.runtime.deterministic
-        step = self.settings.model_dump(include=_STEP_KEYS[self.stage])
+        step = [self.config.flat()[key] for key in keys_marked(Key.STEP, f"{self.stage}.")]
         return repr((job, step)) + described(self._unweighted_network, self.plans)
 
     @cached_property
     def _unweighted_network(self) -> nn.Module:
         # A user's network may read values as it is built, which the `meta` device lacks.
         place = "cpu" if self.space.kernel_obstacle(frozenset(self.ops)) else "meta"
-        problem = Problem(self.space) if self.stage == "search" else None
+        architecture: AnyGenotype | EveryOption | None = self.genotype
+        if self.stage == "search":
+            architecture = EveryOption((search_space := SearchSpace(self.space)).decisions, search_space.has_extra_skip)
         with torch.random.fork_rng(devices=[]), torch.device(place):
-            if problem:
-                return self.space.supernet(problem.decisions, problem.has_extra_skip)
-            return self.space.network(self.genotype, self.stage == "train" and self.config.train.auxiliary_weight > 0)
+            if self.stage == "score":
+                return self.space.network(self.genotype)
+            return build_network(self.space, architecture, self.settings)
 
     def batch(self, device: torch.device) -> Batch:
         """One rank's share."""
@@ -155,12 +151,12 @@ class Job:
         if self.stage == "train":
             trainer = Trainer(self.space, self.genotype, config.train, config.seed, compute)
             return Workload(trainer.network, [lambda: trainer.step(training, 0, settings.epochs // 2)], trainer.engine)
-        problem = Problem(self.space)
+        search_space = SearchSpace(self.space)
         if self.is_single_path:
-            paths, steps = PathTrainer(problem, config.seed, compute), count()
+            paths, steps = PathTrainer(search_space, config.seed, compute), count()
             supernet = paths.supernet
             return Workload(supernet.network, [lambda: paths.step(training, next(steps), settings.lr)], supernet.engine)
-        searcher = Searcher(problem, config.seed, compute, progression=last_progression(problem))
+        searcher = Searcher(search_space, config.seed, compute, progression=last_progression(search_space))
         held_out = self.batch(compute.device)
         halves: Halves = [
             lambda: searcher.architecture.step(searcher.architecture_gradient(training, held_out, settings.lr)[0]),

@@ -21,7 +21,7 @@ from nas.common.plugins import plugin_files
 from nas.errors import InputError
 from nas.runtime.hardware import describe_device, software_versions
 from nas.runtime.processes import child_environment, python_module
-from nas.searching.oneshot.method import is_built_in
+from nas.searching.methods.base import is_built_in
 from nas.selfcheck.jobs import Job
 
 log = logging.getLogger("nas")

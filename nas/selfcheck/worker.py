@@ -24,8 +24,8 @@ from nas.ops import build_op, op_names, register_op
 from nas.ops.plan import FusibleNetwork
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators, synchronise, tuned_for
-from nas.searching.oneshot.method import is_built_in, registered_methods
-from nas.searching.problem import Problem
+from nas.searching.methods.base import is_built_in, registered_methods
+from nas.searching.search_space import SearchSpace
 from nas.selfcheck.agreement import disagreement, images_to_compare
 from nas.selfcheck.jobs import Halves, Job, Workload
 from nas.selfcheck.replaying import ComparingReplayer, replays_scoring, step_findings
@@ -124,7 +124,7 @@ def _compare(job: Job, network: nn.Module, compute: Compute, tell: Tell) -> str 
     count = images_to_compare(job.batch_size // (job.ranks * job.settings.accumulation))
     images = torch.randn(count, *job.space.task.input_shape, device=compute.device)
     problem = disagreement(network, images, compute, job.stage == "train" and job.config.train.drop_path > 0, tell)
-    if not problem and job.stage == "search" and Problem(job.space).progressive:
+    if not problem and job.stage == "search" and SearchSpace(job.space).progressive:
         return disagreement(network, images, compute, False, tell, pruning=True)
     return problem
 

@@ -8,19 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from nas.config import ModelConfig, SearchConfig
+from nas.config import Config, Key, ModelConfig, SearchConfig, keys_marked
+from nas.config.schema import DEFAULTS
 from nas.costs.counting import Cost, Footprint, count_cost, count_footprint
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.spaces.decisions import CostTable, Decisions, Pick
 from nas.spaces.derivation import best_picks
-
-# Keys that only some families read.
-_MODEL_KEYS = (
-    *("genotype", "channels", "cells", "stages", "stem_channels", "head_channels", "depth", "width", "growth"),
-    *("optimal_depth", "internal_width", "internal_norm", "spatially_separable"),
-)
-_SEARCH_KEYS = ("space", "channels", "cells", "nodes", "channel_divisor", "edge_normalization", "target_channels")
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,7 @@ class Space:
 
     noun = "network"  # what its genotype describes, in messages
     op_lists: ClassVar[dict[str, tuple[str, ...]]] = {}  # the names that `search.space` may have
-    model_keys: tuple[str, ...] = ()  # those of `_MODEL_KEYS` that it reads
+    model_keys: tuple[str, ...] = ()  # those that it reads, of the keys marked `FAMILY`
     search_keys: tuple[str, ...] = ()
     takes_genotypes = True
     uses_registered_ops = False
@@ -93,10 +87,9 @@ class Space:
 
     def ignored_keys(self, searching: bool) -> list[str]:
         """Those that were changed from their defaults, although this family does not read them."""
-        unread = [f"model.{key}" for key in _changed(self.model, _MODEL_KEYS) if key not in self.model_keys]
-        if searching:
-            unread += [f"search.{key}" for key in _changed(self.search, _SEARCH_KEYS) if key not in self.search_keys]
-        return unread
+        read = [f"model.{key}" for key in self.model_keys] + [f"search.{key}" for key in self.search_keys]
+        values = Config(model=self.model, search=self.search if searching else SearchConfig()).flat()
+        return [key for key in keys_marked(Key.FAMILY) if key not in read and values[key] != DEFAULTS[key]]
 
     # Decisions and genotypes
 
@@ -215,7 +208,3 @@ class Space:
     def collapse_warning(self, genotype: AnyGenotype) -> str | None:
         """For a genotype of the kind that a search drifts to when it goes wrong."""
         return None
-
-
-def _changed(section: ModelConfig | SearchConfig, keys: tuple[str, ...]) -> list[str]:
-    return [key for key in keys if getattr(section, key) != getattr(type(section)(), key)]

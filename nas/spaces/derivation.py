@@ -44,7 +44,7 @@ def best_picks(
     least = {limit.key: limit.used(_usual(-limit.amounts, decisions)) for limit in limits}
     unmet = [limit for limit in limits if least[limit.key] > limit.most]
     reason = (
-        "the cheapest retrained networks have " + " and ".join(f"{least[own.key]:,} {own.unit}" for own in unmet)
+        "the cheapest retrained networks have " + " and ".join(f"{least[limit.key]:,} {limit.unit}" for limit in unmet)
         if unmet
         else "each limit can be met, but not all at once"
     )
@@ -54,10 +54,10 @@ def best_picks(
 def _usual(scores: np.ndarray, decisions: Decisions) -> list[Pick]:
     scores = np.where(decisions.keepable, scores, -np.inf)
     return [
-        Pick(kind, int(row), int(own[row].argmax()))
-        for kind, own in enumerate(scores)
+        Pick(kind, int(row), int(table[row].argmax()))
+        for kind, table in enumerate(scores)
         for rows in decisions.contests
-        for row in rows[np.argsort(-own[rows].max(axis=1), kind="stable")[: decisions.winners]]
+        for row in rows[np.argsort(-table[rows].max(axis=1), kind="stable")[: decisions.winners]]
     ]
 
 

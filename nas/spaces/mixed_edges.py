@@ -72,8 +72,8 @@ def mixed_branches(edges: Sequence[MixedOp], targets: Mapping[int, int]) -> list
         ops = [edges[edge].ops[column] for edge in targets]
         chains = [op_structure(name, op, width) for op in ops]
         if chains[0] is None or any(stage.kind == Kind.CONVOLUTION for stage in chains[0]):
-            own = zip(ops, chains, sinks(column), strict=True)
-            branches += [Branch(op, chain, [sink], width) for op, chain, sink in own]
+            of_column = zip(ops, chains, sinks(column), strict=True)
+            branches += [Branch(op, chain, [sink], width) for op, chain, sink in of_column]
         elif chains[0]:  # it has no weights, so one result serves every edge
             branches.append(Branch(ops[0], chains[0], sinks(column), width))
     for piece in range(1, divisor):

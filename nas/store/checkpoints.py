@@ -12,7 +12,7 @@ from nas.common.formats import METRICS
 from nas.common.tensor_files import read_tensors, write_tensors
 from nas.config import Stage
 from nas.errors import InputError
-from nas.store.run_folder import RunFolder
+from nas.store.run_folder import LEDGER_FILE, RunFolder
 
 # How its tensors' names start.
 WEIGHTS, AVERAGE, MOMENTUM, LOSS_SCALE = "weights/", "average/", "momentum/", "loss_scale/"
@@ -51,7 +51,7 @@ def is_finished(path: Path) -> bool:
 def stage_is_finished(folder: RunFolder, stage: Stage) -> bool:
     """A search with candidates goes on after its supernet, and may have none."""
     if stage == "search" and folder.config_file.exists() and folder.config().search.has_candidates:
-        return folder.ledger().finished
+        return bool(folder.read(LEDGER_FILE).get("finished"))
     return is_finished(folder.checkpoint(stage))
 
 

@@ -39,6 +39,6 @@ def check_file_apart_from_data(path: Path, data: DataConfig) -> None:
     if not data.root:
         return
     root, file = Path(data.root).expanduser().resolve(), path.resolve()
-    in_run = any(RunFolder(own).config_file.exists() for own in file.parents if root in own.parents)
+    in_run = any(RunFolder(folder).config_file.exists() for folder in file.parents if root in folder.parents)
     if file.is_relative_to(root) and not in_run:
         raise InputError(f"{path} would become part of the data in {data.root}. Choose another --out.")

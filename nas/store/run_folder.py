@@ -15,15 +15,13 @@ from nas.common import formats
 from nas.common.files import PathLike, write_atomically, write_json
 from nas.common.locks import Busy, leased
 from nas.config import STAGES, Config, Stage, dump_config, load_config
-from nas.config.editions import EDITION
 from nas.config.loading import RUN_HEADER
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.spaces.genotypes import load_genotype, stored_genotype
-from nas.store.ledger import Ledger
 
 _CHECKPOINTS: dict[Stage, str] = {"search": "search.safetensors", "train": "train.safetensors"}
-_LEDGER = "checkpoints/trials.json"
+LEDGER_FILE = "checkpoints/trials.json"
 PAGES = ("report.html", "mistakes.html")
 SUBFOLDERS = ("checkpoints", "epochs", "cells", "tensorboard", "baseline", "trials", "export")
 FILES = (
@@ -40,7 +38,7 @@ _FORMATS = {
     "plan.json": formats.PLAN,
     "clock.json": formats.CLOCK,
     "diverged.json": formats.DIVERGED,
-    _LEDGER: formats.LEDGER,
+    LEDGER_FILE: formats.LEDGER,
 }
 
 
@@ -78,6 +76,16 @@ class RunFolder:
     @property
     def unfinished_trials(self) -> Path:
         return self.path / "checkpoints" / "trials"
+
+    @property
+    def winners_weights(self) -> Path:
+        return self.path / "checkpoints" / "winner.safetensors"
+
+    @property
+    def study(self) -> "RunFolder | None":
+        """The one whose trial this is."""
+        above = RunFolder(self.path.parent.parent)
+        return above if self.path.parent.name == "trials" and (above.path / "study.json").exists() else None
 
     @property
     def timings_file(self) -> Path:
@@ -135,37 +143,19 @@ class RunFolder:
         last = (self.metrics("search") or [{}])[-1]
         return _without_genotype(self.read_epoch(last.get("chosen_epoch", last["epoch"]))) if "entropy" in last else {}
 
-    def ledger(self) -> Ledger:
-        try:
-            return Ledger.from_dict(self.read(_LEDGER))
-        except TypeError:
-            raise InputError(f"{self.path / _LEDGER} is damaged. Restore it, or remove it.") from None
-
-    def best_so_far(self) -> list[tuple[float, float]]:
-        """The ledger's, with the supernet's time counted in."""
-        return self.ledger().best_so_far(sum(line["train_seconds"] for line in self.metrics("search")))
-
-    def write_ledger(self, ledger: Ledger) -> None:
-        """`candidates.jsonl` goes first, so that it is whole once the ledger says that the search has finished."""
-        lines = [formats.CANDIDATE.stamped(candidate.line()) for candidate in ledger.candidates if candidate.outcomes]
-        write_atomically(self.path / "candidates.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
-        write_atomically(self.path / _LEDGER, json.dumps(formats.LEDGER.stamped(ledger.to_dict())))
-
-    def recipe_edition(self) -> int:
-        """That of the shipped recipes when the run began."""
-        return self.read("environment.json").get("recipe_edition", 1) if self.stages_begun() else EDITION
-
     def checkpointed(self) -> list[Stage]:
         return [stage for stage in STAGES if self.checkpoint(stage).exists()]
 
     def stages_begun(self) -> list[str]:
         """Those with something stored. "trials" is among them while those are under way, and "study" for good."""
-        ledger, stored = self.ledger(), self.checkpointed()
+        study, stored = self.read("study.json"), self.checkpointed()
+        ledger = {} if study else self.read(LEDGER_FILE)
+        has_tried = bool(ledger.get("candidates") or ledger.get("measurements"))
         begun = {
-            "search": "search" in stored or ledger.has_begun,
-            "trials": bool(ledger.candidates or ledger.measurements) and not ledger.finished,
+            "search": "search" in stored or has_tried or ledger.get("finished"),
+            "trials": has_tried and not ledger.get("finished"),
             "train": "train" in stored,
-            "study": any(self.path.glob("trials/*/checkpoints/*.*")) or self.read("study.json").get("groups"),
+            "study": any(self.path.glob("trials/*/checkpoints/*.*")) or study.get("groups"),
         }
         return [name for name, has_begun in begun.items() if has_begun]
 
@@ -179,12 +169,12 @@ class RunFolder:
     def planned(self) -> dict[str, dict[str, Any]]:
         """For each key that a time limit set in the stages that have begun, `chosen` and `instead_of`."""
         plan = self.read("plan.json")
-        return {key: own for stage in self.stages_begun() for key, own in plan.get(stage, {}).items()}
+        return {key: choice for stage in self.stages_begun() for key, choice in plan.get(stage, {}).items()}
 
     def with_planned_sizes(self, config: Config) -> Config:
         """What a time limit chose for the stages that have begun stands, unless the user now asks for another."""
         asked, planned = config.flat(), self.planned()
-        unchanged = [key for key, own in planned.items() if asked[key] == own["instead_of"]]
+        unchanged = [key for key, choice in planned.items() if asked[key] == choice["instead_of"]]
         keys = [key for key in unchanged if key in config.open_keys or not config.time_limit_minutes]
         return config.updated({key: planned[key]["chosen"] for key in keys})
 
@@ -218,8 +208,7 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keeps other processes out. A folder in which no run was set up is not left behind."""
-        self._check_ours()
-        self._check_whole()
+        self.check_usable()
         lock, is_new = self.path / ".lock", not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -247,8 +236,9 @@ class RunFolder:
                     with suppress(OSError):
                         self.path.rmdir()
 
-    def _check_whole(self) -> None:
+    def check_usable(self) -> None:
         """A stage without its checkpoint would count as not begun, and its records would be written over."""
+        self._check_ours()
         for folder in (self, self.baseline, *map(RunFolder, sorted(self.path.glob("trials/*/")))):
             if lost := folder._lost_checkpoint():
                 reuse = f", with --genotype {self.path} to retrain its network" * self.genotype_file.exists()
@@ -258,7 +248,7 @@ class RunFolder:
                 )
 
     def _lost_checkpoint(self) -> Path | None:
-        result, ledger = self.read("result.json"), self.path / _LEDGER
+        result, ledger = self.read("result.json"), self.path / LEDGER_FILE
         if self.read("study.json"):
             return None  # its trials have them
         is_trained = result.keys() & {"train_seconds", "imported_from"} or self.baseline.config_file.exists()

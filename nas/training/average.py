@@ -16,11 +16,11 @@ class MovingAverage:
     def __init__(self, weights: FlatWeights, decay: float) -> None:
         self.weights, self.decay = weights, decay
         buffers = weights.network.named_buffers()
-        self.live = [weights.values, *(own for name, own in buffers if name.endswith(("running_mean", "running_var")))]
+        self.live = [
+            weights.values,
+            *(kept for name, kept in buffers if name.endswith(("running_mean", "running_var"))),
+        ]
         self.means = [tensor.clone() for tensor in self.live]
-
-    def restart(self) -> None:
-        torch._foreach_copy_(self.means, self.live)
 
     def adopt_statistics(self) -> None:
         for mean, live in zip(self.means[1:], self.live[1:], strict=True):

@@ -21,10 +21,10 @@ def mixed(piece: Piece, classes: int, mixup: float, cutmix: float) -> Piece:
     height, width = images.shape[2:]
     box = _covered(height, y, share.sqrt()).mT & _covered(width, x, share.sqrt())
     taken = torch.where(cut > 0, box.to(images.dtype), share)
-    own = (piece.labels[:, None] == torch.arange(classes, device=images.device)).to(images.dtype)
+    one_hot = (piece.labels[:, None] == torch.arange(classes, device=images.device)).to(images.dtype)
     return piece._replace(
         images=images.lerp(images.roll(1, 0), taken[:, None]),
-        labels=own.lerp(own.roll(1, 0), taken.mean(dim=(1, 2))[:, None]),  # the border may have clipped the box
+        labels=one_hot.lerp(one_hot.roll(1, 0), taken.mean(dim=(1, 2))[:, None]),  # the border may have clipped the box
     )
 
 

@@ -26,7 +26,9 @@ def settle(network: nn.Module, batches: Iterable[Tensor], forward: Callable[[Ten
 
     All else runs as it does when scoring. A BN that the network keeps frozen in training stays so.
     """
-    norms = [own for own in network.modules() if isinstance(own, _BatchNorm) and own.training and own.momentum != 0]
+    norms = [
+        layer for layer in network.modules() if isinstance(layer, _BatchNorm) and layer.training and layer.momentum != 0
+    ]
     if not (norms := [norm for norm in norms if norm.track_running_stats]):
         return
     with ExitStack() as undo:

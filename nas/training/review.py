@@ -44,7 +44,7 @@ class Review:
         counts: Counter[tuple[int, int]] = sum(ranks.gather(self.counts), Counter())
         return {
             "confusion": [[*pair, count] for pair, count in sorted(counts.items())],
-            "mistakes": self._worst_of([mistake for own in ranks.gather(self.worst) for mistake in own]),
+            "mistakes": self._worst_of([mistake for share in ranks.gather(self.worst) for mistake in share]),
         }
 
     def _worst_of(self, mistakes: list[dict[str, Any]]) -> list[dict[str, Any]]:

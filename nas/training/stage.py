@@ -17,11 +17,10 @@ from nas.runtime.hardware import seed_generators
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
-from nas.store.run_folder import RunFolder
+from nas.training.first_weights import Donor
 from nas.training.norms import settle, settling_steps
 from nas.training.review import Review
 from nas.training.scoring import classifier, score
-from nas.training.stored import start_from
 from nas.training.trainer import Trainer, training_stream
 
 
@@ -29,18 +28,15 @@ class TrainStage:
     name: Stage = "train"
     scored: tuple[str, ...] = ("",)
 
-    def __init__(self, session: Session, genotype: AnyGenotype | None, compute: Compute) -> None:
+    def __init__(
+        self, session: Session, genotype: AnyGenotype | None, compute: Compute, donor: Donor | None = None
+    ) -> None:
         self.session, self.settings = session, session.config.train
         data, settings = session.data, self.settings
-        self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute)
-        if settings.init_from and not session.folder.checkpoint(self.name).exists():
-            start_from(
-                self.trainer.network, session.space, genotype, data.classes, RunFolder.existing(settings.init_from)
-            )
-            if self.trainer.average:
-                self.trainer.average.restart()
+        self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute, donor)
         self.stream = training_stream(data, settings, self.trainer.seed, session.sharing(settings))
         self.steps_per_epoch = self.stream.steps_per_pass
+        self.settling_steps = settling_steps(settings, settings.epochs * self.steps_per_epoch)
         self.classify = classifier(self.trainer.network, self.trainer.engine, session.space.channels_last)
         if compute.replayer and compute.replays_scoring:
             self.classify = compute.replayer.wrap(self.classify)
@@ -51,7 +47,7 @@ class TrainStage:
     def steps(self, first_step: int) -> Generator[Tensor]:
         with closing(self.stream.batches(first_step, self.settings.epochs * self.steps_per_epoch)) as batches:
             for step, batch in enumerate(batches, first_step):
-                yield self.trainer.step(batch, step, step // self.steps_per_epoch, self._rate(step))
+                yield self.trainer.step(batch, step, self._epoch(step), self._rate(step))
 
     def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
         session, network, average = self.session, self.trainer.network, self.trainer.average
@@ -87,12 +83,15 @@ class TrainStage:
     def _settling_batches(self) -> Generator[Tensor]:
         """The training's own first batches. Every rank takes all their pieces."""
         settings, session = self.settings, self.session
-        steps = settling_steps(settings, settings.epochs * self.steps_per_epoch)
         stream = replace(self.stream, sharing=Sharing(accumulation=session.ranks.size * settings.accumulation))
-        with closing(stream.batches(0, steps)) as batches:
+        with closing(stream.batches(0, self.settling_steps)) as batches:
             for batch in batches:
                 session.stopper.check()
                 yield from (piece.images for piece in batch.pieces)
+
+    def _epoch(self, step: int) -> float:
+        """As drop-path's schedule counts it."""
+        return step // self.steps_per_epoch
 
     def _rate(self, step: int) -> float:
         if self.settings.per_step_schedule:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nas.common.seeds import derive_seed, uniform_draws
@@ -15,19 +14,14 @@ from nas.genotype import AnyGenotype
 from nas.layers import IntegratedConv2d
 from nas.ops.plan import FixedNetwork
 from nas.runtime.compute import Compute
-from nas.runtime.gradients import Gradient, Loss
-from nas.runtime.hardware import seed_generators
+from nas.runtime.gradients import Gradient, Objective
 from nas.runtime.schedule import learning_rate
-from nas.runtime.weights import FlatWeights
 from nas.spaces.base import Space
 from nas.training.average import MovingAverage
+from nas.training.building import build_model
+from nas.training.first_weights import Donor, weights_seed
+from nas.training.losses import Outputs
 from nas.training.mixing import mixed
-from nas.training.norms import with_shared_statistics
-from nas.training.optimiser import Optimiser
-
-
-def weights_seed(run_seed: int) -> int:
-    return derive_seed(derive_seed(run_seed, "train"), "weights")
 
 
 def training_stream(data: Data, settings: TrainConfig, seed: int, sharing: Sharing) -> Stream:
@@ -39,34 +33,32 @@ def training_stream(data: Data, settings: TrainConfig, seed: int, sharing: Shari
 
 class Trainer:
     def __init__(
-        self, space: Space, genotype: AnyGenotype | None, settings: TrainConfig, seed: int, compute: Compute
+        self,
+        space: Space,
+        genotype: AnyGenotype | None,
+        settings: TrainConfig,
+        seed: int,
+        compute: Compute,
+        donor: Donor | None = None,
     ) -> None:
         self.settings, self.compute, self.classes = settings, compute, space.task.classes
         self.seed, self.device = derive_seed(seed, "train"), compute.device
-        seed_generators(weights_seed(seed), self.device)
-        network = space.network(genotype, auxiliary=settings.auxiliary_weight > 0)
-        if settings.sync_bn and compute.ranks.size > 1:
-            network = with_shared_statistics(network, compute.ranks, self.device)
-        self.network = network.to(self.device)
-        self.weights = FlatWeights(self.network, compute.loss_scale)
-        self.optimiser = Optimiser(self.weights, settings)
+        self.model = build_model(space, genotype, settings, weights_seed(seed), compute, donor)
+        self.network, self.weights = self.model.network, self.model.weights
         self.average = MovingAverage(self.weights, settings.average_decay) if settings.average_decay else None
 
         # What changes between steps is held in tensors, so that a captured or compiled pass follows it.
         self.drop_path = torch.zeros((), device=self.device) if settings.drop_path else None
-        integrated = [layer for layer in network.modules() if isinstance(layer, IntegratedConv2d)]
+        integrated = [layer for layer in self.network.modules() if isinstance(layer, IntegratedConv2d)]
         self.choices = torch.zeros(len(integrated), device=self.device)
         for index, layer in enumerate(integrated):
             layer.choice = self.choices[index]
 
         self.engine = build_engine(PLAIN if settings.compile else compute.backend)
-        self.image_layout = compute.image_layout(self.network, space.channels_last)
-        if compute.replayer:
-            compute.replayer.serve(self.network)
-        loss: Loss = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
+        loss: Objective = torch.compile(self.loss, dynamic=False) if settings.compile else self.loss
         self.gradient = Gradient(loss, self.weights.parameters, compute, gaps=self.weights.gaps)
 
-    def step(self, batch: Batch, step: int, epoch: int, rate: float | None = None) -> Tensor:
+    def step(self, batch: Batch, step: int, epoch: float, rate: float | None = None) -> Tensor:
         """At the epoch's learning rate, unless another is given."""
         if self.settings.mixup or self.settings.cutmix:
             how = self.classes, self.settings.mixup, self.settings.cutmix
@@ -77,24 +69,19 @@ class Trainer:
             draws = uniform_draws(derive_seed(self.seed, "kernels", step), np.arange(len(self.choices)), 1)
             self.choices.copy_(to_device(torch.from_numpy(draws[:, 0] < 0.5), self.device))
         gradient, scores = self.gradient(batch)
-        self.optimiser.step(gradient, learning_rate(self.settings, epoch) if rate is None else rate)
+        self.model.optimiser.step(gradient, learning_rate(self.settings, epoch) if rate is None else rate)
         if self.average:
             self.average.update(step)
         return scores[None]
 
     def state(self) -> dict[str, Tensor]:
         average = self.average.state() if self.average else {}
-        return self.weights.state() | self.optimiser.state() | average | self.compute.state()
+        return self.model.state() | average
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        images = images.to(memory_format=self.image_layout)
+        images = images.to(memory_format=self.model.image_layout)
         if isinstance(self.network, FixedNetwork):
             logits, auxiliary_logits = self.network.training_logits(images, self.engine, self.drop_path)
         else:
             logits, auxiliary_logits = self.network(images), None
-        smoothing = self.settings.label_smoothing
-        loss = F.cross_entropy(logits, labels, label_smoothing=smoothing)
-        if auxiliary_logits is not None:
-            auxiliary_loss = F.cross_entropy(auxiliary_logits, labels, label_smoothing=smoothing)
-            loss = loss + self.settings.auxiliary_weight * auxiliary_loss
-        return loss, logits
+        return self.model.loss(Outputs(logits, labels, auxiliary_logits)), logits

@@ -12,7 +12,7 @@ from nas.common.formats import BENCH
 from nas.config import Overrides, load_config
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.errors import InputError, suggest
-from nas.runs.preparing import choose_genotype, prepare_config, search_problem
+from nas.experiment.settings import choose_genotype, prepare_config, searchable
 from nas.runtime.hardware import choose_device, describe_device
 from nas.selfcheck import Chooser, Job
 from nas.spaces.families import space_of
@@ -80,6 +80,6 @@ def case_job(case: Case, overrides: Overrides, on_card: bool) -> Job:
     if requested.data.name != config.data.name or requested.model.family != config.model.family:
         raise InputError("A benchmark case keeps its data.name and model.family. Remove them.")
     if case.stage == "search":
-        search_problem(space_of(requested))
+        searchable(space_of(requested))
     genotype = None if case.stage == "search" else choose_genotype(space_of(requested), None)
     return Job(case.stage, with_facts(requested, NAMED_SETS[config.data.name]), genotype)

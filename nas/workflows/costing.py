@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from nas.config import ConfigSource, Overrides
+from nas.experiment.settings import choose_genotype, prepare_config, with_data_facts, with_source_model
 from nas.genotype import AnyGenotype
-from nas.runs.preparing import choose_genotype, prepare_config, with_data_facts, with_source_model
 from nas.runtime.hardware import choose_device
 from nas.searching.latency.table import NETWORK_SECONDS
 from nas.searching.latency.timing import in_onnxruntime, in_torch, milliseconds

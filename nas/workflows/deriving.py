@@ -7,40 +7,28 @@ import torch
 
 from nas.common.files import PathLike, writing_output
 from nas.common.tensor_files import read_tensors
-from nas.config import Config, Overrides
+from nas.config import Config, Key, Overrides
 from nas.data.batches import Sharing
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
+from nas.experiment.reopening import stored_config, stored_data
 from nas.genotype import AnyGenotype
-from nas.runs.reopening import stored_config, stored_data
 from nas.runtime.hardware import tuned_for
 from nas.searching.oneshot.perturbation import PerturbedSearcher, perturbation_scores
 from nas.searching.oneshot.perturbation_checkpoint import PerturbationCheckpoint
 from nas.searching.oneshot.phases import stored_progression
 from nas.searching.oneshot.stage import search_streams
 from nas.searching.oneshot.stored_scores import stored_scores
-from nas.searching.problem import Problem
-from nas.searching.trials.pool import Pool
+from nas.searching.pool import Pool
+from nas.searching.search_space import SearchSpace
 from nas.selfcheck import Chooser, Job
 from nas.spaces.families import space_of
 from nas.store.checkpoints import is_finished, restore
 from nas.store.outputs import output_file
 from nas.store.run_folder import RunFolder
+from nas.trials.ledger import Ledger
 
 log = logging.getLogger("nas")
-
-_LIMITS = (
-    "search.max_macs",
-    "search.max_parameters",
-    "search.max_latency_ms",
-    "search.latency_runtime",
-    "search.latency_device",
-    "search.latency_table",
-    "search.max_skips",
-    "model.channels",
-    "model.cells",
-    "model.stem",
-)
 
 
 def derive(
@@ -62,7 +50,7 @@ def derive(
     A search on data from Python needs the same `datasets` to `perturb`. An interrupted perturbation continues.
     """
     folder = RunFolder.existing(run)
-    config, device = stored_config(folder, overrides, free=_LIMITS)
+    config, device = stored_config(folder, overrides, free=Key.LIMIT | Key.COST)
     if config.search.strategy != "gradient":
         raise InputError(
             f"{folder.path} has search.strategy={config.search.strategy}, which leaves no α to derive from. "
@@ -79,18 +67,18 @@ def derive(
         raise InputError("--tuning-epochs and --max-skips cannot be negative.")
     path = None if out is None else output_file(out, "genotype.json")
     config = config if max_skips is None else config.updated({"search.max_skips": max_skips})
-    problem = Problem(space_of(config))
-    problem.check_limits()
+    search_space = SearchSpace(space_of(config))
+    search_space.check_limits()
 
     if perturb:
-        genotype = problem.derive(_perturb(folder, config, problem, device, tuning_epochs, datasets))
+        genotype = search_space.derive(_perturb(folder, config, search_space, device, tuning_epochs, datasets))
         rule = "perturbation"
-    elif not alpha and epoch is None and (chosen := _chosen(folder, problem)):
-        genotype, rule = chosen, "trials" if folder.ledger().finished else "magnitude"
+    elif not alpha and epoch is None and (chosen := _chosen(folder, search_space)):
+        genotype, rule = chosen, "trials" if Ledger.read(folder).finished else "magnitude"
     else:
-        genotype, rule = problem.derive(stored_scores(folder, problem, epoch)), "magnitude"
-    log.info(f"Retrained, this {problem.space.noun} has {problem.space.cost(genotype)}.")
-    if folder.ledger().finished and genotype != folder.genotype():
+        genotype, rule = search_space.derive(stored_scores(folder, search_space, epoch)), "magnitude"
+    log.info(f"Retrained, this {search_space.space.noun} has {search_space.space.cost(genotype)}.")
+    if Ledger.read(folder).finished and genotype != folder.genotype():
         log.info(f"The run's trials chose another, which is in {folder.genotype_file}.")
     if path:
         with writing_output():
@@ -98,18 +86,19 @@ def derive(
     return genotype
 
 
-def _chosen(folder: RunFolder, problem: Problem) -> AnyGenotype | None:
+def _chosen(folder: RunFolder, search_space: SearchSpace) -> AnyGenotype | None:
     """The run's own genotype. Under other limits, the best of its trials that meets them."""
     stored = folder.config()
-    if (problem.settings, problem.space.model) == (stored.search, stored.model):
+    if (search_space.settings, search_space.space.model) == (stored.search, stored.model):
         return folder.genotype()
-    return next(filter(Pool(problem).__contains__, folder.ledger().best_first()), None)
+    best_first = (candidate.genotype for candidate in Ledger.read(folder).best_first())
+    return next(filter(Pool(search_space).__contains__, best_first), None)
 
 
 def _perturb(
     folder: RunFolder,
     config: Config,
-    problem: Problem,
+    search_space: SearchSpace,
     device: torch.device,
     tuning_epochs: int,
     datasets: Datasets | None,
@@ -121,7 +110,7 @@ def _perturb(
         data = stored_data(folder, config, device, datasets)
         data.hold_in_memory(["train"])
         compute = Chooser(device).compute(Job("search", config))
-        searcher = PerturbedSearcher(problem, config.seed, compute, stored_progression(problem, checkpoint))
+        searcher = PerturbedSearcher(search_space, config.seed, compute, stored_progression(search_space, checkpoint))
         restore(searcher.state(), read_tensors(checkpoint)[0], checkpoint)
         searcher.enter_epoch(folder.metrics("search")[-1]["epoch"])
         streams = search_streams(config.search, config.seed, data, Sharing(accumulation=config.search.accumulation))

@@ -10,7 +10,7 @@ from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.engine.backends import base_of
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, suggest
-from nas.runs.preparing import configured_genotype, prepare_config, search_problem, with_data_facts
+from nas.experiment.settings import configured_genotype, prepare_config, searchable, with_data_facts
 from nas.runtime.cards import card_count, missing_code
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, describe_device, software_versions
@@ -50,7 +50,7 @@ def _jobs(config: Config) -> list[Job]:
         )
     if not space.has_decisions:
         return [Job("train", config), Job("score", config)]
-    decisions = search_problem(space).decisions
+    decisions = searchable(space).decisions
     genotype = configured_genotype(space) or space.with_every_op(decisions)
     check_genotype(space, genotype)
     return [Job("search", config), Job("train", config, genotype), Job("score", config, genotype)]

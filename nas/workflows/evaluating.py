@@ -21,9 +21,9 @@ from nas.data.readers.python import Datasets
 from nas.data.sources import Unreadable
 from nas.data.transforms import check_kind, scale_warning
 from nas.errors import InputError
+from nas.experiment.trained_run import TrainedRun
 from nas.reporting.flattery import flattery_warning
 from nas.reporting.tables import prediction_sheet
-from nas.runs.trained_run import TrainedRun
 from nas.store.outputs import check_file_apart_from_data, output_file
 from nas.training.scoring import SCORING_BATCH
 

@@ -13,10 +13,10 @@ from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.cifar import CIFAR10_CLASSES, RELEASES, cifar_folder
 from nas.data.opening import open_data
 from nas.errors import InputError
+from nas.experiment.settings import choose_genotype, prepare_config
 from nas.genotype import Genotype
 from nas.reporting.diagram import try_to_render_cells
 from nas.reporting.page import write_report
-from nas.runs.preparing import choose_genotype, prepare_config
 from nas.spaces.darts.derived import DerivedNetwork
 from nas.spaces.darts.original_checkpoints import fill_network, read_dimensions, read_weights
 from nas.spaces.darts.skeleton import Dimensions

@@ -40,7 +40,7 @@ def _ops() -> dict[str, str]:
 
 
 def _methods() -> dict[str, str]:
-    from nas.searching.oneshot.method import registered_methods
+    from nas.searching.methods.base import registered_methods
 
     return _summaries(registered_methods())
 
@@ -56,9 +56,9 @@ def _summaries(registry: Mapping[str, object]) -> dict[str, str]:
 
 
 def _strategies() -> dict[str, str]:
-    from nas.searching.trials import registered_strategies
+    from nas.searching.strategies import registered_strategies
 
-    return {name: (own.__doc__ or "").strip().partition("\n")[0] for name, own in registered_strategies().items()}
+    return _summaries(registered_strategies())
 
 
 LISTS = {

@@ -5,22 +5,22 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nas.config import ConfigSource, Overrides, RuntimeConfig
+from nas.config import STAGES, ConfigSource, Overrides, RuntimeConfig
 from nas.data import summary
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets
+from nas.experiment.memory import check_supernet_fits, check_training_fits
+from nas.experiment.planning.deadline import AROUND_SECONDS, Deadline, split_sizes
+from nas.experiment.planning.fitting import fit_search, fit_training, rounded_up
+from nas.experiment.planning.rehearsing import Rehearsal
+from nas.experiment.settings import choose_genotype, prepare_config, with_datasets, with_source_model
 from nas.genotype import AnyGenotype
-from nas.runs import preparing
-from nas.runs.children import local_ranks
-from nas.runs.memory import check_supernet_fits, check_training_fits
-from nas.runs.planning.deadline import AROUND_SECONDS, Deadline, split_sizes
-from nas.runs.planning.fitting import fit_search, fit_training, rounded_up
-from nas.runs.planning.rehearsing import Rehearsal
-from nas.runtime.hardware import choose_device, describe_device, peak_bytes, tuned_for, workers_for
+from nas.runtime.children import local_ranks
+from nas.runtime.hardware import choose_device, describe_device, memory_advice, peak_bytes, tuned_for, workers_for
 from nas.runtime.ranks import Ranks
-from nas.runtime.session import Session, memory_advice
+from nas.runtime.session import Session
 from nas.runtime.stopping import Stopper
-from nas.searching.trials.lookups import Lookups
+from nas.searching.setup import SearchSetup
 from nas.selfcheck import Chooser
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
@@ -42,15 +42,15 @@ def plan(
     the most memory of a card, or else of this process. `chosen` has the settings that a time limit would choose.
     """
     started, is_training_only = time.monotonic(), genotype is not None
-    settings = preparing.prepare_config(config, overrides, searching=not is_training_only)
-    settings = settings if datasets is None else preparing.for_datasets(settings, datasets)
-    settings = preparing.with_source_model(settings, None, genotype)
+    settings = prepare_config(config, overrides, searching=not is_training_only)
+    settings = with_datasets(settings, datasets)
+    settings = with_source_model(settings, None, genotype)
     is_training_only |= bool(settings.train.init_from)
-    given = preparing.choose_genotype(space_of(settings), genotype) if is_training_only else None
+    given = choose_genotype(space_of(settings), genotype) if is_training_only else None
     device = choose_device(settings.device)
     # One card stands for all: it takes its share of each batch, and so as many times the steps.
     cards = local_ranks(settings.runtime, settings.device) if device.type == "cuda" else 1
-    shares = {f"{own}.batch_size": max(getattr(settings, own).batch_size // cards, 2) for own in ("search", "train")}
+    shares = {f"{stage}.batch_size": max(settings.settings_of(stage).batch_size // cards, 2) for stage in STAGES}
     with tuned_for(settings.runtime, device), memory_advice(), tempfile.TemporaryDirectory() as scratch:
         workers = workers_for(settings)
         settings, data = open_data(settings.updated(shares), device, workers, None, False, datasets)
@@ -71,7 +71,7 @@ def _estimates(
     rehearsal = Rehearsal(session, Chooser(session.device), _TIMED_SECONDS)
     genotype = rehearsal.typical_genotype() if searches else genotype
     check_genotype(session.space, genotype)
-    if searches and Lookups(config.search).strategy.supernet_stage:
+    if searches and SearchSetup(config.search).strategy.supernet_stage:
         check_supernet_fits(config, session.device)
     check_training_fits(config, genotype, session.device)
     training = rehearsal.training(genotype)

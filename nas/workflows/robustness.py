@@ -21,9 +21,9 @@ from nas.data.distortion import rotate, shear
 from nas.data.prepared import Data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
+from nas.experiment.trained_run import TrainedRun
 from nas.reporting.comparison import distinct_names
 from nas.reporting.robustness_plot import robustness_plot
-from nas.runs.trained_run import TrainedRun
 from nas.store.outputs import check_file_apart_from_data
 from nas.training.stored import trained_setup
 
@@ -70,9 +70,9 @@ def robustness(
                 mean_and_deviation(row) for row in (table[0] if len(members) == 1 else table.mean(axis=2).T).tolist()
             ]
             summary[kind] = {"mean": [mean for mean, _ in pairs], "std": [deviation for _, deviation in pairs]}
-        own = [names[member] for member in members]
-        name = own[0] if len(own) == 1 else f"{own[0]} and {len(own) - 1} more seed(s)"
-        groups.append({"name": name, "runs": own, "errors": summary})
+        in_group = [names[member] for member in members]
+        name = in_group[0] if len(in_group) == 1 else f"{in_group[0]} and {len(in_group) - 1} more seed(s)"
+        groups.append({"name": name, "runs": in_group, "errors": summary})
     by_run = [{"name": name, "errors": table} for name, table in zip(names, errors, strict=True)]
     result = ROBUSTNESS.stamped({"angles": list(ANGLES), "groups": groups, "runs": by_run})
     write_json(folder / "robustness.json", result)

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from nas.common.files import PathLike
-from nas.common.hooks import Hook
-from nas.config import ConfigSource, Overrides
+from nas.common.hooks import Hook, Hooks
+from nas.config import ConfigSource, Overrides, load_config
 from nas.data.readers.python import Datasets
-from nas.runs.execution import execute
+from nas.experiment.pipeline import run_experiment
 from nas.spaces.genotypes import GenotypeSource
 
 
@@ -25,7 +25,7 @@ def run(
     the first is needed. `hooks` hear each epoch's metrics and the result. The same call again continues the run
     in `out`; a pause or a signal raises `Paused`.
     """
-    return execute(("search", "train"), config, overrides, out, datasets, None, hooks)
+    return run_experiment("run", load_config(config, overrides), out, datasets, Hooks(hooks))
 
 
 def search(
@@ -37,7 +37,7 @@ def search(
     hooks: Hook | Iterable[Hook] = (),
 ) -> dict[str, Any]:
     """Search and derive a genotype. See `run`."""
-    return execute(("search",), config, overrides, out, datasets, None, hooks)
+    return run_experiment("search", load_config(config, overrides), out, datasets, Hooks(hooks))
 
 
 def train(
@@ -50,4 +50,5 @@ def train(
     hooks: Hook | Iterable[Hook] = (),
 ) -> dict[str, Any]:
     """Train a network from scratch, and test it. See `run`."""
-    return execute(("train",), config, overrides, out, datasets, genotype, hooks)
+    given = [] if genotype is None else [genotype]
+    return run_experiment("train", load_config(config, overrides), out, datasets, Hooks(hooks), given)

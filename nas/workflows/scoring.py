@@ -13,11 +13,11 @@ from nas.config import Config, ConfigSource, Overrides
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
+from nas.experiment.settings import choose_genotype, prepare_config, with_datasets
 from nas.genotype import AnyGenotype
-from nas.runs.preparing import choose_genotype, for_datasets, prepare_config
 from nas.runtime.hardware import choose_device, tuned_for
 from nas.searching.proxies import BUILT_IN, ProxyScorer, check_proxies, combined
-from nas.searching.trials.table import read_table
+from nas.searching.table import read_table
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
 
@@ -37,7 +37,7 @@ def score(
     A proxy that `search.table` has is looked up. `datasets` is as in `run`.
     """
     settings = prepare_config(config, overrides)
-    settings = settings if datasets is None else for_datasets(settings, datasets)
+    settings = with_datasets(settings, datasets)
     names = BUILT_IN if settings.search.proxies is None else tuple(dict.fromkeys(settings.search.proxies))
     if not names:
         raise InputError("search.proxies is empty. Name some from `nas list proxies`, or set it to null for all.")

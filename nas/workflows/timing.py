@@ -6,7 +6,7 @@ from typing import Any
 
 from nas.common.files import PathLike, writing_output
 from nas.config import ConfigSource, Overrides
-from nas.runs.preparing import prepare_config, search_problem, with_data_facts
+from nas.experiment.settings import prepare_config, searchable, with_data_facts
 from nas.searching.latency.prediction import latency_limit
 from nas.searching.latency.table import Timings
 from nas.spaces.derivation import best_picks
@@ -21,7 +21,7 @@ def latency(config: ConfigSource, overrides: Overrides = (), *, out: PathLike | 
     """
     settings = with_data_facts(prepare_config(config, overrides, searching=True))
     space = space_of(settings.updated({"search.latency_table": None}))
-    decisions = search_problem(space).decisions
+    decisions = searchable(space).decisions
     path = Timings(space).path if out is None else output_file(out, "latency.json")
     with tempfile.TemporaryDirectory() as scratch:
         timings = Timings(space, Path(scratch) / "latency.json")

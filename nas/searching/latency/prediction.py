@@ -30,13 +30,13 @@ def latency_limit(timings: Timings, decisions: Decisions) -> Limit:
     picks = [Pick(*place) for place in np.argwhere(np.broadcast_to(decisions.keepable, decisions.shape)).tolist()]
     placed = [(pick, part) for pick in picks for part in parts_of(pick)]
     alone = np.zeros(decisions.shape)
-    for (pick, _), own in zip(placed, timings.of([part for _, part in placed], OP_SECONDS), strict=True):
-        alone[pick] += 1000 * own
+    for (pick, _), time in zip(placed, timings.of([part for _, part in placed], OP_SECONDS), strict=True):
+        alone[pick] += 1000 * time
 
     draws = uniform_draws(0, np.arange(_RANDOM_NETWORKS * alone.size), 1).reshape(-1, *alone.shape)
     networks = [best_picks(scores, decisions) for scores in (-alone, alone, *draws)]
-    sums = np.array([sum(alone[pick] for pick in own) for own in networks])
-    wholes = [whole(space, space.genotype_of(own, decisions)) for own in networks]
+    sums = np.array([sum(alone[pick] for pick in picks) for picks in networks])
+    wholes = [whole(space, space.genotype_of(picks, decisions)) for picks in networks]
     timed = 1000 * np.array(timings.of(wholes, NETWORK_SECONDS))
     more = sums - sums[0]
     scale = np.clip(more @ (timed - timed[0]) / (more @ more), *_SCALES) if more.any() else 1.0

@@ -70,5 +70,5 @@ def in_onnxruntime(module: nn.Module, shape: tuple[int, ...]) -> Pass:
     options.intra_op_num_threads = torch.get_num_threads()
     graph = as_onnx(module, torch.zeros(2, *shape))
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    inputs = {own.name: torch.randn(1, *shape).numpy() for own in session.get_inputs()}
+    inputs = {argument.name: torch.randn(1, *shape).numpy() for argument in session.get_inputs()}
     return lambda: session.run(None, inputs)

@@ -9,7 +9,7 @@ from torch.optim.adam import adam
 
 from nas.config import SearchConfig
 from nas.runtime.precision import LossScale
-from nas.searching.oneshot.method import ABSENT, Method
+from nas.searching.methods.base import ABSENT, Method
 from nas.spaces.decisions import Decisions
 
 

@@ -15,10 +15,10 @@ from nas.data.batches import Batch, Stream
 from nas.ops.plan import Mixing
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators
-from nas.searching.oneshot.method import ABSENT
+from nas.searching.methods.base import ABSENT
 from nas.searching.oneshot.perturbation_checkpoint import PerturbationCheckpoint
 from nas.searching.oneshot.searcher import Progression, Searcher
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 
 TUNING_RATE = 0.0025
 
@@ -26,8 +26,10 @@ TUNING_RATE = 0.0025
 class PerturbedSearcher(Searcher):
     """A supernet whose ops and edges can be switched off, and whose decided edges keep one op."""
 
-    def __init__(self, problem: Problem, seed: int, compute: Compute, progression: Progression | None = None) -> None:
-        super().__init__(problem, seed, compute, progression=progression)
+    def __init__(
+        self, search_space: SearchSpace, seed: int, compute: Compute, progression: Progression | None = None
+    ) -> None:
+        super().__init__(search_space, seed, compute, progression=progression)
         self.takes_paths = False  # a decided edge's op need not be the one that was drawn
         self.seed = derive_seed(seed, "perturbation")
         self.op_mask = torch.ones_like(self.architecture.alpha)
@@ -94,11 +96,11 @@ def perturbation_scores(
         rounds += [(decide, places) for places in zip(*orders, strict=True)]
 
     # A round is its decisions and then its epochs, and each of these parts ends in a checkpoint.
-    parts = [part for own in rounds for part in (own, *[None] * tuning_epochs)]
+    parts = [part for decision in rounds for part in (decision, *[None] * tuning_epochs)]
     masks = {"op_mask": searcher.op_mask, "edge_mask": searcher.edge_mask, "decided": searcher.decided}
     state = searcher.state() | masks | {"scores": torch.from_numpy(scores)}
     done = checkpoint.resume(state)
-    first_step, last_step = (own.count(None) * training.steps_per_pass for own in (parts[:done], parts))
+    first_step, last_step = (so_far.count(None) * training.steps_per_pass for so_far in (parts[:done], parts))
     with (
         closing(training.batches(first_step, last_step)) as training_batches,
         closing(held_out.batches(first_step, last_step)) as held_out_batches,

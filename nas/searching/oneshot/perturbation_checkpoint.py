@@ -12,18 +12,19 @@ from torch import Tensor
 
 from nas.common.files import cache_folder
 from nas.common.tensor_files import read_tensors
-from nas.config import Config
+from nas.config import Config, Key
+from nas.config.schema import MARKS
 from nas.data.batches import Stream
 from nas.errors import InputError
 from nas.store.checkpoints import Position, position_in, read_position, restore, write_checkpoint
 
 log = logging.getLogger("nas")
 
-# These cannot change a number.
-_UNRELATED = (
-    *("plugins", "data.root", "data.cache", "data.memory_mb", "study.", "train."),
-    *("runtime.ranks", "runtime.workers", "runtime.pause_after_"),
-)
+_RELATED = [
+    key
+    for key, marks in MARKS.items()
+    if Key.ROUNDING in marks or (marks & (Key.SEARCH | Key.COST) and Key.FREE not in marks)
+]
 
 
 class PerturbationCheckpoint:
@@ -35,7 +36,7 @@ class PerturbationCheckpoint:
     def __init__(self, search: Path, config: Config, streams: Sequence[Stream], tuning_epochs: int) -> None:
         with search.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-        settings = {key: value for key, value in config.flat().items() if not key.startswith(_UNRELATED)}
+        settings = {key: value for key, value in config.flat().items() if key in _RELATED}
         digest.update(json.dumps([settings, tuning_epochs], sort_keys=True, default=str).encode())
         for stream in streams:
             digest.update(stream.split.labels.tobytes())

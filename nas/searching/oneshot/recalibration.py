@@ -17,8 +17,8 @@ class Recalibration:
         norms = [module for module in network.modules() if isinstance(module, _BatchNorm)]
         padded = [norm.num_features + gap_after(norm.num_features) for norm in norms]
         self.statistics = torch.zeros(2, sum(padded), device=device)
-        for norm, own in zip(norms, self.statistics.split(padded, dim=1) if norms else (), strict=True):
-            norm.running_mean, norm.running_var = (own[row, : norm.num_features] for row in range(2))
+        for norm, block in zip(norms, self.statistics.split(padded, dim=1) if norms else (), strict=True):
+            norm.running_mean, norm.running_var = (block[row, : norm.num_features] for row in range(2))
             norm.num_batches_tracked = torch.zeros((), dtype=torch.int64, device=device)
             # The kernels know no cumulative average. So each batch replaces the statistics, and they are averaged here.
             norm.track_running_stats, norm.momentum = True, 1.0

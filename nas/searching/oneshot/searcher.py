@@ -18,15 +18,16 @@ from nas.ops.plan import Engine, Fusible, Mixing, Running, plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import Gradient
 from nas.runtime.hardware import seed_generators
-from nas.runtime.weights import FlatWeights
-from nas.searching.oneshot.alignment import LayerAlignment
+from nas.searching.methods.alignment import LayerAlignment
+from nas.searching.methods.base import ABSENT
+from nas.searching.methods.gdas import GumbelSampling
+from nas.searching.methods.smoothing import Smoothing
 from nas.searching.oneshot.architecture import Architecture, op_scores
 from nas.searching.oneshot.expected_cost import ExpectedCost
-from nas.searching.oneshot.gdas import GumbelSampling
-from nas.searching.oneshot.method import ABSENT
-from nas.searching.oneshot.smoothing import Smoothing
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.spaces.mixed_edges import drop_out_skips
+from nas.training.building import EveryOption, build_model
+from nas.training.losses import Outputs
 
 PROGRESSION = "progression/"  # how the names of its tensors start, in a checkpoint
 
@@ -38,8 +39,8 @@ class Progression(NamedTuple):
     pruned: np.ndarray  # in the shape of the decisions
 
     @classmethod
-    def first(cls, problem: Problem) -> "Progression":
-        return cls(0, np.zeros(problem.decisions.shape, bool))
+    def first(cls, search_space: SearchSpace) -> "Progression":
+        return cls(0, np.zeros(search_space.decisions.shape, bool))
 
 
 class Searcher:
@@ -47,53 +48,58 @@ class Searcher:
 
     def __init__(
         self,
-        problem: Problem,
+        search_space: SearchSpace,
         seed: int,
         compute: Compute,
         dtype: torch.dtype = torch.float32,
         progression: Progression | None = None,
     ) -> None:
-        self.problem, self.seed, self.compute = problem, seed, compute
-        self.settings = settings = problem.settings
-        self.decisions, self.methods = problem.decisions, problem.methods
-        self.progression = (progression or Progression.first(problem)) if problem.progressive else None
+        self.search_space, self.seed, self.compute = search_space, seed, compute
+        self.settings = settings = search_space.settings
+        self.decisions, self.methods = search_space.decisions, search_space.methods
+        self.progression = (progression or Progression.first(search_space)) if search_space.progressive else None
         self.progress = torch.zeros((), dtype=dtype, device=compute.device)  # epoch / epochs
         self.skip_dropout = torch.zeros_like(self.progress)
         self.step_number = 0  # seeds what is drawn once for a whole batch
 
         phase, pruned = self.progression or (0, None)
-        space = problem.progressive.phases[phase].resized(problem.space) if problem.progressive else problem.space
-        seed_generators(derive_seed(seed, "search", "weights", *[phase] * (phase > 0)), compute.device)
-        self.network = space.supernet(self.decisions, problem.has_extra_skip).to(compute.device, dtype)
-        if problem.progressive and problem.progressive.phases[phase].skip_dropout:
+        progressive, space = search_space.progressive, search_space.space
+        space = progressive.phases[phase].resized(space) if progressive else space
+        supernet = EveryOption(self.decisions, search_space.has_extra_skip)
+        weights_seed = derive_seed(seed, "search", "weights", *[phase] * (phase > 0))
+        self.model = build_model(space, supernet, settings, weights_seed, compute, dtype=dtype)
+        self.network, self.weights = self.model.network, self.model.weights
+        if progressive and progressive.phases[phase].skip_dropout:
             drop_out_skips(self.network, self.decisions.ops, self.skip_dropout)
-        self.weights = FlatWeights(self.network, compute.loss_scale)
         self.architecture = Architecture(settings, self.decisions, self.progress, compute.loss_scale, pruned)
-        self.expected_cost = ExpectedCost(problem.budgets, self.decisions, self.progress) if problem.budgets else None
+        self.expected_cost = (
+            ExpectedCost(search_space.budgets, self.decisions, self.progress) if search_space.budgets else None
+        )
         self.survivors = None
         if pruned is not None and phase:
             self.survivors = [self._running([np.flatnonzero(~row).tolist() for row in kind]) for kind in pruned]
 
         # What these two methods add to the ops' weights: in all cells, and in each normal cell. Zero between steps.
-        self.smoothing, self.alignment = problem.method(Smoothing), problem.method(LayerAlignment)
+        self.smoothing, self.alignment = search_space.method(Smoothing), search_space.method(LayerAlignment)
         self.offsets, self.cell_offsets = (
             self.progress.new_zeros(count, *self.decisions.shape[1:], requires_grad=True)
             for count in (len(self.decisions.kinds), space.repeated_cells)
         )
-        self.image_layout = compute.image_layout(self.network, space.channels_last)
         self.engine = build_engine(compute.backend, settings.recompute)
-        if compute.replayer:
-            compute.replayer.serve(self.network)
-        self._prepare_gradients(problem.method(GumbelSampling))
+        self._prepare_gradients(search_space.method(GumbelSampling))
 
     def _prepare_gradients(self, sampling: GumbelSampling | None) -> None:
         weights, architecture = self.weights.parameters, self.architecture.parameters
         self.takes_paths = sampling is not None
-        comparing = sampling is not None and sampling.compares_all_ops(self.problem.space)
+        comparing = sampling is not None and sampling.compares_all_ops(self.search_space.space)
 
         def gradient(wanted: list[Tensor], all_ops: bool = False, exact: bool = False) -> Gradient:
             kept = set(map(id, wanted))
-            frozen = [own for own in (*weights, *architecture, self.offsets, self.cell_offsets) if id(own) not in kept]
+            frozen = [
+                tensor
+                for tensor in (*weights, *architecture, self.offsets, self.cell_offsets)
+                if id(tensor) not in kept
+            ]
             gaps = self.weights.gaps if id(weights[0]) in kept else ()
             return Gradient(partial(self.loss, self.engine, all_ops=all_ops), wanted, self.compute, frozen, exact, gaps)
 
@@ -109,8 +115,10 @@ class Searcher:
 
     def enter_epoch(self, epoch: int) -> None:
         self.progress.fill_(epoch / self.settings.epochs)
-        if self.problem.progressive and self.progression:
-            self.skip_dropout.fill_(self.problem.progressive.skip_dropout(self.progression.phase, epoch, self.settings))
+        if self.search_space.progressive and self.progression:
+            self.skip_dropout.fill_(
+                self.search_space.progressive.skip_dropout(self.progression.phase, epoch, self.settings)
+            )
 
     def step(self, training: Batch, held_out: Batch | None, rate: float) -> Tensor:
         """Without `held_out`, as in warm-up, only the weights move. Returns the scores of both batches."""
@@ -119,7 +127,7 @@ class Searcher:
             gradient, held_out_scores = self.architecture_gradient(training, held_out, rate)
             self.architecture.step(gradient)
         gradient, scores = self.training_gradient(training)
-        (self.weights.step_where_used if self.takes_paths else self.weights.step)(gradient, rate, self.settings)
+        (self.model.optimiser.step_where_used if self.takes_paths else self.model.optimiser.step)(gradient, rate)
         return torch.stack([scores, torch.zeros_like(scores) if held_out_scores is None else held_out_scores])
 
     def mixing(self) -> list[Mixing]:
@@ -135,8 +143,8 @@ class Searcher:
         mixing, is_path = self.mixing(), self.takes_paths and not all_ops
         mixing = list(map(self._drawn_path, mixing)) if is_path else mixing
         engine = self._offsetting_cells(engine, mixing[0]) if self.alignment else engine
-        logits = self.network(images.to(memory_format=self.image_layout), mixing, engine)
-        loss = F.cross_entropy(logits, labels)
+        logits = self.network(images.to(memory_format=self.model.image_layout), mixing, engine)
+        loss = self.model.loss(Outputs(logits, labels))
         return loss + 0 * mixing[0].ops.sum() if is_path else loss, logits  # α has a gradient even if no path is whole
 
     def _op_weights(self) -> Tensor:
@@ -147,8 +155,8 @@ class Searcher:
         return ops
 
     def _running(self, columns: list[list[int]]) -> Running:
-        extra_skip = [self.decisions.shape[2]] * self.problem.has_extra_skip
-        return tuple((*own, *extra_skip) for own in columns)
+        extra_skip = [self.decisions.shape[2]] * self.search_space.has_extra_skip
+        return tuple((*row, *extra_skip) for row in columns)
 
     def _drawn_path(self, mixing: Mixing) -> Mixing:
         if mixing.ops.is_meta:  # a rehearsal has no values to read
@@ -157,7 +165,7 @@ class Searcher:
 
     def _offsetting_cells(self, engine: Engine, shared: Mixing) -> Engine:
         """For one pass. Each cell that is handed `shared` gets a copy of its own."""
-        copies = iter(shared.ops + F.pad(self.cell_offsets, (0, int(self.problem.has_extra_skip))))
+        copies = iter(shared.ops + F.pad(self.cell_offsets, (0, int(self.search_space.has_extra_skip))))
 
         def offsetting(cell: Fusible, *given: Any) -> Tensor:
             *inputs, mixing = given
@@ -245,7 +253,7 @@ class Searcher:
         return op_scores(self.architecture.logits(), self.architecture.beta, self.decisions, self.methods)
 
     def genotype(self) -> AnyGenotype:
-        return self.problem.derive(self.scores())
+        return self.search_space.derive(self.scores())
 
     def hessian_product(self, batch: Batch, vector: Tensor) -> Tensor:
         """The loss's Hessian in α, times `vector`. Only the plain engine has second derivatives."""
@@ -259,7 +267,7 @@ class Searcher:
         return Gradient(slope, [alpha], eager, frozen=self.weights.parameters, exact=True)(batch)[0]
 
     def state(self) -> dict[str, Tensor]:
-        state = self.weights.state() | self.architecture.state() | self.compute.state()
+        state = self.model.state() | self.architecture.state()
         if self.progression:  # copies: a searcher is built for them, and not restored to them
             state |= {PROGRESSION + name: torch.tensor(value) for name, value in self.progression._asdict().items()}
         return state

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nas.common.seeds import derive_seed, permutation, uniform_draws
@@ -27,13 +26,14 @@ from nas.runtime.logbook import Logbook
 from nas.runtime.precision import full_float32
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
-from nas.runtime.weights import FlatWeights
 from nas.searching.oneshot.recalibration import Recalibration
 from nas.searching.oneshot.stage import search_streams
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 from nas.spaces.decisions import Pick
 from nas.spaces.derivation import best_picks
 from nas.store.checkpoints import WEIGHTS, restore
+from nas.training.building import EveryOption, build_model
+from nas.training.losses import Outputs
 from nas.training.scoring import SCORING_BATCH
 
 log = logging.getLogger("nas")
@@ -45,12 +45,14 @@ _MOST_DRAWS = 1000
 class PathSupernet:
     """A supernet without α, of which one path runs. Partial channels would save it nothing, so it has none."""
 
-    def __init__(self, problem: Problem, seed: int, compute: Compute, dtype: torch.dtype = torch.float32) -> None:
-        self.space, self.decisions = problem.space, problem.decisions
-        seed_generators(derive_seed(seed, "search", "weights"), compute.device)
-        self.network = self.space.searching_with(channel_divisor=1).supernet(self.decisions).to(compute.device, dtype)
-        self.image_layout = compute.image_layout(self.network, self.space.channels_last)
-        self.engine = build_engine(compute.backend, problem.settings.recompute)
+    def __init__(
+        self, search_space: SearchSpace, seed: int, compute: Compute, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.space, self.decisions = search_space.space, search_space.decisions
+        space, seed = self.space.searching_with(channel_divisor=1), derive_seed(seed, "search", "weights")
+        self.model = build_model(space, EveryOption(self.decisions), space.search, seed, compute, dtype=dtype)
+        self.network = self.model.network
+        self.engine = build_engine(compute.backend, search_space.settings.recompute)
         self.ones = torch.ones(self.decisions.shape[1:], dtype=dtype, device=compute.device)
         self.mixing: list[Mixing] = []
 
@@ -63,19 +65,21 @@ class PathSupernet:
         ]
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self.network(images.to(memory_format=self.image_layout), self.mixing, self.engine)
+        return self.network(images.to(memory_format=self.model.image_layout), self.mixing, self.engine)
 
 
 class PathTrainer:
-    def __init__(self, problem: Problem, seed: int, compute: Compute, dtype: torch.dtype = torch.float32) -> None:
-        self.problem, self.seed, self.compute = problem, seed, compute
-        self.supernet = PathSupernet(problem, seed, compute, dtype)
-        self.weights = weights = FlatWeights(self.supernet.network, compute.loss_scale)
+    def __init__(
+        self, search_space: SearchSpace, seed: int, compute: Compute, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.search_space, self.seed, self.compute = search_space, seed, compute
+        self.supernet = PathSupernet(search_space, seed, compute, dtype)
+        self.model, weights = self.supernet.model, self.supernet.model.weights
         self.gradient = Gradient(self._loss, weights.parameters, replace(compute, replayer=None), gaps=weights.gaps)
 
     def path(self, step: int) -> list[Pick]:
         """Drawn evenly from the connected genotypes, whatever the limits."""
-        space, decisions = self.problem.space, self.problem.decisions
+        space, decisions = self.search_space.space, self.search_space.decisions
         kinds, rows, columns = decisions.shape
         for attempt in range(_MOST_DRAWS):
             draws = uniform_draws(derive_seed(self.seed, "path", step, attempt), np.arange(kinds * rows), columns)
@@ -87,15 +91,15 @@ class PathTrainer:
     def step(self, batch: Batch, step: int, rate: float) -> Tensor:
         self.supernet.follow(self.path(step))
         gradient, scores = self.gradient(batch)
-        self.weights.step_where_used(gradient, rate, self.problem.settings)
+        self.model.optimiser.step_where_used(gradient, rate)
         return scores[None]
 
     def state(self) -> dict[str, Tensor]:
-        return self.weights.state() | self.compute.state()
+        return self.model.state()
 
     def _loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.supernet(images)
-        return F.cross_entropy(logits, labels), logits
+        return self.model.loss(Outputs(logits, labels)), logits
 
 
 class SinglePathStage:
@@ -106,8 +110,8 @@ class SinglePathStage:
         self.settings, seed = session.config.search, session.config.seed
         self.training, _ = search_streams(self.settings, seed, session.data, session.sharing(self.settings))
         self.steps_per_epoch = self.training.steps_per_pass
-        self.trainer = PathTrainer(Problem(session.space), seed, compute)
-        for warning in session.space.warnings_before_search(self.trainer.problem.decisions):
+        self.trainer = PathTrainer(SearchSpace(session.space), seed, compute)
+        for warning in session.space.warnings_before_search(self.trainer.search_space.decisions):
             log.warning(warning)
 
     def state(self) -> dict[str, Tensor]:
@@ -130,7 +134,7 @@ class PathScorer:
 
     def __init__(self, session: Session, compute: Compute) -> None:
         self.device, self.seed, data = compute.device, session.config.seed, session.data
-        self.supernet = PathSupernet(Problem(session.space), self.seed, compute)
+        self.supernet = PathSupernet(SearchSpace(session.space), self.seed, compute)
         checkpoint = session.folder.checkpoint("search")
         restore(self.supernet.network.state_dict(), read_tensors(checkpoint, WEIGHTS)[0], checkpoint)
         self.recalibration = Recalibration(self.supernet.network, self.device)

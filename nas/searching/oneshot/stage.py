@@ -22,11 +22,11 @@ from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
+from nas.searching.methods.base import SearchEpoch
 from nas.searching.oneshot.eigenvalue import largest_eigenvalue
-from nas.searching.oneshot.method import SearchEpoch
 from nas.searching.oneshot.phases import next_searcher, stored_progression
 from nas.searching.oneshot.searcher import Searcher
-from nas.searching.problem import Problem
+from nas.searching.search_space import SearchSpace
 
 log = logging.getLogger("nas")
 
@@ -42,6 +42,12 @@ def search_streams(settings: SearchConfig, run_seed: int, data: Data, sharing: S
     return training, held_out
 
 
+def search_halves(session: Session) -> Data:
+    """The supernet's two shares as a training and a validation split, and no test split."""
+    training, held_out = search_streams(session.config.search, session.config.seed, session.data, Sharing())
+    return replace(session.data, splits={"train": training.split, "validation": held_out.split})
+
+
 class SearchStage:
     name: Stage = "search"
     scored: tuple[str, ...] = ("", "val_")
@@ -51,11 +57,15 @@ class SearchStage:
         seed, sharing = session.config.seed, session.sharing(self.settings)
         self.training, self.held_out = search_streams(self.settings, seed, session.data, sharing)
         self.steps_per_epoch = max(self.training.steps_per_pass, self.held_out.steps_per_pass)
-        problem, checkpoint = Problem(session.space), session.folder.checkpoint(self.name)
-        self.progressive = problem.progressive
+        search_space, checkpoint = SearchSpace(session.space), session.folder.checkpoint(self.name)
+        self.progressive = search_space.progressive
         self.spans = self.progressive.spans(self.settings) if self.progressive else [range(self.settings.epochs)]
-        at = session.ranks.from_leader(lambda: stored_progression(problem, checkpoint)) if self.progressive else None
-        self.searcher = Searcher(problem, seed, compute, progression=at)
+        at = (
+            session.ranks.from_leader(lambda: stored_progression(search_space, checkpoint))
+            if self.progressive
+            else None
+        )
+        self.searcher = Searcher(search_space, seed, compute, progression=at)
         self.collapse_reported = False
         for warning in session.space.warnings_before_search(self.searcher.decisions):
             log.warning(warning)
@@ -124,7 +134,7 @@ class SearchStage:
             log.info(f"The search stops here, and keeps the genotype of epoch {metrics['chosen_epoch']} (from 0).")
 
         is_last = epoch + 1 == self.settings.epochs
-        favoured = self.searcher.problem.favoured(self.searcher.scores())
+        favoured = self.searcher.search_space.favoured(self.searcher.scores())
         warning = self.session.space.collapse_warning(favoured) if searched_epochs > 0 else None
         if warning and (is_last or not self.collapse_reported):
             log.warning(warning)

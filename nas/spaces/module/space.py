@@ -117,8 +117,8 @@ class ModuleSpace(Space):
         """Those whose shape depends on the number of classes."""
         with torch.random.fork_rng(devices=[]):
             tasks = self.task, replace(self.task, classes=self.task.classes + 1)
-            own, other = (self._built(genotype, task).state_dict() for task in tasks)
-        return tuple(name for name in own if name not in other or own[name].shape != other[name].shape)
+            ours, other = (self._built(genotype, task).state_dict() for task in tasks)
+        return tuple(name for name in ours if name not in other or ours[name].shape != other[name].shape)
 
     def cost(self, genotype: AnyGenotype | None) -> Cost:
         with torch.random.fork_rng(devices=[]):
@@ -167,12 +167,16 @@ class ModuleSpace(Space):
 
         def only_changing(pick: Pick) -> Cost:
             return (
-                counted([pick if own.row == pick.row else own for own in firsts]) - base if pick.column else Cost(0, 0)
+                counted([pick if first.row == pick.row else first for first in firsts]) - base
+                if pick.column
+                else Cost(0, 0)
             )
 
         firsts = [Pick(0, row, 0) for row in range(len(decisions.options))]
         rows = list(enumerate(decisions.options))
-        columns = [[Pick(0, row, column % len(own)) for row, own in rows] for column in range(1, decisions.shape[2])]
+        columns = [
+            [Pick(0, row, column % len(options)) for row, options in rows] for column in range(1, decisions.shape[2])
+        ]
         base = counted(firsts)
         table = CostTable.of(base, decisions, only_changing)
         if self.survey.has_nested_choices or any(table.total(picks) != counted(picks) for picks in columns):

@@ -52,8 +52,8 @@ class Nb201Space(Space):
         return genotype.is_connected
 
     def paths(self) -> list[list[int]]:
-        stops = (own for count in range(NODES - 1) for own in combinations(range(1, NODES - 1), count))
-        return [[EDGES.index(edge) for edge in pairwise((0, *own, NODES - 1))] for own in stops]
+        stops = (between for count in range(NODES - 1) for between in combinations(range(1, NODES - 1), count))
+        return [[EDGES.index(edge) for edge in pairwise((0, *between, NODES - 1))] for between in stops]
 
     def identity(self, genotype: AnyGenotype) -> Hashable:
         """The output as a formula of the input, and how many ops that takes, which tells a shared op from two."""

@@ -1,0 +1,104 @@
+"""Opening a run: its device, ranks, folder and data."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import torch
+
+from nas.common.hooks import Hooks
+from nas.config import Config
+from nas.config.schema import TORCHVISION
+from nas.data import summary
+from nas.data.opening import open_data
+from nas.data.prepared import Data
+from nas.experiment.checks import check_experiment
+from nas.experiment.latency import keeping_timings
+from nas.experiment.reopening import check_as_recorded
+from nas.experiment.resolving import Experiment
+from nas.experiment.settings import with_data_facts
+from nas.runtime import hardware
+from nas.runtime.precision import choose_precision
+from nas.runtime.ranks import Ranks, joined_ranks
+from nas.runtime.session import Session
+from nas.runtime.stopping import Stopper
+from nas.selfcheck.choosing import check_named_backend
+from nas.spaces.families import space_of
+from nas.store.run_folder import RunFolder
+
+log = logging.getLogger("nas")
+
+
+@contextmanager
+def open_session(experiment: Experiment, hooks: Hooks) -> Iterator[Session]:
+    """The leader claims the folder, and downloads or lists the data. The others then read what it left."""
+    runtime, device, data = experiment.config.runtime, torch.device("cpu"), None
+    if experiment.needs_images:
+        device = hardware.choose_device(experiment.config.device)
+        check_named_backend(runtime.backend, device, choose_precision(runtime.precision, device))
+    with (
+        joined_ranks(device) as ranks,
+        hardware.tuned_for(runtime, device),
+        hardware.memory_advice(),
+        ExitStack() as stack,
+    ):
+        stopper = Stopper(runtime, ranks)
+
+        def set_up() -> tuple[Config, RunFolder]:
+            nonlocal data
+            stack.enter_context(experiment.folder.claimed())
+            config, data = _set_up(experiment, device, ranks)
+            return keeping_timings(config, experiment.folder), experiment.folder
+
+        config, folder = ranks.from_leader(set_up)
+        if not experiment.needs_images:
+            data = Data(config.data, [], {}, device)
+        workers, index = hardware.workers_for(config), folder.index_file
+        data = data or open_data(config, device, workers, index, True, experiment.datasets, is_checked=True)[1]
+        data.workers = workers
+        yield Session(config, space_of(config), folder, data, device, ranks, stopper, hooks)
+
+
+def record_settings(folder: RunFolder, config: Config, device: torch.device, ranks: Ranks) -> None:
+    root = config.data.root or ("data" if config.data.name.startswith(("cifar", TORCHVISION)) else None)
+    stored = config.updated({"data.root": root and os.path.abspath(os.path.expanduser(root))})
+    folder.write_config(stored, space_of(config).has_decisions)
+    facts = {**hardware.software_versions(device), "device": hardware.describe_device(device), "ranks": ranks.size}
+    recipe = {} if folder.stages_begun() else {"recipe": config.origin.recipe}
+    folder.write("environment.json", folder.read("environment.json") | facts | recipe)
+
+
+def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple[Config, Data | None]:
+    """Nothing is stored until all has been checked."""
+    config, folder = experiment.config, experiment.folder
+    if not experiment.needs_images:
+        check_experiment(experiment, config := with_data_facts(config), device)
+        record_settings(folder, config, device, ranks)
+        return config, None
+    has_begun = bool(folder.stages_begun())
+    fixed = has_begun or _takes_a_studys_data(folder)
+    config, data = open_data(
+        config, device, hardware.workers_for(config), folder.index_file, fixed, experiment.datasets
+    )
+    if has_begun:
+        check_as_recorded(data, folder)
+    check_experiment(experiment, config, device)
+    if not fixed and config.train.test_every is not None:
+        replace(data, skipped=set()).check_test_images()  # a search counts only those that it meets
+    record_settings(folder, config, device, ranks)
+    data.inventory.write(folder.index_file)
+    folder.write("data.json", summary.record(data))
+    log.info(f"Run folder {folder.path}, on {device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
+    summary.announce(config, data)
+    return config, data
+
+
+def _takes_a_studys_data(folder: RunFolder) -> bool:
+    """All of a study's trials must split the same images, or one would be tested on what another chose by."""
+    if not ((study := folder.study) and study.index_file.exists() and folder.index_file.exists()):
+        return False
+    folder.index_file.unlink()  # it may be from before the study began
+    study.share_index_with(folder)
+    return True

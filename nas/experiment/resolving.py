@@ -1,0 +1,135 @@
+"""From a command's arguments to the experiment that it asks for. Whatever needs no data is settled or refused here."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from nas.config import Config
+from nas.config.unused import refuse_unused
+from nas.data.readers.python import Datasets
+from nas.errors import InputError
+from nas.experiment import settings
+from nas.genotype import AnyGenotype
+from nas.runtime.ranks import launched_ranks
+from nas.searching.search_space import SearchSpace
+from nas.searching.setup import SearchSetup
+from nas.searching.strategies.base import strategy_named
+from nas.spaces.base import Space
+from nas.spaces.families import space_of
+from nas.spaces.genotypes import GenotypeSource
+from nas.store.outputs import check_run_apart_from_data
+from nas.store.run_folder import RunFolder
+
+log = logging.getLogger("nas")
+
+Command = Literal["run", "search", "train", "study"]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    command: Command
+    config: Config  # with only the data's facts left open
+    folder: RunFolder
+    datasets: Datasets | None
+    genotypes: list[AnyGenotype | None]  # to train as they are
+    searches: list[SearchSetup]  # a study may have several
+
+    @property
+    def genotype(self) -> AnyGenotype | None:
+        return self.genotypes[0] if self.genotypes else None
+
+    @property
+    def trains(self) -> bool:
+        """In full. A study does not, if a table judges its searches."""
+        return self.command != "search" and not (self.command == "study" and self.searches and self.config.search.table)
+
+    @property
+    def needs_images(self) -> bool:
+        return self.trains or self.datasets is not None or any(setup.needs_images for setup in self.searches)
+
+    def searches_in(self, space: Space) -> list[SearchSetup]:
+        """A user's network shows only on the data whether it has choices."""
+        if not self.searches or (self.command == "study" and not space.has_decisions):
+            return []
+        return self.searches if space.wants_search(only_searching=self.command == "search") else []
+
+
+def resolve(
+    command: Command,
+    config: Config,
+    folder: RunFolder,
+    datasets: Datasets | None = None,
+    given: Sequence[GenotypeSource] = (),
+) -> Experiment:
+    folder.check_usable()
+    searching, is_new = command != "train" and not given, not folder.stages_begun()
+    config = settings.with_datasets(settings.with_whole_paths(config), datasets)
+    if command == "train":
+        config = settings.with_source_model(config, folder, *given)
+    config = settings.checked(settings.continued(config, folder), searching, is_new)
+    check_run_apart_from_data(folder, config.data)
+    _check_command(command, config)
+
+    space = space_of(config)
+    genotypes = [settings.choose_genotype(space, source) for source in given]
+    if command == "train" and not given:
+        genotypes = [settings.choose_genotype(space, None, folder)]
+        if genotypes[0] and is_new:
+            log.info(f"The genotype is that of {config.model.genotype}.")
+    searched = strategy_configs(config).values() if command == "study" else [config]
+    searches = [SearchSetup(each.search) for each in searched if searching]
+    experiment = Experiment(command, config, folder, datasets, genotypes, searches)
+    if space.is_settled and experiment.searches_in(space):
+        SearchSpace(space)  # refuses unknown ops and methods
+    if is_new:
+        refuse_unused(config, _unused_keys(experiment))
+    for warning in dict.fromkeys(warning for setup in searches for warning in setup.warnings()):
+        log.warning(warning)
+    return experiment
+
+
+def strategy_configs(config: Config) -> dict[str, Config]:
+    """Those that a study searches with."""
+    names = config.study.strategies or (config.search.strategy,)
+    for name in config.study.strategies:
+        strategy_named(name, "study.strategies")
+    if config.search.table and config.study.random_search:  # a look-up takes no time, so it gets as many trials
+        names = (*names, "random")
+    return {name: config.updated({"search.strategy": name}) for name in names}
+
+
+def _check_command(command: Command, config: Config) -> None:
+    if command == "run" and config.train.init_from:
+        raise InputError("train.init_from needs its own run's genotype, not a searched one. Use `nas train`.")
+    if command != "study":
+        return
+    if launched_ranks() > 1:
+        raise InputError("A study spreads its trials over the local GPUs itself. Start it without torchrun.")
+    if config.train.init_from or config.train.from_trial or config.train.test_every is None:
+        raise InputError(
+            "A study trains from scratch and tests its winner. Remove train.init_from, train.from_trial and "
+            "train.test_every."
+        )
+    if config.time_limit_minutes:
+        raise InputError("time_limit_minutes sizes one run, and a study's must all be alike. Set its epochs instead.")
+    if config.study.table_column and not config.search.table:
+        raise InputError("study.table_column needs a table. Set search.table to its CSV file.")
+
+
+def _unused_keys(experiment: Experiment) -> dict[str, str]:
+    """Those that this command leaves without a meaning, each with the reason."""
+    config, searches, reasons = experiment.config, experiment.searches, {}
+    if searches and not any(setup.proxies for setup in searches) and config.search.proxies:
+        reasons["search.proxies"] = f"by the strategy '{searches[0].settings.strategy}'"
+    if searches and not any(setup.scores for setup in searches):
+        reasons["search.table_better"] = "since no trial is looked up in a search.table"
+    if not any(setup.trains_trials for setup in searches) and experiment.command != "train":
+        reasons["train.from_trial"] = "since no trial is trained"
+    if experiment.command == "study" and config.runtime.ranks != "all":
+        reasons["runtime.ranks"] = "by a study, in which study.parallel says how many runs go at once"
+    if experiment.command == "study" and not config.study.baseline:
+        reasons["train.baseline"] = "by a study, which has one baseline for all its runs, and study.baseline is false"
+    if launched_ranks() > 1 and config.runtime.ranks not in ("all", launched_ranks()):
+        reasons["runtime.ranks"] = f"since the launcher has started {launched_ranks()} ranks"
+    return reasons

@@ -1,0 +1,107 @@
+"""A trained run, ready to score and to name images."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor
+
+from nas.common.files import PathLike
+from nas.common.seeds import derive_seed, permutation
+from nas.config import Key, Overrides
+from nas.data import loading
+from nas.data.augmentation import Normalisation
+from nas.data.batches import evaluation_batches
+from nas.data.held_out import labelled_images
+from nas.data.inventory import Inventory
+from nas.data.opening import fingerprint
+from nas.data.prepared import Data
+from nas.data.readers.python import Datasets, scored_dataset
+from nas.data.sources import Sources
+from nas.data.splits import Split
+from nas.data.summary import tell
+from nas.data.transforms import check_split, scale_warning
+from nas.engine import build_engine
+from nas.errors import InputError
+from nas.experiment.reopening import stored_config, stored_data
+from nas.runtime.hardware import workers_for
+from nas.selfcheck import Chooser, Job
+from nas.store.run_folder import RunFolder
+from nas.training.scoring import SCORING_BATCH, Classifier, Scores, classifier, score
+from nas.training.stored import load_model, trained_setup
+
+log = logging.getLogger("nas")
+
+
+class TrainedRun:
+    """A run's network on its device, with what is needed to feed it."""
+
+    def __init__(self, run: PathLike, overrides: Overrides = ()) -> None:
+        self.folder = RunFolder.existing(run)
+        self.config, self.device = stored_config(self.folder, overrides, free=Key.SCORING)
+        self.network = load_model(run).to(self.device)
+        self.normalise = Normalisation(self.config.data, self.device)
+        self.classes, self.facts = self.folder.classes(), self.folder.read("data.json")
+
+    @cached_property
+    def classify(self) -> Classifier:
+        job = Job("score", self.config, trained_setup(self.folder)[1])
+        return classifier(
+            self.network, build_engine(Chooser(self.device).compute(job).backend), job.space.channels_last
+        )
+
+    def test_data(self, root: PathLike | None = None, datasets: Datasets | None = None) -> Data:
+        """The run's own test split; or that of `root` or of `datasets`, or all of them if they have none."""
+        if root is not None and datasets is not None:
+            raise InputError("Give either `data` or `datasets`, not both.")
+        if root is not None:
+            unnamed = bool(self.facts.get("unnamed"))
+            data = self._checked(labelled_images(Path(root).expanduser(), self.config.data, self.classes, unnamed))
+            self.warn_of_unknown_origin()
+            return data
+        if datasets is None:
+            return stored_data(self.folder, self.config, self.device)
+        sources = scored_dataset(datasets, self.config.data, self.classes)
+        if "train" in sources.splits and self._held_out_part_of(sources):
+            log.info("This is the run's own data, so the part that it held out is scored.")
+            return stored_data(self.folder, self.config, self.device, datasets)
+        data = self._checked(sources)
+        if "test" in sources.splits or self.config.data.limit != self.folder.config().data.limit:
+            seed = derive_seed(self.config.data.split_seed, "limit")
+            data.splits["test"] = data.splits["test"].limited(self.config.data.limit, seed)
+        return data
+
+    def warn_of_unknown_origin(self) -> None:
+        if self.config.data.name == "custom" and not self.facts.get("origin_known"):
+            log.warning(
+                "This run's images came from Python, and nas cannot know how they were made. The results hold only "
+                "if they were the files' own pixels, in RGB order and uncropped; otherwise give it the same kind of "
+                "input, with `datasets` or as arrays."
+            )
+
+    def batches(self, data: Data) -> Iterator[tuple[Tensor, Tensor]]:
+        return evaluation_batches(data, data.splits["test"], SCORING_BATCH)
+
+    def score(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Scores:
+        return score(self.classify, batches, self.normalise, len(self.classes), self.device)
+
+    def _held_out_part_of(self, sources: Sources) -> bool:
+        labels = sources.splits["train"].labels
+        if self.config.data.name != "custom" or self.facts.get("has_test_split"):
+            return False
+        if "fingerprint" in self.facts:
+            return self.facts["fingerprint"] == fingerprint(labels)
+        return sum(self.facts["images"].values()) == len(labels)
+
+    def _checked(self, sources: Sources) -> Data:
+        split, workers = Split.whole(next(iter(sources.splits.values()))), workers_for(self.config)
+        check_split(split, self.config.data)
+        tell(sources.notes)
+        if trained := Inventory.read(self.folder.index_file).count_trained(split.source, workers):
+            log.warning(f"The run trained on {trained:,} of these {len(split):,} images, so this is no test score.")
+        data = Data(self.config.data, sources.classes, {"test": split}, self.device, workers)
+        for _, images, _ in data.load(split, [loading.Job(permutation(0, len(split))[:SCORING_BATCH])], workers=0):
+            if len(images) and (warning := scale_warning(self.normalise(images))):
+                log.warning(warning)
+        return data

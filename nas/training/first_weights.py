@@ -1,0 +1,85 @@
+"""What a training starts from: its seed, or the weights of another run or of a trial."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from nas.common.seeds import derive_seed
+from nas.common.tensor_files import read_tensors
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.runtime.session import Session
+from nas.spaces.base import Space
+from nas.store.checkpoints import AVERAGE, WEIGHTS, restore
+from nas.store.run_folder import RunFolder
+
+log = logging.getLogger("nas")
+
+
+def weights_seed(run_seed: int) -> int:
+    return derive_seed(derive_seed(run_seed, "train"), "weights")
+
+
+def trained_weights(checkpoint: Path) -> dict[str, Tensor]:
+    """Their moving average, if the run kept one."""
+    return read_tensors(checkpoint, WEIGHTS)[0] | read_tensors(checkpoint, AVERAGE)[0]
+
+
+@dataclass(frozen=True)
+class Donor:
+    """Trained weights for a new network."""
+
+    checkpoint: Path
+    order: list[int] | None  # for each of our classes, its place among the donor's. None if they are other classes
+
+    def fill(self, network: nn.Module, space: Space, genotype: AnyGenotype | None) -> None:
+        """The heads are taken too if the classes are the same, in whatever order."""
+        live, stored, heads = network.state_dict(), trained_weights(self.checkpoint), space.head_names(genotype)
+        kept = {name for name in live if self.order and name in stored and stored[name].shape == live[name].shape}
+        if self.order and self.order != sorted(self.order):
+            for name, axis in _axes_of_classes(live, space, genotype):
+                if name in kept and stored[name].shape[axis] == len(self.order):
+                    stored[name] = stored[name].index_select(axis, torch.tensor(self.order))
+                else:
+                    kept.discard(name)
+        taken = {name: tensor for name, tensor in live.items() if name in kept or not name.startswith(heads)}
+        restore(taken, stored, self.checkpoint)
+
+
+def donor_of(session: Session, earlier: RunFolder | None = None) -> Donor | None:
+    """`earlier` is a trial to go on from. A training that has begun needs none."""
+    settings, folder, classes = session.config.train, session.folder, session.data.classes
+    if folder.checkpoint("train").exists():
+        return None
+    if earlier:
+        return Donor(earlier.checkpoint("train"), list(range(len(classes))))
+    if settings.from_trial:
+        check_winners_weights(folder)
+        return Donor(folder.winners_weights, list(range(len(classes))))
+    if not settings.init_from:
+        return None
+    source = RunFolder.existing(settings.init_from)
+    is_same = sorted(theirs := source.classes()) == sorted(classes)
+    log.info(
+        f"The classifier {'is that of' if is_same else 'starts afresh: the classes are not those of'} {source.path}."
+    )
+    return Donor(source.checkpoint("train"), list(map(theirs.index, classes)) if is_same else None)
+
+
+def check_winners_weights(folder: RunFolder) -> None:
+    if not folder.winners_weights.exists():
+        raise InputError(f"{folder.path} holds no trial of this network to start from. Set train.from_trial=false.")
+
+
+def _axes_of_classes(live: dict[str, Tensor], space: Space, genotype: AnyGenotype | None) -> Iterator[tuple[str, int]]:
+    """Those that grow with the number of classes."""
+    wider = type(space)(space.model, space.search, replace(space.task, classes=space.task.classes + 1))
+    with torch.random.fork_rng(devices=[]):
+        grown = wider.network(genotype, auxiliary=True).state_dict()
+    for name in live.keys() & grown.keys():
+        sizes = zip(live[name].shape, grown[name].shape, strict=True)
+        yield from ((name, axis) for axis, (ours, theirs) in enumerate(sizes) if ours != theirs)

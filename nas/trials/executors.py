@@ -1,0 +1,91 @@
+"""Where trials run. Each leaves its outcome in its folder, so nothing else tells one executor from another."""
+
+import gc
+import subprocess
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Protocol
+
+from nas.errors import Diverged, Paused
+from nas.runtime.children import check_exits, children
+from nas.runtime.compute import Compute
+from nas.runtime.graphs import Replayer
+from nas.runtime.hardware import is_out_of_memory
+from nas.runtime.ranks import Ranks
+from nas.runtime.session import Session
+from nas.trials.trial import Trial
+
+
+class Executor(Protocol):
+    @property
+    def slots(self) -> int:
+        """How many trials it runs at once."""
+
+    def run(self, trials: Iterable[Trial]) -> None:
+        """One that diverges is marked so. A stop raises `Paused`."""
+
+
+@dataclass(frozen=True)
+class OnRanks:
+    """Each rank of a run trains trials of its own, on the data that it has loaded."""
+
+    session: Session
+    compute: Compute
+    replayable: frozenset[str]  # the ops whose replay as a graph has passed its check
+
+    @property
+    def slots(self) -> int:
+        return self.session.ranks.size
+
+    def run(self, trials: Iterable[Trial]) -> None:
+        for trial in islice(trials, self.session.ranks.rank, None, self.slots):
+            self._train(trial)
+            gc.collect()  # its network and graphs lie in reference cycles
+        self.session.stopper.wait_for_all()
+
+    def _train(self, trial: Trial) -> None:
+        replays = self.compute.replayer and trial.genotype and trial.genotype.ops <= self.replayable
+        compute = replace(self.compute, ranks=Ranks(), replayer=Replayer(self.compute.device) if replays else None)
+        try:
+            with suppress(Diverged):
+                trial.train(replace(self.session, ranks=Ranks()), compute, quietly=True)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            trial.folder.write("diverged.json", {"message": str(error), "failure": "ran out of memory"})
+
+
+@dataclass(frozen=True)
+class InChildren:
+    """Each trial is a command in a child process. A device may be listed twice."""
+
+    devices: Sequence[str]
+
+    @property
+    def slots(self) -> int:
+        return len(self.devices)
+
+    def run(self, trials: Iterable[Trial]) -> None:
+        """Once one ends unfinished, no other starts. Those under way still finish."""
+        busy: dict[int, tuple[Trial, subprocess.Popen]] = {}
+
+        def ended() -> list[int]:
+            return [slot for slot, (_, process) in busy.items() if process.poll() is not None]
+
+        with children(self.slots) as group:
+            for trial in trials:
+                slot = min({*range(self.slots)} - busy.keys())
+                config = trial.config.updated({"device": self.devices[slot]})
+                busy[slot] = trial, group.start(trial.stage, config, trial.genotype, trial.folder)
+                group.wait_until(lambda: len(busy) < self.slots or bool(ended()))
+                freed = ended()
+                if group.signal or not all(busy[slot][0].is_done() for slot in freed):
+                    break
+                for slot in freed:
+                    del busy[slot]
+            group.wait_until(group.all_ended)
+            statuses = [process.returncode for trial, process in busy.values() if not trial.has_diverged()]
+            if signal := group.signal or check_exits(statuses, "A trial"):
+                raise Paused("", signal)

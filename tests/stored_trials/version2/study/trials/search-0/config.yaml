@@ -1,0 +1,152 @@
+# The settings of this run, as nas resolved them.
+version: 2
+seed: 0
+device: cpu
+plugins: []
+time_limit_minutes: null
+time_limit_chooses: null
+data:
+  name: fashion_mnist
+  root: null
+  image_column: null
+  label_column: null
+  image_size: [8, 8]
+  limit: 40
+  classes: 10
+  channels: 1
+  range: bytes
+  pages: first
+  channel_axis: first
+  transformed: false
+  mean: [0.2857]
+  std: [0.3537]
+  crop: pad
+  padding: 1
+  flip: true
+  test_fraction: 0.2
+  validation_fraction: 0.1
+  split_seed: 0
+  memory_mb: 2048.0
+  packed: false
+  cache: null
+search:
+  engine: plain
+  epochs: 1
+  batch_size: 8
+  accumulation: 1
+  lr: 0.1
+  min_lr: 0.0
+  schedule: cosine
+  milestones: [0.5, 0.75]
+  ramp_epochs: 0
+  momentum: 0.9
+  nesterov: false
+  weight_decay: 0.0003
+  grad_clip: 5.0
+  strategy: gradient
+  trials: 0
+  trial_epochs: 6
+  halving: 3
+  trial_minutes: null
+  proxies: null
+  shortlist: 40
+  table: null
+  table_column: null
+  space: [skip_connect, sep_conv_3x3, dil_conv_3x3]
+  channels: 4
+  cells: 3
+  nodes: 1
+  stem: medium
+  channel_divisor: 2
+  edge_normalization: true
+  target_channels: 16
+  pool_norm: false
+  warmup_epochs: 0
+  order: 1
+  probe: 0.01
+  arch_lr: 0.006
+  arch_weight_decay: 0.001
+  weight_fraction: 0.5
+  arch_fraction: 0.5
+  recompute: false
+  methods: {}
+  max_skips: null
+  max_macs: null
+  max_parameters: null
+  max_latency_ms: null
+  latency_runtime: torch
+  latency_device: cpu
+  latency_table: null
+  budget_weight: 1.0
+model:
+  family: cells
+  genotype: genotype.json
+  channels: 4
+  cells: 3
+  stem: medium
+  stages: [{channels: 64, blocks: 2, stride: 2, block: null}, {channels: 128, blocks: 3,
+      stride: 2, block: null}, {channels: 256, blocks: 3, stride: 2, block: null}]
+  stem_channels: 32
+  head_channels: 1280
+  circular_layout: even
+  depth: 20
+  width: 1.0
+  growth: 12
+  kernel: square
+  kernel_size: 3
+  optimal_depth: 2
+  internal_width: min
+  internal_norm: false
+  spatially_separable: false
+train:
+  engine: plain
+  epochs: 3
+  batch_size: 10
+  accumulation: 1
+  lr: 0.1
+  min_lr: 0.0
+  schedule: cosine
+  milestones: [0.5, 0.75]
+  ramp_epochs: 3
+  momentum: 0.9
+  nesterov: false
+  weight_decay: 0.0005
+  grad_clip: 5.0
+  optimizer: sgd
+  decay_norms_and_biases: true
+  per_step_schedule: false
+  average_decay: 0.0
+  balance_classes: false
+  mixup: 0.0
+  cutmix: 0.0
+  trivial_augment: false
+  cutout: 0
+  color_jitter: false
+  auxiliary_weight: 0.0
+  drop_path: 0.0
+  label_smoothing: 0.1
+  test_every: 1
+  baseline: false
+  shown_mistakes: 16
+  init_from: null
+  sync_bn: false
+  compile: false
+study:
+  searches: 1
+  strategies: []
+  random_search: false
+  table_column: null
+  trial_epochs: 2
+  validation_fraction: 0.1
+  seeds: 1
+  baseline: false
+  parallel: null
+runtime:
+  ranks: 1
+  workers: null
+  backend: auto
+  precision: auto
+  deterministic: false
+  cuda_graphs: auto
+  pause_after_epochs: 2
+  pause_after_minutes: null
