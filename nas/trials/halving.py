@@ -109,7 +109,7 @@ class Halving:
         return sorted(passed, key=lambda number: -outcomes[number][rung].score)
 
     def _trial(self, number: int, rung: int) -> Trial:
-        """Each rung has a whole schedule. Scored halfway through a long one, at a high rate, candidates rank worse."""
+        """Each rung has a whole schedule, so that no candidate is scored while its rate is high."""
         config, start = brief_config(self.session.config, self.rungs.added(rung)), None
         if rung and self.rungs.are_continued:
             config, start = config.updated({"seed": derive_seed(config.seed, rung)}), self._folder(number, rung - 1)
