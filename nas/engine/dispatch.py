@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nas.engine.backends import Runner, runner
@@ -25,16 +25,22 @@ class FusedEngine:
         self.hooks: dict[Fusible, HookWatch] = {}
 
     def __call__(self, module: Fusible, *given: Any) -> Tensor:
+        *inputs, argument = given
+        if (backend := self.backend_for(module, inputs[-1])) == PLAIN:
+            return module(*given)
+        return self._runner(module, backend, argument)(inputs, Factors.of(argument))
+
+    def backend_for(self, module: Fusible, x: Tensor) -> str:
+        """The one that a pass with this last input takes."""
         if module not in self.plans:
             self.plans[module] = module.plan()
-            self.hooks[module] = HookWatch(_never_called(self.plans[module]))
+            self.hooks[module] = HookWatch(self.plans[module].never_called)
         if self.hooks[module].finds_any():
-            return module(*given)
-        *inputs, argument = given
-        through_stored_statistics = not module.training and torch.is_grad_enabled()  # the kernels lack that gradient
-        lowered_by_caller = self.backend == "cpp" and inputs[-1].dtype.itemsize < 4  # under an autocast of their own
-        backend = "torch" if through_stored_statistics or lowered_by_caller else self.backend
-        return self._runner(module, backend, argument)(inputs, Factors.of(argument))
+            return PLAIN
+        # The kernels lack that gradient. A supernet stores no statistics.
+        through_stored_statistics = not module.training and torch.is_grad_enabled() and self.plans[module].tracks
+        lowered_by_caller = self.backend == "cpp" and x.dtype.itemsize < 4  # under an autocast of their own
+        return "torch" if through_stored_statistics or lowered_by_caller else self.backend
 
     def _runner(self, module: Fusible, backend: str, argument: Mixing | Tensor | None) -> Runner:
         key = module, backend
@@ -46,12 +52,6 @@ class FusedEngine:
             plan = self.plans[module].narrowed(argument.running, argument.ops.shape[1])
             self.narrowed[key] = argument.running, runner(backend, plan)
         return self.narrowed[key][1]
-
-
-def _never_called(plan: Plan) -> set[nn.Module]:
-    """Every back end calls an op that declares no structure. Of the other modules, it may only read the weights."""
-    called = (module for branch in plan.branches if branch.chain is None for module in branch.module.modules())
-    return set(plan.module.modules()).difference(called)
 
 
 class Recomputing:

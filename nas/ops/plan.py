@@ -74,7 +74,7 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    module: nn.Module
+    module: "Fusible"
     states: list[State]
     inputs: int
     concat: tuple[int, ...]  # the states that form the output
@@ -88,6 +88,21 @@ class Plan:
     @property
     def stages(self) -> list[KernelStage]:
         return [stage for branch in self.branches for stage in branch.chain or ()]
+
+    @property
+    def tracks(self) -> bool:
+        """Whether its BNs keep running statistics."""
+        return any(stage.norm is not None and stage.norm.track_running_stats for stage in self.stages)
+
+    @property
+    def called(self) -> list[nn.Module]:
+        """The modules that every back end calls. Of the others, it may only read the weights."""
+        return [branch.module for branch in self.branches if branch.chain is None]
+
+    @property
+    def never_called(self) -> list[nn.Module]:
+        called = {inner for module in self.called for inner in module.modules()}
+        return [module for module in self.module.modules() if module not in called]
 
     @property
     def suits_kernels(self) -> bool:
@@ -158,8 +173,10 @@ class FusibleNetwork(nn.Module):
 class FixedNetwork(FusibleNetwork):
     """One that a genotype describes."""
 
-    def forward(self, images: Tensor, engine: Engine = plain_engine) -> Tensor:
-        return self.logits(images, engine, lambda module: None)
+    engine: Engine | None = None  # for a caller who names none
+
+    def forward(self, images: Tensor, engine: Engine | None = None) -> Tensor:
+        return self.logits(images, engine or self.engine or plain_engine, lambda module: None)
 
     def training_logits(
         self, images: Tensor, engine: Engine = plain_engine, drop_path: Tensor | None = None

@@ -41,6 +41,10 @@ class Choice(nn.Module):
             return getattr(self.options[0], name)
         return super().__getattr__(name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The last pass's weights belong to its graph, which cannot be copied."""
+        return super().__getstate__() | {"weights": None}
+
     def extra_repr(self) -> str:
         return f"{self.name!r}, {list(self.names)}"
 

@@ -74,12 +74,15 @@ class _Run(torch.autograd.Function):
         graph.run("forward", ctx.table, inputs, output=output, saved=saved, mix=mix, keep=keep)
         # A user's op may change its input in place, so the output is kept only if a branch here has read it.
         is_read = any(program.states[index].branches for index in program.outputs)
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(output if is_read else None, saved, mix, keep, *tensors)
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, output_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if output_gradient is None:  # a double backward has gone past the kernels
+            return (None,) * len(ctx.needs_input_grad)
         program: Program = ctx.program
         output, saved, mix, keep, *tensors = ctx.saved_tensors
         _, _, mix_needed, _, *needed = ctx.needs_input_grad

@@ -64,12 +64,15 @@ class _Run(torch.autograd.Function):
     ) -> Tensor:
         saved = forward(tensors[: cell.plan.inputs], {"weights": weights, "mix": mix, "keep": keep, "graphs": graphs})
         ctx.cell, ctx.forward_pass, ctx.graphs, ctx.names = cell, forward, saved.pop("graphs"), list(saved)
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved.values())
         return forward.placement.output.as_images(saved["values"])
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, output_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if output_gradient is None:  # a double backward has gone past the kernels
+            return (None,) * len(ctx.needs_input_grad)
         saved: Buffers = dict(zip(ctx.names, ctx.saved_tensors, strict=True), graphs=ctx.graphs, called_gradients={})
         plan, (weights, mix, _, _, _, _, *others) = ctx.cell.plan, ctx.needs_input_grad
         inputs, called = others[: plan.inputs], others[plan.inputs :]
