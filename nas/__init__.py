@@ -10,6 +10,7 @@ _EXPORTS = {
     "common.hooks": ("Hook", "register_hook"),
     "config": ("Config", "load_config"),
     "errors": ("InputError", "NasError", "Paused", "RunError"),
+    "experiment.library": ("build_network", "build_supernet", "load_supernet"),
     "genotype": ("Genotype",),
     "spaces.genotypes": ("load_genotype",),
     "spaces.module.choice": ("Choice",),
@@ -19,6 +20,7 @@ _EXPORTS = {
         *("CircularConv2d", "IntegratedConv2d", "OptimalSeparableConv2d", "OptimalSeparableLinear"),
         *("convert_convolutions", "fold_convolutions"),
     ),
+    "library.supernet": ("Supernet",),
     "searching.methods.base": ("Method", "SearchEpoch", "register_method"),
     "searching.proxies": ("register_proxy",),
     "searching.strategies": ("Strategy", "register_strategy"),
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
     from nas.common.hooks import Hook, register_hook
     from nas.config import Config, load_config
     from nas.errors import InputError, NasError, Paused, RunError
+    from nas.experiment.library import build_network, build_supernet, load_supernet
     from nas.genotype import Genotype
     from nas.layers import (
         CircularConv2d,
@@ -56,6 +59,7 @@ if TYPE_CHECKING:
         convert_convolutions,
         fold_convolutions,
     )
+    from nas.library.supernet import Supernet
     from nas.ops import OpContext, register_op
     from nas.searching.methods.base import Method, SearchEpoch, register_method
     from nas.searching.proxies import register_proxy

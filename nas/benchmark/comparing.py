@@ -33,12 +33,10 @@ def compare(job: Job, chooser: Chooser, sides: list[str], steps: int) -> dict[st
     compute = chooser.compute(job)
     can_replay = Replayer.works_on(chooser.device)
     replays = {"product": compute.replayer is not None, "compiled": can_replay and bool(job.config.runtime.cuda_graphs)}
-    # Untimed: the first step makes plans or compiles; on CUDA, later ones tune cuDNN and capture graphs.
-    warm_up = EAGER_CALLS + 2 if can_replay else 1
     with ExitStack() as stack:
         workers, case = {}, {"job": job.to_dict(), "backend": compute.backend}
         for side in sides:
-            start = partial(_Worker, stack, case | {"side": side}, warm_up)
+            start = partial(_Worker, stack, case | {"side": side}, _warm_up(chooser))
             replay = replays.get(side, False)
             if worker := _compiled_worker(start, replay) if side == "compiled" else start(replay):
                 workers[side] = worker
@@ -60,6 +58,24 @@ def compare(job: Job, chooser: Chooser, sides: list[str], steps: int) -> dict[st
         "compiled_speedup": timed["compiled"]["seconds"] / product["seconds"] if "compiled" in timed else None,
     }
     return {"batch_size": job.batch_size, **how, **ratios, **timed}
+
+
+def compare_extension(job: Job, chooser: Chooser, side: str, steps: int) -> dict[str, Any]:
+    """A step as a user has extended it, beside the command's own."""
+    compute = chooser.compute(job)
+    case, warm_up = {"job": job.to_dict(), "backend": compute.backend}, _warm_up(chooser)
+    replays = {side: compute.replayer is not None and side != "own_loop", "product": compute.replayer is not None}
+    with ExitStack() as stack:
+        workers = {name: _Worker(stack, case | {"side": name}, warm_up, replay) for name, replay in replays.items()}
+        rounds = [[worker.ask("step") for worker in workers.values()] for _ in range(steps)]
+    extended, product = (_timing(list(times), job) for times in zip(*rounds, strict=True))
+    timed = {"extended": extended, "product": product, "ratio": extended["seconds"] / product["seconds"]}
+    return {"batch_size": job.batch_size, "backend": compute.backend, **timed}
+
+
+def _warm_up(chooser: Chooser) -> int:
+    """Untimed steps: the first makes plans or compiles; on CUDA, later ones tune cuDNN and capture graphs."""
+    return EAGER_CALLS + 2 if Replayer.works_on(chooser.device) else 1
 
 
 def _compiled_worker(start: Callable[[bool], "_Worker"], replay: bool) -> "_Worker | None":

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nas.benchmark.own_loop import own_loop
 from nas.benchmark.sides import OperatorCounter, rival
 from nas.common.plugins import load_plugins
 from nas.engine import PLAIN
@@ -29,6 +30,8 @@ def serve() -> None:
         side, replayer = case["side"], Replayer(device) if case["cuda_graphs"] else None
         if side == "product":
             halves = job.workload(Compute(device, case["backend"], job.precision(device), replayer=replayer)).halves
+        elif side == "own_loop":
+            halves = own_loop(job, Compute(device, case["backend"], job.precision(device)))
         else:
             precision = choose_precision(job.config.runtime.precision, device)  # for scoring too, unlike ours
             halves = rival(job, Compute(device, PLAIN, precision, replayer=replayer), compiled=side == "compiled")

@@ -54,8 +54,9 @@ class GuardedEngine:
         return twice_differentiable(output, cell, given, self._weights(plan, given[-1]), is_random)
 
     def _engine(self, cell: Fusible, x: Tensor) -> FusedEngine | None:
-        as_built, kind = self.as_built.get(cell), x.device.type
-        if as_built is None or kind not in ("cpu", "cuda") or not as_built.holds(x.device):
+        if type(x) is not Tensor or (kind := x.device.type) not in ("cpu", "cuda"):
+            return None
+        if (as_built := self.as_built.get(cell)) is None or not as_built.holds(x.device):
             return None
         if (dtype := as_built.dtype) not in (torch.float32, torch.float64):
             return None
@@ -81,13 +82,13 @@ class GuardedEngine:
 
 
 def _is_transformed() -> bool:
-    """Compilers, tracers, `torch.func` and counters of operators must see every operator."""
+    """Compilers, tracers and `torch.func` must see every operator."""
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     )
 
 

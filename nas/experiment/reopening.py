@@ -16,6 +16,11 @@ from nas.store.run_folder import RunFolder
 
 
 def stored_config(folder: RunFolder, overrides: Overrides, free: Key) -> tuple[Config, torch.device]:
+    config = stored_settings(folder, overrides, free)
+    return config, choose_device(config.device)
+
+
+def stored_settings(folder: RunFolder, overrides: Overrides, free: Key) -> Config:
     """Overrides may say how or where to run, or set the keys marked `free`.
 
     The stored device and back end are dropped, as the run may have moved, and so are the stored plugins.
@@ -28,7 +33,7 @@ def stored_config(folder: RunFolder, overrides: Overrides, free: Key) -> tuple[C
     if changes:
         raise InputError(f"These settings of {folder.path} cannot change here: {'; '.join(map(str, changes))}.")
     load_plugins(config.plugins)
-    return config, choose_device(config.device)
+    return config
 
 
 def stored_data(folder: RunFolder, config: Config, device: torch.device, datasets: Datasets | None = None) -> Data:

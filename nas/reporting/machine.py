@@ -36,6 +36,16 @@ def bench_text(result: Result) -> str:
         ("counted for Triton on sm_90", "batch", "launches", "GB moved", "scoring adds launches", "and GB"),
         [(name, counts["batch_size"], *_traffic(counts), *_traffic(counts["scoring"])) for name, counts in counted],
     )
+    extended = Table(
+        ("extended", "back end", "batch", "s/step", "the command's s/step", "time"),
+        [
+            (
+                *(case["name"], case["backend"], case["batch_size"]),
+                *(_seconds(case["extended"]), _seconds(case["product"]), f"{case['ratio']:.2f}×"),
+            )
+            for case in result["extensions"]
+        ],
+    )
     keys = ("photographs", "files_per_second", "packed_per_second", "packing_per_second", "packed_bytes")
     loading = Table(
         ("loading on one core", "photographs", "files/s", "packed/s", "packing/s", "packed bytes each", "speed"),
@@ -43,7 +53,7 @@ def bench_text(result: Result) -> str:
         if (loading := result.get("loading"))
         else [],
     )
-    return _joined(result["hardware"], speed, size, on_card, loading)
+    return _joined(result["hardware"], speed, size, on_card, extended, loading)
 
 
 def doctor_text(result: Result) -> str:

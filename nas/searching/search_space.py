@@ -6,11 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nas.common.seeds import derive_seed, uniform_draws
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.ops import NONE, SKIP
+from nas.ops.plan import Running
 from nas.searching.latency.prediction import latency_limit
 from nas.searching.latency.table import Timings
 from nas.searching.methods.base import Method, build_methods
@@ -39,6 +41,28 @@ class SearchSpace:
     @property
     def progressive(self) -> Progressive | None:
         return self.method(Progressive)
+
+    def space_in(self, phase: int) -> Space:
+        """A progressive search resizes its supernet from phase to phase."""
+        return self.progressive.phases[phase].resized(self.space) if self.progressive else self.space
+
+    def op_weights(self, alpha: Tensor, progress: Tensor) -> Tensor:
+        ops = alpha.softmax(dim=-1)
+        for method in self.methods:
+            ops = method.mix(ops, alpha, progress)
+        return ops
+
+    def with_extra_skip(self, ops: Tensor, progress: Tensor) -> Tensor:
+        """The ops' weights, and last that of the skip that methods add, if they add one."""
+        skips = [skip for method in self.methods if (skip := method.skip_weight(progress)) is not None]
+        return torch.cat([ops, torch.stack(skips).sum().expand(*ops.shape[:2], 1)], dim=-1) if skips else ops
+
+    def running(self, columns: list[list[int]]) -> Running:
+        """Those columns of each row, and the extra skip."""
+        return tuple((*row, *[self.decisions.shape[2]] * self.has_extra_skip) for row in columns)
+
+    def survivors(self, pruned: np.ndarray) -> list[Running]:
+        return [self.running([np.flatnonzero(~row).tolist() for row in kind]) for kind in pruned]
 
     @cached_property
     def costs(self) -> CostTable:

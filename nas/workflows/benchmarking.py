@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from nas.benchmark.comparing import compare, launches_on_card
+from nas.benchmark.comparing import compare, compare_extension, launches_on_card
 from nas.benchmark.loading import time_loading
 from nas.common.formats import BENCH
 from nas.config import Overrides, load_config
@@ -39,6 +39,8 @@ CASES = {
     "retrain_imagenet": Case("pc_darts_circle_imagenet", "train", 16, 128),
     "score_cifar": Case("pc_darts_circle_cifar10", "score", SCORING_BATCH, SCORING_BATCH),
 }
+# Each is timed against the command's own step.
+EXTENSIONS = {"own_loop": CASES["darts"]}
 _LOADING = "loading"  # a case of its own kind
 
 
@@ -53,24 +55,29 @@ def bench(
         raise InputError(f"--steps is {steps}, but must be at least 1.")
     cases = [cases] if isinstance(cases, str) else cases
     for name in cases:
-        if name not in (*CASES, _LOADING):
-            raise InputError(f"Unknown benchmark case '{name}'. {suggest(name, [*CASES, _LOADING])}")
-    chosen = {name: CASES[name] for name in cases or CASES if name in CASES}
+        if name not in (known := [*CASES, *EXTENSIONS, _LOADING]):
+            raise InputError(f"Unknown benchmark case '{name}'. {suggest(name, known)}")
+    timed = CASES | EXTENSIONS
+    chosen = {name: timed[name] for name in cases or timed if name in timed}
     first = next(iter(chosen.values()), CASES["retrain_imagenet"])
     chooser = Chooser(choose_device(prepare_config(first.recipe, overrides).device))
     jobs = {name: case_job(case, overrides, on_card=chooser.device.type == "cuda") for name, case in chosen.items()}
     sides = ["product", "baseline", *["compiled"] * compiled]
-    results, loading = [], {}
+    results, extensions, loading = [], [], {}
     if not cases or _LOADING in cases:
         log.info(f"Timing {_LOADING}")
         imagenet = with_facts(load_config(CASES["retrain_imagenet"].recipe, overrides), NAMED_SETS["imagenet"])
         loading[_LOADING] = time_loading(imagenet.data, steps)
     for name, job in jobs.items():
+        if name in EXTENSIONS:
+            log.info(f"Timing {name}")
+            extensions.append({"name": name, **compare_extension(job, chooser, name, steps)})
+            continue
         log.info(f"Timing {name}" + ". The first time, torch.compile takes many minutes (see --no-compiled)" * compiled)
         on_card = launches_on_card(case_job(chosen[name], overrides, on_card=True))
         results.append({"name": name, **compare(job, chooser, sides, steps), "on_card": on_card})
     hardware = f"{describe_device(chooser.device)}, torch {torch.__version__}"
-    return BENCH.stamped({"hardware": hardware, "cases": results, **loading})
+    return BENCH.stamped({"hardware": hardware, "cases": results, "extensions": extensions, **loading})
 
 
 def case_job(case: Case, overrides: Overrides, on_card: bool) -> Job:

@@ -14,7 +14,7 @@ from nas.common.seeds import derive_seed
 from nas.data.batches import Batch
 from nas.engine import PLAIN, build_engine
 from nas.genotype import AnyGenotype
-from nas.ops.plan import Engine, Fusible, Mixing, Running, plain_engine
+from nas.ops.plan import Engine, Fusible, Mixing, plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import Gradient
 from nas.runtime.hardware import seed_generators
@@ -63,8 +63,7 @@ class Searcher:
         self.step_number = 0  # seeds what is drawn once for a whole batch
 
         phase, pruned = self.progression or (0, None)
-        progressive, space = search_space.progressive, search_space.space
-        space = progressive.phases[phase].resized(space) if progressive else space
+        progressive, space = search_space.progressive, search_space.space_in(phase)
         supernet = EveryOption(self.decisions, search_space.has_extra_skip)
         weights_seed = derive_seed(seed, "search", "weights", *[phase] * (phase > 0))
         self.model = build_model(space, supernet, settings, weights_seed, compute, dtype=dtype)
@@ -75,9 +74,7 @@ class Searcher:
         self.expected_cost = (
             ExpectedCost(search_space.budgets, self.decisions, self.progress) if search_space.budgets else None
         )
-        self.survivors = None
-        if pruned is not None and phase:
-            self.survivors = [self._running([np.flatnonzero(~row).tolist() for row in kind]) for kind in pruned]
+        self.survivors = search_space.survivors(pruned) if pruned is not None and phase else None
 
         # What these two methods add to the ops' weights: in all cells, and in each normal cell. Zero between steps.
         self.smoothing, self.alignment = search_space.method(Smoothing), search_space.method(LayerAlignment)
@@ -133,8 +130,7 @@ class Searcher:
     def mixing(self) -> list[Mixing]:
         """For each kind of cell."""
         ops = self._op_weights() + self.offsets if self.smoothing else self._op_weights()
-        if (skip := self._skip_weight()) is not None:
-            ops = torch.cat([ops, skip.expand(*ops.shape[:2], 1)], dim=-1)
+        ops = self.search_space.with_extra_skip(ops, self.progress)
         edges, nothing = self.architecture.edge_weights(), [None] * len(ops)
         return list(map(Mixing, ops, nothing if edges is None else edges, self.survivors or nothing))
 
@@ -148,20 +144,13 @@ class Searcher:
         return loss + 0 * mixing[0].ops.sum() if is_path else loss, logits  # α has a gradient even if no path is whole
 
     def _op_weights(self) -> Tensor:
-        alpha = self.architecture.logits()
-        ops = alpha.softmax(dim=-1)
-        for method in self.methods:
-            ops = method.mix(ops, alpha, self.progress)
-        return ops
-
-    def _running(self, columns: list[list[int]]) -> Running:
-        extra_skip = [self.decisions.shape[2]] * self.search_space.has_extra_skip
-        return tuple((*row, *extra_skip) for row in columns)
+        return self.search_space.op_weights(self.architecture.logits(), self.progress)
 
     def _drawn_path(self, mixing: Mixing) -> Mixing:
         if mixing.ops.is_meta:  # a rehearsal has no values to read
             return mixing
-        return mixing._replace(running=self._running(mixing.ops[:, : self.decisions.shape[2]].argmax(1, True).tolist()))
+        drawn = mixing.ops[:, : self.decisions.shape[2]].argmax(1, True).tolist()
+        return mixing._replace(running=self.search_space.running(drawn))
 
     def _offsetting_cells(self, engine: Engine, shared: Mixing) -> Engine:
         """For one pass. Each cell that is handed `shared` gets a copy of its own."""
@@ -238,9 +227,6 @@ class Searcher:
             yield
         finally:
             self.weights.values.copy_(original)
-
-    def _skip_weight(self) -> Tensor | None:
-        return _sum([method.skip_weight(self.progress) for method in self.methods])
 
     def _penalty(self) -> Tensor | None:
         alpha, beta = self.architecture.logits(), self.architecture.beta

@@ -1,0 +1,1 @@
+"""Our networks and supernets as ordinary modules, for a loop of the user's own."""
