@@ -95,7 +95,7 @@ def score(
     name: NameOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Score untrained networks with the zero-cost proxies. Higher is better."""
+    """Score networks by the zero-cost proxies, and on a run's supernet. Higher is better."""
     first = named_genotype(genotype[0] if genotype else None, name)
     rows = nas.score(config, settings or (), genotypes=[first, *genotype[1:]] if genotype else ())
     shown = [["failed" if value is None else value for value in row.values()] for row in rows]

@@ -409,7 +409,7 @@ class TrainConfig(StageConfig):
     shown_mistakes: Annotated[Whole, Field(le=1000), Key.FREE] = 16
     """`mistakes.html` shows this many of the test images on which the network is furthest off."""
     init_from: Annotated[str | None, Key.FINAL] = None
-    """A trained run whose weights start this one. Its classifier is kept if the classes are the same."""
+    """A trained run, or a search, whose weights start this one. Its classifier is kept for the same classes."""
     from_trial: Annotated[bool, Key.FINAL] = False
     """Start from the weights of the search's winning trial."""
     trial_epochs: Annotated[Count | None, Key.FINAL] = None

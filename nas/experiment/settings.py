@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import replace
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -15,6 +16,7 @@ from nas.data.catalog import NAMED_SETS, with_facts, with_stored_choices
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets, given_splits
 from nas.errors import InputError
+from nas.experiment.shared_weights import heir_settings, supernet_source
 from nas.genotype import AnyGenotype
 from nas.searching.search_space import SearchSpace
 from nas.spaces.base import Space
@@ -138,8 +140,11 @@ def with_source_model(config: Config, folder: RunFolder | None, genotype_given: 
     """Fine-tuning takes the network, and by default its input, from the run that it starts from."""
     if not config.train.init_from:
         return config
+    sizes: dict[str, Any] = {}
     if folder and folder.checkpoint("train").exists():
         source = folder.config()  # the other run is no longer needed
+    elif searched := supernet_source(config.train.init_from):
+        source, sizes = heir_settings(config, searched, genotype_given)
     else:
         source, genotype = trained_setup(RunFolder.existing(config.train.init_from))
         named = config.model.genotype if "model.genotype" in config.written else None
@@ -157,4 +162,5 @@ def with_source_model(config: Config, folder: RunFolder | None, genotype_given: 
     # Other moments are on a scale that belongs to that run's own data.
     moments = ("data.mean", "data.std") if source.data.range == "bytes" else ()
     inputs = [key for key in ("data.image_size", "data.channels", *moments) if current[key] is None]
-    return config.updated({key: value for key, value in stored.items() if key in inputs or key.startswith("model.")})
+    config = config.updated({key: value for key, value in stored.items() if key in inputs or key.startswith("model.")})
+    return config.with_origin(replace(config.origin, written=config.written | sizes.keys()))  # they yield to no run's

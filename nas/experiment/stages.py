@@ -12,6 +12,7 @@ from nas.experiment.baseline import baseline_config
 from nas.experiment.latency import accepted_genotype
 from nas.experiment.opening import record_settings
 from nas.experiment.results import conclude
+from nas.experiment.shared_weights import supernet_donor
 from nas.genotype import AnyGenotype
 from nas.reporting.diagram import draw_cell, try_to_render_cells
 from nas.runtime.compute import Compute
@@ -60,7 +61,8 @@ def train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> N
     if not ranks.from_leader(lambda: is_finished(folder.checkpoint("train"))):
         session.data.hold_in_memory(list(session.data.splits))
         job = Job("train", config, genotype, ranks.size, shared=folder.study is not None)
-        Trial(folder, config, genotype).train(session, _choose(session, chooser, "train", job))
+        donor = supernet_donor(session, genotype)
+        Trial(folder, config, genotype).train(session, _choose(session, chooser, "train", job), donor=donor)
 
 
 def train_baseline(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> None:

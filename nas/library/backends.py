@@ -34,3 +34,8 @@ class OnDemand:
         config = self.config.updated(_OF_OUR_LOOP | step | {"runtime.precision": precision_name(precision)})
         with torch.autocast(setting.device.type, enabled=False), torch.inference_mode(False), torch.enable_grad():
             return choosing.Chooser(setting.device).compute(Job(self.stage, config, self.genotype)).backend
+
+
+def for_paths(config: Config) -> OnDemand:
+    """For passes that each run another path of the supernet."""
+    return OnDemand("search", config.updated({"search.strategy": "single_path"}))

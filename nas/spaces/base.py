@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nas.config import Config, Key, ModelConfig, SearchConfig, keys_marked
 from nas.config.schema import DEFAULTS
@@ -144,6 +144,15 @@ class Space:
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         """It takes images, a `Mixing` for each kind, and an engine. `extra_skip` adds a last candidate to each row."""
         raise NotImplementedError
+
+    def shared_weights(self, supernet: nn.Module, picks: list[Pick], decisions: Decisions) -> dict[str, Tensor]:
+        """The supernet's tensors that these picks use, under the names that they have in their own network."""
+        raise NotImplementedError
+
+    def supernet_sizes(self) -> dict[str, Any]:
+        """The `model` settings that give a network the supernet's sizes."""
+        keys = [key for key in ("channels", "cells") if key in self.search_keys] + ["stem"]
+        return {f"model.{key}": getattr(self.search, key) for key in keys}
 
     @property
     def repeated_cells(self) -> int:

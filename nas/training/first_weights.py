@@ -1,7 +1,7 @@
 """What a training starts from: its seed, or the weights of another run or of a trial."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,10 +35,12 @@ class Donor:
 
     checkpoint: Path
     order: list[int] | None  # for each of our classes, its place among the donor's. None if they are other classes
+    weights: Mapping[str, Tensor] | None = None  # what was made of the checkpoint, if it does not hold them as they are
 
     def fill(self, network: nn.Module, space: Space, genotype: AnyGenotype | None) -> None:
         """The heads are taken too if the classes are the same, in whatever order."""
-        live, stored, heads = network.state_dict(), trained_weights(self.checkpoint), space.head_names(genotype)
+        live, heads = network.state_dict(), space.head_names(genotype)
+        stored = dict(self.weights or trained_weights(self.checkpoint))
         kept = {name for name in live if self.order and name in stored and stored[name].shape == live[name].shape}
         if self.order and self.order != sorted(self.order):
             for name, axis in _axes_of_classes(live, space, genotype):
@@ -63,11 +65,15 @@ def donor_of(session: Session, earlier: RunFolder | None = None) -> Donor | None
     if not settings.init_from:
         return None
     source = RunFolder.existing(settings.init_from)
+    return Donor(source.checkpoint("train"), class_order(source, classes))
+
+
+def class_order(source: RunFolder, classes: list[str]) -> list[int] | None:
     is_same = sorted(theirs := source.classes()) == sorted(classes)
     log.info(
         f"The classifier {'is that of' if is_same else 'starts afresh: the classes are not those of'} {source.path}."
     )
-    return Donor(source.checkpoint("train"), list(map(theirs.index, classes)) if is_same else None)
+    return list(map(theirs.index, classes)) if is_same else None
 
 
 def check_winners_weights(folder: RunFolder) -> None:

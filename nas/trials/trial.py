@@ -14,7 +14,7 @@ from nas.runtime.session import Session
 from nas.store.checkpoints import stage_is_finished
 from nas.store.run_folder import RunFolder
 from nas.training.brief import BriefStage
-from nas.training.first_weights import donor_of
+from nas.training.first_weights import Donor, donor_of
 from nas.training.stage import TrainStage
 from nas.trials.ledger import Outcome
 from nas.trials.metric import metric_for
@@ -34,12 +34,12 @@ class Trial:
     start: RunFolder | None = None  # of an earlier trial of this network, whose weights it advances
     stage: Stage = "train"  # a study's trials also search
 
-    def train(self, session: Session, compute: Compute, quietly: bool = False) -> None:
+    def train(self, session: Session, compute: Compute, quietly: bool = False, donor: Donor | None = None) -> None:
         """In this process, on the data and the ranks of `session`."""
         session = replace(session.with_config(self.config), folder=self.folder)
         stage = BriefStage if self.config.train.trial_epochs else TrainStage
         with marking_divergence(session):
-            run_stage(stage(session, self.genotype, compute, donor_of(session, self.start)), session, quietly)
+            run_stage(stage(session, self.genotype, compute, donor or donor_of(session, self.start)), session, quietly)
 
     def outcome(self, metric: str | None = None) -> Outcome:
         """On the held-out images, once it has run."""

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ from nas.data.opening import open_data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.experiment.settings import choose_genotype, prepare_config, with_datasets
+from nas.experiment.shared_weights import supernet_scores
 from nas.genotype import AnyGenotype
 from nas.runtime.hardware import choose_device, tuned_for
 from nas.searching.proxies import BUILT_IN, ProxyScorer, check_proxies, combined
 from nas.searching.table import read_table
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
+from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
 
@@ -35,11 +38,14 @@ def score(
 
     Higher is better, and None is a failure. Several genotypes and proxies also give their rank `ensemble`.
     A proxy that `search.table` has is looked up. `datasets` is as in `run`.
+    If `config` is the folder of a run with a supernet, `supernet` is the held-out top-1 on its shared weights.
     """
     settings = prepare_config(config, overrides)
     settings = with_datasets(settings, datasets)
     names = BUILT_IN if settings.search.proxies is None else tuple(dict.fromkeys(settings.search.proxies))
-    if not names:
+    run = RunFolder(Path(config).expanduser()) if isinstance(config, str | os.PathLike) else None
+    run = run if run and os.path.isfile(run.checkpoint("search")) else None
+    if not names and not run:
         raise InputError("search.proxies is empty. Name some from `nas list proxies`, or set it to null for all.")
     table = read_table(settings.search.table) if settings.search.table else None
     listed = table.proxies(names) if table else {}
@@ -54,6 +60,8 @@ def score(
     columns = {name: columns[name] for name in names}
     if len(names) > 1 and len(chosen) > 1:
         columns["ensemble"] = combined(np.column_stack(list(columns.values())))
+    if run:
+        columns["supernet"] = np.array(supernet_scores(run, settings, list(filter(None, chosen)), datasets))
     return [
         {"text": text}
         | {name: float(scores[row]) if math.isfinite(scores[row]) else None for name, scores in columns.items()}

@@ -1,20 +1,21 @@
 """Single-path one-shot (Guo et al., 2020): a supernet that is trained, and then asked, one genotype at a time."""
 
 import logging
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nas.common.seeds import derive_seed, permutation, uniform_draws
 from nas.common.tensor_files import read_tensors
-from nas.config import Stage
+from nas.config import Config, Stage
 from nas.data.augmentation import Normalisation
 from nas.data.batches import Batch, Sharing, evaluation_batches
+from nas.data.prepared import Data
 from nas.engine import build_engine
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
@@ -29,7 +30,7 @@ from nas.runtime.session import Session
 from nas.searching.oneshot.recalibration import Recalibration
 from nas.searching.oneshot.stage import search_streams
 from nas.searching.search_space import SearchSpace
-from nas.spaces.decisions import Pick
+from nas.spaces.decisions import Decisions, Pick
 from nas.spaces.derivation import best_picks
 from nas.store.checkpoints import WEIGHTS, restore
 from nas.training.building import EveryOption, build_model
@@ -40,6 +41,13 @@ log = logging.getLogger("nas")
 
 CALIBRATION_BATCHES, SCORED_IMAGES = 4, 1024
 _MOST_DRAWS = 1000
+
+
+def path_mixing(path: list[Pick], decisions: Decisions, ones: Tensor) -> list[Mixing]:
+    """Runs the picks alone, each with a weight of 1. `ones` has a place for each row and candidate."""
+    kinds, rows, _ = decisions.shape
+    columns = {(pick.kind, pick.row): (pick.column,) for pick in path}
+    return [Mixing(ones, running=tuple(columns.get((kind, row), ()) for row in range(rows))) for kind in range(kinds)]
 
 
 class PathSupernet:
@@ -57,12 +65,7 @@ class PathSupernet:
         self.mixing: list[Mixing] = []
 
     def follow(self, path: list[Pick]) -> None:
-        kinds, rows, _ = self.decisions.shape
-        columns = {(pick.kind, pick.row): (pick.column,) for pick in path}
-        self.mixing = [
-            Mixing(self.ones, running=tuple(columns.get((kind, row), ()) for row in range(rows)))
-            for kind in range(kinds)
-        ]
+        self.mixing = path_mixing(path, self.decisions, self.ones)
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.network(images.to(memory_format=self.model.image_layout), self.mixing, self.engine)
@@ -126,20 +129,15 @@ class SinglePathStage:
         return {}
 
 
-class PathScorer:
-    """A genotype's held-out top-1, in percent, with the weights of a finished `SinglePathStage`.
+class HeldOutScorer:
+    """Top-1, in percent, on the search's held-out images, with BN's statistics taken anew on its other images.
 
     Every call takes the same images, in float32, and no other rank has a part in it.
     """
 
-    def __init__(self, session: Session, compute: Compute) -> None:
-        self.device, self.seed, data = compute.device, session.config.seed, session.data
-        self.supernet = PathSupernet(SearchSpace(session.space), self.seed, compute)
-        checkpoint = session.folder.checkpoint("search")
-        restore(self.supernet.network.state_dict(), read_tensors(checkpoint, WEIGHTS)[0], checkpoint)
-        self.recalibration = Recalibration(self.supernet.network, self.device)
-
-        training, held_out = search_streams(session.config.search, self.seed, data, Sharing())
+    def __init__(self, supernet: nn.Module, config: Config, data: Data, device: torch.device) -> None:
+        self.device, self.seed, self.recalibration = device, config.seed, Recalibration(supernet, device)
+        training, held_out = search_streams(config.search, self.seed, data, Sharing())
         count = min(max(len(training.split) // SCORING_BATCH, 1), CALIBRATION_BATCHES)
         batches = replace(training, batch_size=SCORING_BATCH).batches(0, count)
         self.calibration = [piece.images for batch in batches for piece in batch.pieces]
@@ -151,11 +149,24 @@ class PathScorer:
         self.normalise = Normalisation(data.config, self.device)
 
     @torch.no_grad()
-    def __call__(self, genotype: AnyGenotype) -> float:
-        supernet = self.supernet
-        supernet.follow(supernet.space.picks_of(genotype, supernet.decisions))
+    def top1(self, forward: Callable[[Tensor], Tensor]) -> float:
+        """`forward` runs one path of the supernet."""
         seed_generators(derive_seed(self.seed, "path scores"), self.device)
         with full_float32(self.device):
-            self.recalibration(supernet, self.calibration)
-            hits = [supernet(self.normalise(images)).argmax(dim=1) == labels for images, labels in self.held_out]
+            self.recalibration(forward, self.calibration)
+            hits = [forward(self.normalise(images)).argmax(dim=1) == labels for images, labels in self.held_out]
         return 100 * float(torch.cat(hits).sum()) / sum(map(len, hits))
+
+
+class PathScorer(HeldOutScorer):
+    """With the weights of a finished `SinglePathStage`."""
+
+    def __init__(self, session: Session, compute: Compute) -> None:
+        self.supernet = PathSupernet(SearchSpace(session.space), session.config.seed, compute)
+        checkpoint = session.folder.checkpoint("search")
+        restore(self.supernet.network.state_dict(), read_tensors(checkpoint, WEIGHTS)[0], checkpoint)
+        super().__init__(self.supernet.network, session.config, session.data, compute.device)
+
+    def __call__(self, genotype: AnyGenotype) -> float:
+        self.supernet.follow(self.supernet.space.picks_of(genotype, self.supernet.decisions))
+        return self.top1(self.supernet)

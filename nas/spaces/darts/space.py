@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Iterator
 from functools import partial
 from itertools import cycle
-from typing import cast
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nas.config import ModelConfig, SearchConfig
 from nas.genotype import AnyGenotype, Genotype
@@ -83,6 +83,13 @@ class DartsSpace(Space):
         search = self.search
         sizes = search.nodes, search.channel_divisor, search.target_channels
         return Supernet(self.dimensions(search), CellSpace(decisions.ops, *sizes, extra_skip, search.pool_norm))
+
+    def shared_weights(self, supernet: Any, picks: list[Pick], decisions: Decisions) -> dict[str, Tensor]:
+        state = {name: tensor for name, tensor in supernet.state_dict().items() if ".edges." not in name}
+        for number, cell in enumerate(supernet.cells):
+            for place, pick in enumerate(pick for pick in picks if pick.kind == cell.slot.reduction):
+                state |= cell.edges[pick.row].ops[pick.column].state_dict(prefix=f"cells.{number}.ops.{place}.")
+        return state
 
     @property
     def repeated_cells(self) -> int:

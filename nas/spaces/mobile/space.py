@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable
 from functools import cached_property, partial
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
@@ -82,6 +83,13 @@ class MobileSpace(Space):
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         candidates = [(*options, *[SKIP] * extra_skip) for options in decisions.options]
         return MobileSupernet(self.task, self.model, self.search.stem, candidates)
+
+    def shared_weights(self, supernet: Any, picks: list[Pick], decisions: Decisions) -> dict[str, Tensor]:
+        state = {name: tensor for name, tensor in supernet.state_dict().items() if not name.startswith("blocks.")}
+        for number, block in enumerate(supernet.blocks):
+            column = 0 if block.row is None else picks[block.row].column
+            state |= block.paths[column].state_dict(prefix=f"blocks.{number}.paths.0.")
+        return state
 
     def feature_blocks(self, network: nn.Module) -> list[nn.Module]:
         assert isinstance(network, MobileNetwork)

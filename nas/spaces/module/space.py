@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nas.common.plugins import plugin_files
 from nas.costs.counting import Cost, Footprint, count_cost
@@ -112,6 +112,12 @@ class ModuleSpace(Space):
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         options = dict(zip(self.survey.options, decisions.options, strict=True))
         return ChoiceSupernet(build(_BUILDERS[self.family], self.task), options)
+
+    def shared_weights(self, supernet: Any, picks: list[Pick], decisions: Decisions) -> dict[str, Tensor]:
+        return decided(supernet.network, self.genotype_of(picks, decisions).choices).state_dict()
+
+    def supernet_sizes(self) -> dict[str, Any]:
+        return {}
 
     def head_names(self, genotype: AnyGenotype | None) -> tuple[str, ...]:
         """Those whose shape depends on the number of classes."""

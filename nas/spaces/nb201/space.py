@@ -3,9 +3,10 @@
 from collections.abc import Hashable
 from functools import partial
 from itertools import combinations, pairwise
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nas.genotype import AnyGenotype
 from nas.ops import NONE, SKIP, OpContext, build_op, check_ops, resolve_ops
@@ -82,6 +83,13 @@ class Nb201Space(Space):
             return MixedCell(candidates, search.channel_divisor, channels, context)
 
         return Nb201Supernet(self.task, search.channels, search.cells, search.stem, cell_at)
+
+    def shared_weights(self, supernet: Any, picks: list[Pick], decisions: Decisions) -> dict[str, Tensor]:
+        state = {name: tensor for name, tensor in supernet.state_dict().items() if ".edges." not in name}
+        for number, cell in enumerate(supernet.body):
+            for _, row, column in picks if isinstance(cell, MixedCell) else ():
+                state |= cell.edges[row].ops[column].state_dict(prefix=f"body.{number}.edges.{row}.")
+        return state
 
     @property
     def repeated_cells(self) -> int:
