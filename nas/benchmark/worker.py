@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nas.benchmark.own_loop import own_loop
+from nas.benchmark.own_op import with_own_op
 from nas.benchmark.sides import OperatorCounter, rival
 from nas.common.plugins import load_plugins
 from nas.engine import PLAIN
@@ -28,7 +29,8 @@ def serve() -> None:
     device = choose_device(job.config.device)
     with tuned_for(job.config.runtime, device):
         side, replayer = case["side"], Replayer(device) if case["cuda_graphs"] else None
-        if side == "product":
+        if side in ("product", "own_op"):
+            job = with_own_op(job) if side == "own_op" else job
             halves = job.workload(Compute(device, case["backend"], job.precision(device), replayer=replayer)).halves
         elif side == "own_loop":
             halves = own_loop(job, Compute(device, case["backend"], job.precision(device)))

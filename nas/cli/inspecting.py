@@ -42,10 +42,11 @@ def render(
     source: GenotypeArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the pictures go.")] = Path("cells"),
     format: Annotated[str, typer.Option(help="svg, png, pdf or dot.")] = "svg",
+    highlight: Annotated[list[str] | None, typer.Option(metavar="OP", help="An op to draw in bold orange.")] = None,
     name: NameOption = None,
 ) -> None:
     """Draw a genotype's cells, blocks or choices."""
-    print(*nas.render(nas.load_genotype(source, name), out, format), sep="\n")
+    print(*nas.render(nas.load_genotype(source, name), out, format, highlight=highlight or ()), sep="\n")
 
 
 @command(rich_help_panel=_PANEL)

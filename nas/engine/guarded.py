@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from nas.engine.as_built import AsBuilt, Place, weight_places
 from nas.engine.dispatch import PLAIN, FusedEngine
 from nas.engine.double_backward import twice_differentiable
+from nas.engine.hooked import HookWatch
 from nas.ops.plan import Fusible, Mixing, Plan
 
 
@@ -48,6 +49,8 @@ class GuardedEngine:
         if engine.backend_for(cell, given[-2]) in (PLAIN, "torch") or not torch.is_grad_enabled():
             return engine(cell, *given)
         plan, device = engine.plans[cell], given[-2].device
+        if HookWatch(inner for module in plan.called for inner in module.modules()).finds_any():
+            return cell(*given)  # what such a hook keeps must be part of the caller's graph
         before = _random_state(device) if plan.called else None
         output = engine(cell, *given)
         is_random = before is not None and not torch.equal(before, _random_state(device))

@@ -6,11 +6,13 @@ result to later states through its sinks. A state that nothing is added to is ze
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nas.ops.segments import Segment, segments_of
 from nas.ops.structure import Chain, KernelStage, Kind
 
 
@@ -31,6 +33,18 @@ class Branch:
     sinks: list[Sink]
     channels: int  # of the source, that it reads
     source_channel: int = 0
+
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        """Of a user's op that has built-in parts."""
+        return segments_of(self.module, self.channels) if self.chain is None else ()
+
+    @property
+    def called(self) -> list[tuple[nn.Module, ...]]:
+        """The runs of modules that every back end calls."""
+        if self.segments:
+            return [segment.modules for segment in self.segments if segment.chain is None]
+        return [(self.module,)] if self.chain is None else []
 
     def read(self, source: Tensor) -> Tensor:
         return source if self.channels == source.shape[1] else source.narrow(1, self.source_channel, self.channels)
@@ -87,17 +101,18 @@ class Plan:
 
     @property
     def stages(self) -> list[KernelStage]:
-        return [stage for branch in self.branches for stage in branch.chain or ()]
+        parts: list[Branch | Segment] = [part for branch in self.branches for part in branch.segments or [branch]]
+        return [stage for part in parts for stage in part.chain or ()]
 
-    @property
+    @cached_property
     def tracks(self) -> bool:
         """Whether its BNs keep running statistics."""
         return any(stage.norm is not None and stage.norm.track_running_stats for stage in self.stages)
 
-    @property
+    @cached_property
     def called(self) -> list[nn.Module]:
         """The modules that every back end calls. Of the others, it may only read the weights."""
-        return [branch.module for branch in self.branches if branch.chain is None]
+        return [module for branch in self.branches for modules in branch.called for module in modules]
 
     @property
     def never_called(self) -> list[nn.Module]:

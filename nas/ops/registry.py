@@ -23,6 +23,28 @@ class OpContext:
         """BN for this place. In a supernet it has no scale, which would compete with the mixing weights."""
         return nn.BatchNorm2d(channels, affine=not self.searching, track_running_stats=not self.searching)
 
+    def op(self, name: str, channels: int, stride: int) -> nn.Module:
+        """A built-in op for this place, as a part of your own. In an `nn.Sequential`, it still runs on the kernels."""
+        if name not in _BUILT_IN:
+            raise InputError(f"context.op takes a built-in op, which '{name}' is not. {suggest(name, _BUILT_IN)}")
+        if stride not in (1, 2):
+            raise InputError(f"context.op takes a stride of 1 or 2, not {stride!r}.")
+        return BuiltInPart(name, channels, stride, build_op(name, channels, stride, self))
+
+
+class BuiltInPart(nn.Module):
+    """It tells a plan what the op is."""
+
+    def __init__(self, name: str, channels: int, stride: int, op: nn.Module) -> None:
+        super().__init__()
+        self.name, self.channels, self.stride, self.op = name, channels, stride, op
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.op(x)
+
+    def extra_repr(self) -> str:
+        return repr(self.name)
+
 
 OpBuilder = Callable[[int, int, OpContext], nn.Module]
 
@@ -60,6 +82,15 @@ def register_built_in(name: str, structure: Structure | None) -> Callable[[OpBui
 def op_structure(name: str, module: nn.Module, channels: int) -> Chain | None:
     structure = _BUILT_IN.get(name)
     return structure(module, channels) if structure else None
+
+
+def parts_of(name: str, channels: int) -> list[str]:
+    """The built-in ops that a user's op is made of, in a supernet or outside one."""
+    if name in _BUILT_IN or name not in _OPS:
+        return []
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        ops = [build_op(name, channels, 1, OpContext(searching)) for searching in (False, True)]
+    return sorted({part.name for op in ops for part in op.modules() if isinstance(part, BuiltInPart)})
 
 
 def op_names() -> list[str]:

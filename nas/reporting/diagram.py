@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import pairwise
@@ -26,6 +27,7 @@ _FILLS = {"input": "darkseagreen2", "inner": "lightblue", "output": "palegoldenr
 # Red and blue stay apart under the common kinds of colour blindness.
 _GROUP_COLOURS = {"circular": "#d62728", "optimal separable": "#0b5fd0"}
 _GROUP_FILLS = {"circular": "#fbe3e3", "optimal separable": "#dbe8fb", "skip": "white"}
+_HIGHLIGHT, _HIGHLIGHT_FILL = "#b35c00", "#ffe9c7"
 _FONT = "Helvetica,Arial,Liberation Sans,DejaVu Sans,sans-serif"
 
 _DRAW = """
@@ -35,7 +37,7 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 """
 
 
-def cell_dot(genotype: AnyGenotype, kind: str) -> str:
+def cell_dot(genotype: AnyGenotype, kind: str, highlight: Collection[str] = ()) -> str:
     """One of the genotype's graphs, such as the "normal" cell, as DOT source."""
     graphs = genotype.graphs()
     if kind not in graphs:
@@ -50,13 +52,15 @@ def cell_dot(genotype: AnyGenotype, kind: str) -> str:
         dot.attr(part, fontname=_FONT, fontsize="18")
 
     def coloured(op: str | None) -> dict[str, str]:
+        if op in highlight:  # also thicker, to stand out in grey print
+            return {"color": _HIGHLIGHT, "fontcolor": _HIGHLIGHT, "penwidth": "4"}
         colour = op and _GROUP_COLOURS.get(genotype.op_group(op))
         return {"color": colour, "fontcolor": colour, "penwidth": "2"} if colour else {}
 
     for node in graph.nodes:
         fill = _GROUP_FILLS.get(genotype.op_group(node.op), "gray92") if node.op else _FILLS[node.role]
         label = graphviz.nohtml(r"\n".join(_as_text(line) for line in (node.label, node.op) if line))
-        dot.node(node.name, label, fillcolor=fill, **coloured(node.op))
+        dot.node(node.name, label, fillcolor=_HIGHLIGHT_FILL if node.op in highlight else fill, **coloured(node.op))
     turned = _fold(dot, graph) if graph.row_length else set()
     for source, target, op in graph.arrows:
         if {source, target} <= turned:
@@ -91,17 +95,19 @@ def _fold(dot: graphviz.Digraph, graph: Graph) -> set[str]:
     return turned
 
 
-def draw_cell(genotype: AnyGenotype, kind: str, format: str) -> bytes:
+def draw_cell(genotype: AnyGenotype, kind: str, format: str, highlight: Collection[str] = ()) -> bytes:
     """One graph as the content of a file in one of `FORMATS`."""
     if format not in FORMATS:
         raise InputError(f"Cannot draw in the format '{format}'. {suggest(format.lower(), FORMATS)}")
-    source = cell_dot(genotype, kind).encode()
+    source = cell_dot(genotype, kind, highlight).encode()
     return source if format == "dot" else _run_graphviz(source, format)
 
 
-def render_cells(genotype: AnyGenotype, out: Path, format: str = "svg") -> list[Path]:
+def render_cells(genotype: AnyGenotype, out: Path, format: str = "svg", highlight: Collection[str] = ()) -> list[Path]:
     """Write a file for each graph, such as `normal.svg`, into the folder `out`, and return their paths."""
-    pictures = {out / f"{kind}.{format}": draw_cell(genotype, kind, format) for kind in genotype.graphs()}
+    for op in sorted(set(highlight) - genotype.ops):
+        log.warning(f"The genotype has no '{op}' to highlight. {suggest(op, genotype.ops)}")
+    pictures = {out / f"{kind}.{format}": draw_cell(genotype, kind, format, highlight) for kind in genotype.graphs()}
     with writing_output():
         for path, picture in pictures.items():
             write_atomically(path, picture)

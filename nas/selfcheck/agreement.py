@@ -153,8 +153,9 @@ def _repeatable(cell: Any, device: torch.device) -> Iterator[None]:
             undo.callback(buffer.copy_, buffer.clone())
         called = [branch for branch in cell.plan().branches if branch.chain is None]
         # The others keep the layout that the engine gives them, in which they may be wrong.
-        for number, branch in enumerate(branch for branch in called if _draws(branch, device)):
-            undo.enter_context(branch.module.register_forward_pre_hook(partial(seed, number)))
+        drawing = (modules[0] for branch in called if _draws(branch, device) for modules in branch.called)
+        for number, module in enumerate(drawing):
+            undo.enter_context(module.register_forward_pre_hook(partial(seed, number)))
         yield
 
 

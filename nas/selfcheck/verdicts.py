@@ -19,6 +19,7 @@ import torch
 from nas.common.files import cache_folder, write_json
 from nas.common.plugins import plugin_files
 from nas.errors import InputError
+from nas.ops.registry import parts_of
 from nas.runtime.hardware import describe_device, software_versions
 from nas.runtime.processes import child_environment, python_module
 from nas.searching.methods.base import is_built_in
@@ -88,7 +89,9 @@ class Check:
         settings: dict[str, Any] = {"backend": self.backend, "compare": self.compare, "replay": self.replay}
         settings |= {"variants": self.variants, "patience": patience, "parent": os.getpid()}
         settings["users_methods"] = [name for name in job.config.search.methods if not is_built_in(name)]
-        write_json(request, {**settings, "job": job.to_dict(), "ops": job.ops, "device": str(self.device)})
+        width = (job.config.search if job.stage == "search" else job.config.model).channels
+        ops = {name: parts_of(name, width) for name in job.ops if job.space.uses_registered_ops}
+        write_json(request, {**settings, "job": job.to_dict(), "ops": ops, "device": str(self.device)})
         findings.touch()
         command = [*python_module("nas.selfcheck.worker"), str(request), str(findings)]
         with output.open("wb") as file:

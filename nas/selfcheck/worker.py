@@ -20,7 +20,7 @@ from torch import nn
 
 from nas.common.plugins import load_plugins
 from nas.engine.dispatch import switch_backend
-from nas.ops import build_op, op_names, register_op
+from nas.ops import OpContext, op_names, register_op
 from nas.ops.plan import FusibleNetwork
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators, synchronise, tuned_for
@@ -106,15 +106,21 @@ def _findings(job: Job, workload: Workload, compute: Compute, compare: bool, tel
     replayer.start_again()
 
 
-def _with_stand_ins(job: Job, ops: list[str], users_methods: list[str]) -> tuple[Job, list[str]]:
+def _with_stand_ins(job: Job, ops: dict[str, list[str]], users_methods: list[str]) -> tuple[Job, list[str]]:
     """What a script registered for itself is unknown here. Returns a job without those, and their names."""
-    strangers = [name for name in ops if name not in op_names() and job.space.uses_registered_ops]
+    strangers = [name for name in ops if name not in op_names()]
     for name in strangers:
-        register_op(name)(partial(build_op, "conv_7x1_1x7"))
+        register_op(name)(partial(_stand_in, ops[name]))
     methods = job.config.search.methods if job.stage == "search" else {}
     loaded = registered_methods().keys() - filter(is_built_in, users_methods)  # ours may have the name of theirs
     known = {name: options for name, options in methods.items() if name in loaded}
     return replace(job, config=job.config.updated({"search.methods": known})), [*strangers, *methods.keys() - known]
+
+
+def _stand_in(parts: list[str], channels: int, stride: int, context: OpContext) -> nn.Module:
+    """The built-in parts of a user's op, which the kernels run, and then a module that they call."""
+    names = [*parts, "conv_7x1_1x7"]
+    return nn.Sequential(*(context.op(name, channels, 1 if place else stride) for place, name in enumerate(names)))
 
 
 def _compare(job: Job, network: nn.Module, compute: Compute, tell: Tell) -> str | None:

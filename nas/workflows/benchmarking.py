@@ -8,6 +8,7 @@ import torch
 
 from nas.benchmark.comparing import compare, compare_extension, launches_on_card
 from nas.benchmark.loading import time_loading
+from nas.benchmark.own_op import REPLACED
 from nas.common.formats import BENCH
 from nas.config import Overrides, load_config
 from nas.data.catalog import NAMED_SETS, with_facts
@@ -40,7 +41,7 @@ CASES = {
     "score_cifar": Case("pc_darts_circle_cifar10", "score", SCORING_BATCH, SCORING_BATCH),
 }
 # Each is timed against the command's own step.
-EXTENSIONS = {"own_loop": CASES["darts"]}
+EXTENSIONS = {"own_loop": CASES["darts"], "own_op": CASES["darts"]}
 _LOADING = "loading"  # a case of its own kind
 
 
@@ -62,6 +63,8 @@ def bench(
     first = next(iter(chosen.values()), CASES["retrain_imagenet"])
     chooser = Chooser(choose_device(prepare_config(first.recipe, overrides).device))
     jobs = {name: case_job(case, overrides, on_card=chooser.device.type == "cuda") for name, case in chosen.items()}
+    if "own_op" in jobs and REPLACED not in jobs["own_op"].ops:
+        raise InputError(f"The case own_op replaces {REPLACED}. Add that to search.space, or name other cases.")
     sides = ["product", "baseline", *["compiled"] * compiled]
     results, extensions, loading = [], [], {}
     if not cases or _LOADING in cases:

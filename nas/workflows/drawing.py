@@ -1,5 +1,6 @@
 """`nas render`, `nas report` and `nas kernels`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from nas.common.files import PathLike, Paths, as_paths, write_atomically, writing_output
@@ -15,9 +16,12 @@ from nas.store.run_folder import RunFolder
 _TABLE_FORMATS = {".csv": Table.csv, ".md": Table.text, ".tex": Table.latex}
 
 
-def render(genotype: GenotypeSource, out: PathLike, format: str = "svg") -> list[Path]:
-    """Draw the cells, blocks or choices into the folder `out`, as svg, png, pdf or dot."""
-    return render_cells(load_genotype(genotype), Path(out).expanduser(), format)
+def render(
+    genotype: GenotypeSource, out: PathLike, format: str = "svg", *, highlight: Sequence[str] = ()
+) -> list[Path]:
+    """Draw the cells, blocks or choices into the folder `out`, as svg, png, pdf or dot. `highlight` names ops."""
+    ops = [highlight] if isinstance(highlight, str) else highlight
+    return render_cells(load_genotype(genotype), Path(out).expanduser(), format, ops)
 
 
 def report(runs: Paths, *, out: PathLike | None = None) -> list[Path]:

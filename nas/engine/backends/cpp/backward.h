@@ -31,6 +31,8 @@ class Backward : Pass {
     for (Index i = 0; i < Index(graph.stages.size()); ++i) {
       const Stage& stage = graph.stages[i];
       const auto& weights = tensors(stage).gradients;
+      if (const Index argument = graph.states[stage.source].argument; argument >= 0)
+        state_wanted[stage.source] = state_wanted[argument] || call.module_weights_wanted;
       result_wanted[i] = input_wanted(i) || weights.spatial || weights.pointwise || weights.scale || weights.shift;
       for (Index k = stage.first_term; k < stage.end_term(); ++k)
         state_wanted[graph.terms[k].target] |= result_wanted[i] || mixing_wanted(graph.terms[k]);
@@ -44,6 +46,11 @@ class Backward : Pass {
       const Bundle &bundle = graph.bundles[i], *const next = i ? &graph.bundles[i - 1] : nullptr;
       while (started > std::min(bundle.source, next ? next->source + 1 : 0)) start_gradient(--started);
       run(bundle, next);
+      if (const Index argument = graph.states[bundle.source].argument; argument >= 0) {
+        while (started > argument) start_gradient(--started);
+        auto if_wanted = [&](Index number) { return state_wanted[number] ? state_gradient(number) : Batch{}; };
+        call_module(bundle.source, if_wanted(bundle.source), if_wanted(argument));
+      }
     }
     while (started) start_gradient(--started);
   }

@@ -6,13 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from nas.engine.backends.cpp.calls import with_results_as_states
 from nas.engine.backends.cpp.program import Program
+from nas.engine.splitting import with_segments_apart
 from nas.ops.plan import Branch, Factors, Plan, State, weighted
 
 
 def runner(plan: Plan) -> Callable[[Sequence[Tensor], Factors], Tensor]:
-    structured = all(branch.chain for branch in plan.branches)
-    cell = WholeCell(plan) if structured else StateByState(plan)
+    # Ops without built-in parts stay in the caller's autograd, where their inner tensors can serve a loss too.
+    is_whole = all(branch.chain for branch in plan.branches) or any(branch.segments for branch in plan.branches)
+    cell = WholeCell(plan) if is_whole else StateByState(plan)
 
     def run(inputs: Sequence[Tensor], factors: Factors) -> Tensor:
         last, packed = inputs[-1], inputs[-1].contiguous()
@@ -26,7 +29,8 @@ class WholeCell:
     """One program, which writes the nodes straight into their places in the output."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.program = plan, Program(plan.states, plan.inputs, plan.concat)
+        self.plan, called = with_results_as_states(with_segments_apart(plan))
+        self.program = Program(self.plan.states, plan.inputs, self.plan.concat, called)
 
     def __call__(self, inputs: Sequence[Tensor], factors: Factors) -> Tensor:
         return self.program(inputs, self.plan.sizes(inputs), factors)

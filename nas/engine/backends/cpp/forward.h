@@ -17,6 +17,10 @@ class Forward : Pass {
         for_each_image([&](Index image) { clear(graph.states[number], locate(values, number)[image]); });
     Routes waiting;  // terms that the next stage delivers as it goes, so that its arithmetic hides their traffic
     for (const Bundle& bundle : graph.bundles) {
+      if (const Index argument = graph.states[bundle.source].argument; argument >= 0) {
+        deliver(std::exchange(waiting, {}));
+        call_module(bundle.source, locate(values, argument), locate(values, bundle.source));
+      }
       for (Index i = bundle.first_stage; i < bundle.end_stage; ++i) {
         const Stage& stage = graph.stages[i];
         if (!uses_batch_statistics(stage)) set_fixed_norm(stage);

@@ -19,6 +19,7 @@ struct Term : Sink {
 struct StateSpec {
   Index channels, height, width;
   Index output_channel;  // where it lies in the output, or -1
+  Index argument;        // the earlier state of which a module in Python makes it, or -1. One identity reads it
 };
 
 struct State : StateSpec {
@@ -60,6 +61,7 @@ struct Graph {
   void add_state(const StateSpec& spec) {
     State& state = states.emplace_back(spec);
     state.offset = inner_size;
+    if (state.argument >= 0) ++states[state.argument].readers;
     if (state.output_channel >= 0) output_size += state.size();
     else if (Index(states.size()) > inputs) inner_size += round_up(state.size(), LINE);
   }
@@ -104,6 +106,6 @@ struct Graph {
       terms[i].adding = std::exchange(reached[terms[i].first_channel], true);
       if (!terms[i].adding) covered += stages[terms[i].stage].out_channels;
     }
-    state.cleared = covered < state.channels;
+    state.cleared = state.argument < 0 && covered < state.channels;
   }
 };

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_double, c_int64, c_void_p
 
 import numpy as np
@@ -23,7 +23,7 @@ def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
 
 
 class _StateSpec(ctypes.Structure):
-    _fields_ = _fields(c_int64, "channels", "height", "width", "output_channel")
+    _fields_ = _fields(c_int64, "channels", "height", "width", "output_channel", "argument")
 
 
 class _StageSpec(ctypes.Structure):
@@ -44,20 +44,34 @@ class _StageSpec(ctypes.Structure):
     )
 
 
+ModuleCallback = ctypes.CFUNCTYPE(None, c_int64, c_void_p, c_int64, c_void_p, c_int64)
+
+
 class _Call(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "images", "threads"),
         *_fields(c_void_p, "tensors", "inputs", "output", "saved", "mix", "keep"),
         *_fields(c_void_p, "input_gradients", "output_gradient", "mix_gradient", "scratch"),
         ("weight_gradient_step", c_int64),
+        ("module", ModuleCallback),
+        ("module_weights_wanted", c_int64),
     )
 
 
 class Graph:
-    """The first `inputs` states are given, and the `outputs` lie side by side in one tensor."""
+    """The first `inputs` states are given, and the `outputs` lie side by side in one tensor.
+
+    `arguments` maps each state that a module makes to the state that the module reads.
+    """
 
     def __init__(
-        self, states: Sequence[State], sizes: Sequence[Size], inputs: int, outputs: Sequence[int], dtype: torch.dtype
+        self,
+        states: Sequence[State],
+        sizes: Sequence[Size],
+        inputs: int,
+        outputs: Sequence[int],
+        dtype: torch.dtype,
+        arguments: Mapping[int, int],
     ) -> None:
         self.library = library = kernels(dtype)
         library.create_graph.restype = c_void_p
@@ -66,7 +80,10 @@ class Graph:
         for index in outputs:
             starts[index], channels = channels, channels + states[index].channels
         self.output_shape = (channels, *sizes[outputs[0]])
-        state_specs = [_StateSpec(state.channels, *sizes[i], starts.get(i, -1)) for i, state in enumerate(states)]
+        state_specs = [
+            _StateSpec(state.channels, *sizes[i], starts.get(i, -1), arguments.get(i, -1))
+            for i, state in enumerate(states)
+        ]
         stage_specs = list(_stage_specs(states))
         sinks = np.array([sink for state in states for branch in state.branches for sink in branch.sinks], np.int64)
         self.handle = c_void_p(
@@ -94,6 +111,8 @@ class Graph:
         inputs: Sequence[Tensor],
         input_gradients: Sequence[Tensor | None] = (),
         weight_gradient_step: int = 0,
+        module: Callable[..., None] | None = None,
+        module_weights_wanted: bool = False,
         **tensors: Tensor | None,
     ) -> None:
         """`entry` is a function of program.cpp, and the other arguments are the fields of `Call` in pass.h."""
@@ -105,6 +124,8 @@ class Graph:
             inputs=sources.ctypes.data,
             input_gradients=gradients.ctypes.data,
             weight_gradient_step=weight_gradient_step,
+            module=ModuleCallback(module) if module else ModuleCallback(),
+            module_weights_wanted=module_weights_wanted,
             **{name: _address(tensor) for name, tensor in tensors.items()},
         )
         getattr(self.library, entry)(self.handle, ctypes.byref(call))

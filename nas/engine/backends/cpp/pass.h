@@ -17,6 +17,9 @@ struct Call {
   Real* const* input_gradients;  // each null if it is unwanted
   Real *output_gradient, *mix_gradient, *scratch;
   Index weight_gradient_step;  // from one thread's sums to the next's
+  // Runs the module that makes a state: from its argument to it, or from its gradient to what it adds to the argument's.
+  void (*module)(Index state, Real* from, Index from_step, Real* to, Index to_step);
+  Index module_weights_wanted;
 };
 
 // Where the three kinds of state keep their values, or their gradients.
@@ -178,6 +181,10 @@ class Pass {
       }
     }
     return groups;
+  }
+
+  void call_module(Index number, Batch from, Batch to) const {
+    call.module(number, from.data, from.image_step, to.data, to.image_step);
   }
 
   static void clear(const State& state, Image image) { std::memset(image.data, 0, state.size() * sizeof(Real)); }

@@ -1,7 +1,8 @@
 """States and the branches between them, as one call of the CPU kernels and one node of autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nas.engine.backends.cpp.calls import Called, Calls
 from nas.engine.backends.cpp.graph import Graph, Size
 from nas.engine.backends.cpp.stacks import stacks_of
 from nas.ops.plan import Branch, Factors, State
@@ -24,9 +26,11 @@ TENSORS = (*_WEIGHTS, *(f"{name}_gradient" for name in _WEIGHTS), "running_mean"
 class Program:
     """Computes the concatenation of the `outputs` from the first `inputs` states. Every branch has a chain."""
 
-    def __init__(self, states: Sequence[State], inputs: int, outputs: Sequence[int]) -> None:
+    def __init__(
+        self, states: Sequence[State], inputs: int, outputs: Sequence[int], called: Mapping[int, Called] | None = None
+    ) -> None:
         self.states = states = [replace(state, branches=sorted(state.branches, key=_order)) for state in states]
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs, self.outputs, self.called = inputs, outputs, called or {}
         self.graphs: dict[tuple[Size, ...], Graph] = {}
         self.stages = stages = [stage for state in states for branch in state.branches for stage in branch.chain or ()]
         self.stacks = stacks_of(stages)
@@ -37,11 +41,13 @@ class Program:
     def __call__(self, inputs: Sequence[Tensor], sizes: Sequence[Size], factors: Factors) -> Tensor:
         """`sizes` are those of all the states. Tensors are contiguous, and of one type."""
         if (key := tuple(sizes)) not in self.graphs:
-            self.graphs[key] = Graph(self.states, sizes, self.inputs, self.outputs, inputs[0].dtype)
+            arguments = {state: call.argument for state, call in self.called.items()}
+            self.graphs[key] = Graph(self.states, sizes, self.inputs, self.outputs, inputs[0].dtype, arguments)
         graph, weights = self.graphs[key], [stack.tensor() for stack in self.stacks]
         needs_batch = any(norm.training or not norm.track_running_stats for norm in self.norms.values())
-        if torch.is_grad_enabled() or needs_batch:
-            return _Run.apply(self, graph, *factors, *inputs, *weights)
+        if torch.is_grad_enabled() or needs_batch or self.called:
+            calls = Calls(self.called, sizes, inputs[0])
+            return _Run.apply(self, graph, calls, *factors, *inputs, *weights, *chain(*calls.weights.values()))
         output = inputs[0].new_empty(len(inputs[0]), *graph.output_shape)
         norms = inputs[0].new_empty(graph.saved_size(0))
         graph.run("infer", self.table(weights), inputs, output=output, saved=norms, **factors._asdict())
@@ -62,8 +68,15 @@ class Program:
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, program: Program, graph: Graph, mix: Tensor | None, keep: Tensor | None, *tensors: Tensor
+        ctx: Any,
+        program: Program,
+        graph: Graph,
+        calls: Calls,
+        mix: Tensor | None,
+        keep: Tensor | None,
+        *tensors: Tensor,
     ) -> Tensor:
+        tensors = tensors[: program.inputs + len(program.stacks)]  # the rest are the called modules' weights
         inputs, weights = tensors[: program.inputs], tensors[program.inputs :]
         images = len(inputs[0])
         output, saved = (
@@ -71,7 +84,9 @@ class _Run(torch.autograd.Function):
             _workspace(inputs[0], graph.saved_size(images)),
         )
         ctx.program, ctx.graph, ctx.table = program, graph, program.table(weights)
-        graph.run("forward", ctx.table, inputs, output=output, saved=saved, mix=mix, keep=keep)
+        ctx.calls = calls
+        with calls.guarded(calls.forward) as module:
+            graph.run("forward", ctx.table, inputs, module=module, output=output, saved=saved, mix=mix, keep=keep)
         # A user's op may change its input in place, so the output is kept only if a branch here has read it.
         is_read = any(program.states[index].branches for index in program.outputs)
         ctx.set_materialize_grads(False)
@@ -85,7 +100,8 @@ class _Run(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         program: Program = ctx.program
         output, saved, mix, keep, *tensors = ctx.saved_tensors
-        _, _, mix_needed, _, *needed = ctx.needs_input_grad
+        _, _, _, mix_needed, _, *needed = ctx.needs_input_grad
+        calls, needed, modules_learn = ctx.calls, needed[: len(tensors)], any(needed[len(tensors) :])
         inputs, weights = tensors[: program.inputs], tensors[program.inputs :]
         input_gradients = [torch.empty_like(tensor) if needed[i] else None for i, tensor in enumerate(inputs)]
         mix_gradient = torch.zeros_like(mix) if mix_needed else None
@@ -103,11 +119,15 @@ class _Run(torch.autograd.Function):
         scratch = _workspace(saved, ctx.graph.scratch_size(len(output_gradient)))
         given = {"output": output, "saved": saved, "mix": mix, "keep": keep, "scratch": scratch}
         gradients = {"output_gradient": output_gradient.contiguous(), "mix_gradient": mix_gradient}
-        ctx.graph.run("backward", table, inputs, input_gradients, sums.shape[1], **given, **gradients)
+        with calls.guarded(calls.backward) as module:
+            ctx.graph.run(
+                "backward", table, inputs, input_gradients, sums.shape[1], module, modules_learn, **given, **gradients
+            )
         weight_gradients: list[Tensor | None] = [None] * len(weights)
         for i, piece in zip(wanted, sums.sum(dim=0).split(sizes), strict=True):
             weight_gradients[i] = piece.view_as(weights[i])
-        return None, None, mix_gradient, None, *input_gradients, *weight_gradients
+        of_modules = chain(*(calls.gradients.pop(state) for state in calls.weights))
+        return None, None, None, mix_gradient, None, *input_gradients, *weight_gradients, *of_modules
 
 
 def _addresses(stack: Tensor, count: int) -> range:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from nas.engine.backends.triton.tiles import WIDEST_BLOCK
+from nas.engine.splitting import with_segments_apart
 from nas.ops.plan import Factors, Plan
 
 OLDEST_CARD = 7, 5
@@ -16,7 +17,7 @@ def runner(plan: Plan, cublas: bool = False) -> Callable[[Sequence[torch.Tensor]
     """`cublas` gives it the wide products, with separate passes for ReLU and BN around them."""
     from nas.engine.backends.triton.cells import TritonCell  # Triton may be missing
 
-    return TritonCell(plan, cublas)
+    return TritonCell(with_segments_apart(plan), cublas)
 
 
 def has_wide_products(plan: Plan) -> bool:
