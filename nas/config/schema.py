@@ -415,7 +415,7 @@ class TrainConfig(StageConfig):
     trial_epochs: Annotated[Count | None, Key.FINAL] = None
     """Train as a trial does, with the whole schedule of `epochs` pressed into this many. A study sets it."""
     sync_bn: Annotated[bool, Key.ROUNDING | Key.FINAL] = False
-    """Share BN statistics between ranks, on CUDA."""
+    """Share BN statistics between ranks."""
     compile: Annotated[bool, Key.ROUNDING | Key.FINAL | Key.STEP] = False
     """Run the network through `torch.compile`."""
 
