@@ -31,7 +31,7 @@ test: install
 # Then the kernels again under the Triton of torch 2.11, the oldest that we support.
 test-slow: install $(OLD_TRITON)
 	$(PYTEST) --dist worksteal -m slow
-	PYTHONPATH=$(abspath $(OLD_TRITON)) $(PYTEST) --dist worksteal -m 'not slow or compiles' tests/test_triton_*.py
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(PYTEST) --dist worksteal -m 'not slow or compiles' tests/engine/test_triton_*.py
 
 $(OLD_TRITON): | install
 	$(BIN)/pip install --no-deps --target $@ triton==3.6.0
@@ -40,7 +40,7 @@ $(OLD_TRITON): | install
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pip install --no-deps --force-reinstall .
 	$(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow' \
-		$(patsubst %,tests/test_%.py,cli config install stored_runs using report budget containers depth locks)
+		$(wildcard $(foreach name,cli config install stored_runs using report budget containers depth locks,tests/test_$(name).py tests/*/test_$(name).py))
 
 $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)

@@ -8,6 +8,7 @@ import sys
 
 import onnx
 import pytest
+from manual import blocks
 from support import NAS, ROOT, TINY, candidates, run_process
 from typer.main import get_command
 
@@ -16,10 +17,6 @@ from nas.cli import app
 from nas.config import recipe_names
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def commands(page):

@@ -35,6 +35,13 @@ def test_no_file_lies_loose():
     assert {path.name for path in (ROOT / "nas").glob("*.py")} == {"__init__.py", "__main__.py", "errors.py"}
 
 
+def test_the_tests_mirror_the_packages_and_import_no_other_test():
+    tests = list((ROOT / "tests").rglob("test_*.py"))
+    assert {path.parent.name for path in tests} <= {*LAYERS, "tests"}
+    assert {path.stem for path in tests if path.parent.name == "tests"} == {"test_docs", "test_install", "test_layout"}
+    assert [(path.name, name) for path in tests for name in imported(path) if name.startswith("test_")] == []
+
+
 def test_imports_point_down():
     pairs = [(path, name.split(".")[1]) for path in FILES for name in imported(path) if name.startswith("nas.")]
     assert len(pairs) > 500

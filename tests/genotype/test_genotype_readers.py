@@ -14,7 +14,7 @@ from nas.errors import InputError
 from nas.genotype import Genotype
 from nas.spaces.genotypes import load_genotype
 
-FORMS = Path(__file__).parent / "genotype_forms"
+FORMS = Path(__file__).parents[1] / "genotype_forms"
 V1, V2 = load_genotype("darts_v1"), load_genotype("darts_v2")
 OLD, PRINTED, DATA, STORED = V1.to_python(), V2.to_python(), V2.to_dict(), V2.to_json()
 NNI = json.loads((FORMS / "read/nni3_hub.json").read_text())

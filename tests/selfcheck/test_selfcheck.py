@@ -42,7 +42,7 @@ TRAIN = Job("train", resolved("quickstart", *SMALL, "train.drop_path=0.2"), nas.
 )
 def test_a_faulty_kernel_costs_one_warning_and_never_the_result(fault, cause, tmp_path):
     variables = os.environ | {"FAULT": fault, "VERDICTS": str(tmp_path), "NAS_CHECK_SECONDS": "45"}
-    command = [*NAS, "search", "quickstart", *SMALL, "--plugin", ROOT / "tests" / "faulty_kernels.py", "--out"]
+    command = [*NAS, "search", "quickstart", *SMALL, "--plugin", ROOT / "tests/selfcheck/faulty_kernels.py", "--out"]
     said = " ".join(run_process(*command, tmp_path / "first", env=variables).stderr.split())
     assert said.count("failed its check") == said.count("The triton back end failed its check") == 1
     assert cause in said

@@ -5,8 +5,8 @@ import os
 import sys
 
 import pytest
+from manual import blocks
 from support import NAS, TINY, metrics, run_process
-from test_docs import blocks
 
 import nas
 from nas.common import hooks

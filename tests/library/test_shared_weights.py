@@ -8,8 +8,8 @@ from random import Random
 
 import pytest
 import torch
+from library_cases import CELL, FAMILIES, IMAGES, PLAIN, SMALL, built, flat
 from support import ROOT, distance, stored
-from test_library import CELL, FAMILIES, IMAGES, PLAIN, SMALL, built, flat
 
 import nas
 from nas.data.augmentation import Normalisation

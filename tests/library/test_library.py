@@ -9,14 +9,24 @@ import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
 import user_networks  # noqa: F401
 import user_ops  # noqa: F401
+from library_cases import (
+    FAMILIES,
+    IMAGES,
+    LABELS,
+    PLAIN,
+    SMALL,
+    built,
+    flat,
+    loss_of,
+    ran_on,
+    second_derivatives,
+    trained,
+)
 from support import (
     CPU,
     ROOT,
-    TINY,
-    backends_that_ran,
     distance,
     needs_interpreter,
     resolved,
@@ -35,63 +45,9 @@ from nas.selfcheck import choosing
 from nas.selfcheck.verdicts import Check, Verdict
 from nas.workflows.benchmarking import EXTENSIONS
 
-SMALL = (*TINY, "data.image_size=8", "search.nodes=1", "search.space=[none, skip_connect, dil_circle_conv_3x3]")
-PLAIN = ("search.engine=plain", "train.engine=plain")
-EDGES = [("sep_circle_conv_3x3", 0), ("skip_connect", 1)]
-CELL = nas.Genotype(EDGES, [2], EDGES, [2])
-STAGES = "model.stages=[{channels: 4, blocks: 2, stride: 2}]"
-FAMILIES = {
-    "cells": ((), CELL),
-    "nb201": (
-        ("model.family=nb201", "search.space=[skip_connect, dil_conv_3x3]"),
-        "|dil_conv_3x3~0|+|skip_connect~0|skip_connect~1|+|skip_connect~0|skip_connect~1|dil_conv_3x3~2|",
-    ),
-    "mobile": (
-        ("model.family=mobile", "search.space=macro", STAGES, "model.stem_channels=4", "model.head_channels=8"),
-        "12",
-    ),
-    "small": (
-        ("model.family=small",),
-        nas.load_genotype({"family": "small", "choices": {"activation": "tanh", "size": "3", "last layer": "none"}}),
-    ),
-}
-IMAGES, LABELS = torch.randn(4, 1, 8, 8, generator=torch.Generator().manual_seed(0)).double(), torch.arange(4)
-
-
-def built(kind, *settings, family="cells"):
-    changes, genotype = FAMILIES[family]
-    torch.manual_seed(0)
-    if kind == "supernet":
-        return nas.build_supernet("quickstart", [*SMALL, *changes, *settings]).double()
-    return nas.build_network("quickstart", [*SMALL, *changes, *settings], genotype=genotype).double()
-
 
 def twins(kind, *settings, **how):
     return built(kind, *settings, **how), built(kind, *settings, *PLAIN, **how)
-
-
-def ran_on(model):
-    return {name for engine in model.engine.engines.values() for name in backends_that_ran(engine)}
-
-
-def loss_of(model, images=IMAGES):
-    torch.manual_seed(1)
-    return F.cross_entropy(model(images), LABELS[: len(images)])
-
-
-def flat(tensors):
-    return torch.cat([tensor.flatten().double() for tensor in tensors if tensor is not None])
-
-
-def trained(model, images=IMAGES):
-    """Its whole state after two steps, each of two accumulated halves."""
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    for _ in range(2):
-        optimiser.zero_grad()
-        for half in images.chunk(2):
-            loss_of(model, half).backward()
-        optimiser.step()
-    return flat(model.state_dict().values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -167,14 +123,6 @@ def test_a_change_to_a_cell_that_has_run_takes_effect(change):
         CHANGES[change](model.cells[1])
         results.append(trained(model))
     assert distance(*results) < 1e-9
-
-
-def second_derivatives(model):
-    images, weights = IMAGES.clone().requires_grad_(), list(model.parameters())
-    loss = loss_of(model, images)
-    first = torch.autograd.grad(loss, [images, *weights], create_graph=True)
-    (loss + flat(first).square().sum()).backward()
-    return flat([images.grad, *(weight.grad for weight in weights), *model.buffers()])
 
 
 @pytest.mark.parametrize(

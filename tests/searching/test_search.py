@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import user_ops  # noqa: F401
+from planted_tasks import planted
 from support import (
     CPU,
     TINY,
@@ -20,7 +21,6 @@ from support import (
     stored,
 )
 from torch.func import functional_call
-from torch.utils.data import TensorDataset
 
 import nas
 from nas.config import StageConfig
@@ -133,17 +133,6 @@ def test_optimal_ops_take_the_retrained_fan_in():
     assert list(twin_warnings(OP_LISTS["full"], config.search)) == []
     (warning,) = twin_warnings(OP_LISTS["full"], config.updated({"search.target_channels": 8}).search)
     assert "opt_sep_conv_5x5 and sep_conv_5x5" in warning
-
-
-def planted(direction, count=256):
-    """One half of each image repeats the other, with or without a change of sign, six pixels away.
-
-    The stem and the reductions together reach five pixels, so only a 7-tap op along that direction sees it.
-    """
-    generator = torch.Generator().manual_seed(0)
-    half, labels = torch.randn(count, 1, 12, 6, generator=generator), torch.arange(count) % 2
-    images = torch.cat([half, half * (2 * labels - 1).view(-1, 1, 1, 1)], dim=3)
-    return TensorDataset(images if direction == "across" else images.mT.contiguous(), labels)
 
 
 @pytest.mark.parametrize("winner", ["across", "down"])

@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import user_networks  # noqa: F401
+from family_cases import SEARCHED, config_of, settings
+from planted_tasks import planted
 from support import (
     CPU,
     assert_same_bits,
@@ -20,8 +22,6 @@ from support import (
     stored,
     without_gaps,
 )
-from test_search import planted
-from test_spaces import SEARCHED, config_of, settings
 from torch import nn
 
 import nas

@@ -64,14 +64,14 @@ def printed(script, *words):
 @pytest.mark.compiles
 def test_the_count_follows_each_programs_own_branches():
     starts, least = [0, 1, 7, 8, 100, 4, 3, 65535], 4
-    counted = printed("tests/machine_code.py", "stores", json.dumps(starts), least)
+    counted = printed("tests/engine/machine_code.py", "stores", json.dumps(starts), least)
     assert counted == sum(start.bit_length() for start in starts if start >= least)
 
 
 @pytest.mark.slow
 @pytest.mark.compiles
 def test_a_5x5_filter_takes_at_most_110_instructions_an_element_and_no_barrier():
-    found = printed("tests/machine_code.py", "filters")
+    found = printed("tests/engine/machine_code.py", "filters")
     assert len(found) == 6
     for name, launches in found.items():
         for launch in launches:
@@ -83,7 +83,7 @@ def test_a_5x5_filter_takes_at_most_110_instructions_an_element_and_no_barrier()
 @pytest.mark.slow
 @pytest.mark.compiles
 def test_a_launch_would_compile_the_code_that_is_counted():
-    same = printed("tests/machine_code.py", "launched")
+    same = printed("tests/engine/machine_code.py", "launched")
     assert {"filter_forward", "filter_backward", "wide_backward", "product_backward"} <= same.keys()
     assert [name for name, launches in same.items() if not all(launches)] == []
 

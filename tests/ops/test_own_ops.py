@@ -5,8 +5,8 @@ import runpy
 
 import pytest
 import torch
+from library_cases import IMAGES, PLAIN, built, flat, ran_on, second_derivatives, trained
 from support import ROOT, TINY, distance, needs_interpreter, on, random_batch, resolved, searcher_for
-from test_library import IMAGES, PLAIN, built, flat, ran_on, second_derivatives, trained
 from torch import nn
 
 import nas

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import time
-import zlib
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,18 +13,17 @@ import onnxruntime
 import pytest
 import torch
 import user_networks  # noqa: F401
+from family_cases import FAMILIES, SEARCHED, config_of, filled, settings
 from support import (
     CPU,
     NAS,
     ROOT,
-    TINY,
     assert_same_bits,
     distance,
     environment,
     metrics,
     on,
     random_batch,
-    resolved,
     run_process,
     searcher_for,
     stored,
@@ -42,50 +40,13 @@ from nas.selfcheck.agreement import disagreement
 from nas.spaces.families import check_genotype, families, space_of
 from nas.store.run_folder import RunFolder
 
-STAGES = "[{channels: 6, block: mb1_3x3}, {channels: 8, blocks: 2, stride: 2}, {channels: 10}]"
-FAMILIES = {
-    # A DARTS supernet's pools have BN, which the retrained ones lack.
-    "cells": ("search.space=[none, skip_connect, sep_conv_3x3, dil_circle_conv_5x5, opt_sep_conv_3x3]",),
-    "nb201": ("search.space=full",),
-    "mobile": (
-        *(f"model.stages={STAGES}", "model.stem_channels=4", "model.head_channels=16"),
-        "search.space=[skip_connect, mb1_5x5, mb3_3x3, mb2_circle_5x5, mb3_opt_3x3]",
-    ),
-    "small": (),
-    "fixed": (),
-    "resnet_cifar": ("model.depth=8",),
-    "resnet_baseline": ("model.depth=8", "model.stem=large"),
-    "resnet_imagenet": ("model.depth=18",),
-    "wide_resnet": ("model.depth=10",),
-    "densenet": ("model.depth=10",),
-}
-SEARCHED = ["cells", "nb201", "mobile", "small"]
 NEW = SEARCHED[1:]
 PLUGIN = ("--plugin", ROOT / "tests" / "user_networks.py")
-
-
-def settings(family, *changes):
-    sizes = ["search.channel_divisor=1", "search.edge_normalization=false", "search.target_channels=4"]
-    return [*TINY, *sizes, f"model.family={family}", *FAMILIES[family], *changes]
-
-
-def config_of(family, *changes):
-    return resolved("quickstart", *settings(family, "data.image_size=[13, 18]", *changes))
 
 
 def test_every_built_in_family_is_held_to_the_contract():
     built_in = {name for name, space in families().items() if not space.__module__.startswith("nas.spaces.module")}
     assert built_in == FAMILIES.keys() - {"small", "fixed"}
-
-
-def filled(network):
-    """Weights follow from their shape alone, so that two networks agree wherever they have the same layer."""
-    for layer in network.double().modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            for weight in layer.parameters():
-                draws = np.random.RandomState(zlib.crc32(repr(weight.shape).encode())).randn(*weight.shape)
-                weight.data = torch.from_numpy(draws / np.sqrt(weight[0].numel()))
-    return network
 
 
 @pytest.mark.parametrize("family", FAMILIES)

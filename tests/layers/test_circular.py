@@ -1,10 +1,9 @@
-import json
 import math
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
+from support import reference
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
@@ -13,7 +12,7 @@ from torch.testing import assert_close
 from nas.errors import InputError
 from nas.layers import LAYOUTS, CircularConv2d, IntegratedConv2d, interpolation_matrix, sample_points
 
-MATRICES = json.loads((Path(__file__).parent / "reference" / "circular_matrices.json").read_text())
+MATRICES = reference("circular_matrices")
 
 
 @pytest.fixture(autouse=True)

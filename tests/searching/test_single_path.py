@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import user_networks  # noqa: F401
+from family_cases import SEARCHED, config_of, filled, settings
+from planted_tasks import planted
 from support import CPU, assert_same_bits, distance, on, random_batch
-from test_search import planted
-from test_spaces import SEARCHED, config_of, filled, settings
 from torch import nn
 
 import nas
