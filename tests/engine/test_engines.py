@@ -225,7 +225,7 @@ def test_the_back_end_may_change_when_a_run_continues(tmp_path, cli):
 )
 def test_operators_in_a_pc_darts_circle_step(side, least, most):
     job = Job("search", resolved("pc_darts_circle_cifar10", "search.batch_size=2", "data.image_size=8"))
-    halves = rival(job, CPU.device, compiled=False) if side == "baseline" else job.workload(on(side)).halves
+    halves = rival(job, CPU, compiled=False) if side == "baseline" else job.workload(on(side)).halves
     for _ in range(2):
         with OperatorCounter() as counter:
             for half in halves:

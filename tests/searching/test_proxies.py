@@ -384,7 +384,8 @@ def test_only_training_images_are_scored():
 
     images, labels = own_data().tensors
     negatives = TensorDataset(255 - images, labels)
-    assert score(own_data(), own_data()) == score(own_data(), negatives) != score(negatives, own_data())
+    darker = TensorDataset(images // 2, labels)
+    assert score(own_data(), darker) == score(own_data(), negatives) != score(negatives, darker)
 
 
 def test_the_manuals_proxy_works_as_a_plugin(tmp_path):

@@ -24,13 +24,16 @@ def _by_name(train: str = "train", **others: str) -> Arguments:
     return {split: {"split": name} for split, name in ({"train": train} | others).items()}
 
 
+def _emnist(part: str) -> Arguments:
+    return {split: flag | {"split": part} for split, flag in _BY_FLAG.items()}
+
+
 _BY_FLAG: Arguments = {"train": {"train": True}, "test": {"train": False}}
 _UNDIVIDED: Arguments = {"train": {}}
 _SETS: dict[str, Arguments] = {
     **dict.fromkeys(("MNIST", "FashionMNIST", "KMNIST", "QMNIST", "USPS", "CIFAR10", "CIFAR100"), _BY_FLAG),
-    **{
-        f"EMNIST{part}": _BY_FLAG for part in ("", "-byclass", "-bymerge", "-balanced", "-letters", "-digits", "-mnist")
-    },
+    **{f"EMNIST-{part}": _emnist(part) for part in ("byclass", "bymerge", "balanced", "letters", "digits", "mnist")},
+    "EMNIST": _emnist("balanced"),
     **dict.fromkeys(("SVHN", "STL10", "Food101", "GTSRB", "StanfordCars", "FER2013"), _by_name(test="test")),
     **dict.fromkeys(("DTD", "Flowers102", "PCAM", "RenderedSST2"), _by_name(validation="val", test="test")),
     **dict.fromkeys(("Imagenette", "ImageNet", "CLEVRClassification"), _by_name(test="val")),
@@ -99,7 +102,6 @@ def _open(name: str, root: Path, arguments: dict[str, Any]) -> Any:
     build = getattr(datasets, name.partition("-")[0])
     accepted = inspect.signature(build).parameters
     arguments = arguments | ({"root": str(root)} if "root" in accepted else {})
-    arguments |= {"split": name.partition("-")[2] or "balanced"} if name.startswith("EMNIST") else {}
     can_download = "download" in accepted or name.startswith(("EMNIST", "QMNIST"))
     try:
         if can_download:
