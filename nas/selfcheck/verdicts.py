@@ -22,7 +22,6 @@ from nas.errors import InputError
 from nas.ops.registry import parts_of
 from nas.runtime.hardware import describe_device, software_versions
 from nas.runtime.processes import child_environment, python_module
-from nas.searching.methods.base import is_built_in
 from nas.selfcheck.jobs import Job
 
 log = logging.getLogger("nas")
@@ -88,7 +87,6 @@ class Check:
         request, findings, output = (scratch / name for name in ("request.json", "findings.jsonl", "output.txt"))
         settings: dict[str, Any] = {"backend": self.backend, "compare": self.compare, "replay": self.replay}
         settings |= {"variants": self.variants, "patience": patience, "parent": os.getpid()}
-        settings["users_methods"] = [name for name in job.config.search.methods if not is_built_in(name)]
         width = (job.config.search if job.stage == "search" else job.config.model).channels
         ops = {name: parts_of(name, width) for name in job.ops if job.space.uses_registered_ops}
         write_json(request, {**settings, "job": job.to_dict(), "ops": ops, "device": str(self.device)})

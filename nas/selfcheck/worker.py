@@ -24,7 +24,7 @@ from nas.ops import OpContext, op_names, register_op
 from nas.ops.plan import FusibleNetwork
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators, synchronise, tuned_for
-from nas.searching.methods.base import is_built_in, registered_methods
+from nas.searching.methods.base import registered_methods
 from nas.searching.search_space import SearchSpace
 from nas.selfcheck.agreement import disagreement, images_to_compare
 from nas.selfcheck.jobs import Halves, Job, Workload
@@ -57,7 +57,7 @@ def main(request_file: str, findings_file: str) -> None:
 def _check(request: dict[str, Any], tell: Tell) -> None:
     job, device = Job.from_dict(request["job"]), torch.device(request["device"])
     load_plugins(job.config.plugins)
-    job, strangers = _with_stand_ins(job, request["ops"], request["users_methods"])
+    job, strangers = _with_stand_ins(job, request["ops"])
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.ones(1, device=device).item()
@@ -106,14 +106,13 @@ def _findings(job: Job, workload: Workload, compute: Compute, compare: bool, tel
     replayer.start_again()
 
 
-def _with_stand_ins(job: Job, ops: dict[str, list[str]], users_methods: list[str]) -> tuple[Job, list[str]]:
+def _with_stand_ins(job: Job, ops: dict[str, list[str]]) -> tuple[Job, list[str]]:
     """What a script registered for itself is unknown here. Returns a job without those, and their names."""
     strangers = [name for name in ops if name not in op_names()]
     for name in strangers:
         register_op(name)(partial(_stand_in, ops[name]))
     methods = job.config.search.methods if job.stage == "search" else {}
-    loaded = registered_methods().keys() - filter(is_built_in, users_methods)  # ours may have the name of theirs
-    known = {name: options for name, options in methods.items() if name in loaded}
+    known = {name: options for name, options in methods.items() if name in registered_methods()}
     return replace(job, config=job.config.updated({"search.methods": known})), [*strangers, *methods.keys() - known]
 
 

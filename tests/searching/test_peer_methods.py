@@ -431,6 +431,6 @@ def test_a_plugin_needs_a_name_of_its_own(name, monkeypatch):
         loss = plain_loss(searcher, batch, (3 * searcher.architecture.alpha).softmax(-1))
         ours = without_gaps(searcher.weights, searcher.training_gradient(batch)[0])
         assert distance(ours, weight_gradient(searcher, loss)) < 1e-9
-        job = Job("search", config_of("cells", using(f"{name}: {{sharpness: 3}}")))
+        job = Job("search", config_of("cells", using(f"my_{name}: {{sharpness: 3}}")))
         assert not job.changes_path
-    assert _with_stand_ins(job, [], [name])[1] == [name]  # a checking process has ours under that name
+    assert _with_stand_ins(job, {})[1] == [f"my_{name}"]  # a checking process lacks it

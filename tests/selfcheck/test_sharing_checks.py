@@ -117,7 +117,7 @@ def test_a_check_builds_its_network_once_for_all_its_parts_and_both_forms(monkey
     monkeypatch.setattr(DerivedNetwork, "__init__", lambda *given: built.append(build(*given)))
     monkeypatch.setattr(triton, "runner", lambda plan, cublas=False: planned.add(cublas) or cpp.runner(plan))
     job = replace(WIDE, config=WIDE.config.updated({"model.channels": 4}))
-    request = {"job": job.to_dict(), "ops": job.ops, "device": "cpu", "users_methods": [], "compare": True}
+    request = {"job": job.to_dict(), "ops": job.ops, "device": "cpu", "compare": True}
     worker._check(request | {"backend": "triton", "variants": ["triton_cublas"], "replay": True}, found.update)
     assert (len(built), planned) == (1, {False, True})
     for findings in (found, found["triton_cublas"]):

@@ -176,7 +176,8 @@ def test_mistakes_are_explained(command, message, cli, tmp_path, monkeypatch):
 def test_settings_that_a_family_does_not_read_are_named(cli, tmp_path):
     changes = ["model.family=mobile", "model.stages=[{channels: 4}]", "search.space=macro", "search.epochs=1"]
     said = cli("search", "quickstart", *TINY, *changes, "--out", tmp_path).err
-    assert "search.channel_divisor, search.edge_normalization, search.target_channels: ignored" in said
+    assert "search.channel_divisor, search.edge_normalization, search.target_channels, model.channels" in said
+    assert "model.cells: ignored by model.family=mobile" in said
 
 
 def test_a_cell_without_a_path_is_warned_of():
