@@ -166,7 +166,7 @@ def test_a_cell_that_alpha_would_cut_is_derived_connected(tmp_path, caplog):
 
 
 def test_derive_gives_the_winner_of_the_trials_unless_asked_for_alphas(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(Trial, "train", lambda *_: None)
+    monkeypatch.setattr(Trial, "train", lambda *_, **__: None)
     monkeypatch.setattr(Trial, "outcome", lambda trial: Outcome(1, [10, 40, 20, 30][int(trial.folder.path.name[0])]))
     nas.search("quickstart", [*BRIEF, "search.trials=4", "search.trial_epochs=1"], out=tmp_path)
     lines = candidates(tmp_path)
