@@ -10,6 +10,9 @@ from nas.config.schema import MARKS, Config
 _MAY_CHANGE = Key.FREE | Key.ROUNDING
 _FIXED_BY = {"search": Key.SEARCH, "trials": Key.TRAIN, "train": Key.TRAIN, "study": Key.SEARCH | Key.TRAIN | Key.STUDY}
 
+# These may change too, but only if the user says so.
+STANDING_KEYS = tuple(key for key, marks in MARKS.items() if marks & _MAY_CHANGE and Key.LOCAL not in marks)
+
 
 class Change(NamedTuple):
     key: str

@@ -18,6 +18,7 @@ class Key(Flag):
     LIMIT = auto()  # it bounds what is derived, so `nas derive` may set another
     FREE = auto()  # it says how or where a run goes, and may change on continuing
     ROUNDING = auto()  # it may change too, though the last bits follow it
+    LOCAL = auto()  # it describes the machine, names a file or pauses the run, so a continued run does not keep it
     RISES = auto()  # it may be raised while only its own stage has begun
     SCORING = auto()  # it may differ when a trained run is scored
     FINAL = auto()  # it is for the full training, and a trial takes its default

@@ -1,8 +1,8 @@
 """Every config key. The docstrings are the source of `docs/config.md`."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 from typing import Annotated, Any, Literal, Self
@@ -65,7 +65,7 @@ OptionalColumn = Annotated[Literal[False] | str | None, BeforeValidator(_column_
 class DataConfig(Section):
     name: str = "fashion_mnist"
     """`fashion_mnist`, `cifar10`, `cifar100`, `imagenet`, `folder` or `torchvision:NAME`. `custom` is from Python."""
-    root: Annotated[str | None, Key.FREE] = None
+    root: Annotated[str | None, Key.FREE | Key.LOCAL] = None
     """A folder, or a labels table, `.npz`, `.parquet` or `.tar` file. Downloads go to `data` by default."""
     image_column: Annotated[str | None, Key.SCORING] = None
     """The column that names or holds the images, where that is ambiguous."""
@@ -113,11 +113,11 @@ class DataConfig(Section):
     """The share of each class held out of both stages' training images, and scored after each epoch."""
     split_seed: Whole = 0
     """Decides which images `limit` keeps and which are held out, so that runs of any `seed` share them."""
-    memory_mb: Annotated[NonNegative, Key.FREE] = 2048
+    memory_mb: Annotated[NonNegative, Key.FREE | Key.LOCAL] = 2048
     """Image files that fit in this many megabytes, once resized, are held in memory. Others stream."""
     packed: Annotated[FlagOrAuto, Key.FROM_DATA] = False
     """Stream the training images from a cache of shrunken copies. `auto` does so if they stream, and it fits."""
-    cache: Annotated[str | None, Key.FREE] = None
+    cache: Annotated[str | None, Key.FREE | Key.LOCAL] = None
     """The folder for packed images, and for what large Parquet and `.npz` files hold. Null is the user's cache."""
     edition: Annotated[Annotated[Count, Field(le=DATA_EDITION)] | None, Key.FROM_DATA] = None
     """The rules by which images are read and split. Null is the latest, and a run keeps those that it began with."""
@@ -131,21 +131,21 @@ class DataConfig(Section):
 
 
 class RuntimeConfig(Section):
-    ranks: Count | Literal["all"] = 1
+    ranks: Annotated[Count | Literal["all"], Key.LOCAL] = 1
     """Processes to start on this machine; `all` is one for each GPU. Under torchrun, leave it out."""
-    workers: Annotated[Whole, Field(le=1024)] | None = None
+    workers: Annotated[Annotated[Whole, Field(le=1024)] | None, Key.LOCAL] = None
     """Loader processes for each rank, when images stream. Null shares the cores out, as far as memory allows."""
-    backend: Annotated[Literal["auto", "torch", "cpp", "triton", "triton_cublas"], Key.ROUNDING] = "auto"
+    backend: Annotated[Literal["auto", "torch", "cpp", "triton", "triton_cublas"], Key.ROUNDING | Key.LOCAL] = "auto"
     """What runs the fused engine's cells and blocks. `auto` is the fastest that agrees with the plain modules."""
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Key.ROUNDING] = "auto"
     """`auto` is `bfloat16` on cards that have it, `float16` with loss scaling on older ones, else `float32`."""
     deterministic: Annotated[bool, Key.ROUNDING] = False
     """Use only deterministic CUDA algorithms. The CPU is always deterministic."""
-    cuda_graphs: Annotated[FlagOrAuto, Key.ROUNDING] = "auto"
+    cuda_graphs: Annotated[FlagOrAuto, Key.ROUNDING | Key.LOCAL] = "auto"
     """Replay each forward and backward pass as a CUDA graph, if that passes its check. `auto`, true or false."""
-    pause_after_epochs: Count | None = None
+    pause_after_epochs: Annotated[Count | None, Key.LOCAL] = None
     """Save and exit after this many epochs of one command. Schedules are unchanged."""
-    pause_after_minutes: Positive | None = None
+    pause_after_minutes: Annotated[Positive | None, Key.LOCAL] = None
     """Save and exit after this many minutes of one command."""
 
 
@@ -262,7 +262,7 @@ class SearchConfig(StageConfig):
     """What it is timed in."""
     latency_device: Annotated[Literal["cpu", "cuda"], Key.LIMIT] = "cpu"
     """What it is timed on, wherever the search runs. `cuda` needs the runtime `torch`."""
-    latency_table: Annotated[str | None, Key.LIMIT | Key.FREE] = None
+    latency_table: Annotated[str | None, Key.LIMIT | Key.FREE | Key.LOCAL] = None
     """Timings that `nas latency` made on another device. Null takes them on this machine, and caches them."""
     budget_weight: NonNegative = 0.0
     """Weight of a penalty on the expected cost's excess over a budget. At 0, only derivation applies the budget."""
@@ -321,7 +321,7 @@ _MACRO = tuple(MobileStage(channels=width, blocks=count, stride=2) for width, co
 class ModelConfig(Section):
     family: Annotated[str, Key.SEARCH] = "cells"
     """`cells` (DARTS's), `nb201`, `mobile`, a hand-designed network from `nas list families`, or one of your own."""
-    genotype: Annotated[str | None, Key.FAMILY | Key.FREE] = None
+    genotype: Annotated[str | None, Key.FAMILY | Key.FREE | Key.LOCAL] = None
     """The genotype that `nas train` and `nas cost` take when neither `--genotype` nor a search gives one."""
     channels: Annotated[Width, Key.FAMILY | Key.COST] = 36
     """Width of the first cells."""
@@ -451,7 +451,7 @@ class StudyConfig(Section):
     """Full retrainings of the winner, or of each genotype given."""
     baseline: Annotated[bool, Key.FREE] = True
     """Also train a ResNet of the result's MACs, with as many seeds."""
-    parallel: Annotated[Count | None, Key.FREE] = None
+    parallel: Annotated[Count | None, Key.FREE | Key.LOCAL] = None
     """Trials that run at once. Null is one on each local GPU, or one on the CPU."""
 
 
@@ -470,9 +470,9 @@ class Config(Section):
     """The config format's version."""
     seed: Annotated[Whole, Key.SEARCH | Key.TRAIN] = 0
     """Decides the initial weights, the search's halves, the order of the data and its augmentation."""
-    device: Annotated[str, Key.ROUNDING] = "auto"
+    device: Annotated[str, Key.ROUNDING | Key.LOCAL] = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` is CUDA where there is a card."""
-    plugins: Annotated[tuple[str, ...], OneOrMore, Key.FREE] = ()
+    plugins: Annotated[tuple[str, ...], OneOrMore, Key.FREE | Key.LOCAL] = ()
     """Modules or `.py` files to import, which register your own ops, methods, strategies, networks and more."""
     time_limit_minutes: Annotated[Annotated[Positive, Field(le=1e6)] | None, Key.FREE] = None
     """Choose the epochs, the trials and the search's images so that the command ends within this."""
@@ -528,6 +528,18 @@ class Config(Section):
         sections = {name: keys for name, keys in given.items() if isinstance(keys, dict)}
         dotted = {f"{name}.{key}" for name, keys in sections.items() for key in keys}
         return Origin(frozenset(given.keys() - sections | dotted))
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """The values that `update` gives count as written, so they yield to no stored run and to no time limit."""
+        copy = super().model_copy(update=update, deep=deep)
+        if not update:
+            return copy
+        after = copy.flat()
+        edited = {key for key, value in self.flat().items() if key in update or after.get(key) != value}
+        copy._origin = replace(self.origin, written=self.written | edited)
+        if "time_limit_chooses" in update or not edited & {*self.open_keys}:
+            return copy
+        return copy.model_copy(update={"time_limit_chooses": tuple(key for key in self.open_keys if key not in edited)})
 
     def with_origin(self, origin: Origin) -> "Config":
         copy = self.model_copy()

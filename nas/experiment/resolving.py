@@ -64,7 +64,7 @@ def resolve(
 ) -> Experiment:
     folder.check_usable()
     searching, is_new = command != "train" and not given, not folder.stages_begun()
-    config = settings.with_datasets(settings.with_whole_paths(config), datasets)
+    config = asked = settings.with_datasets(settings.with_whole_paths(config), datasets)
     if command == "train":
         config = settings.with_source_model(config, folder, *given)
     config = settings.checked(settings.continued(config, folder), searching, is_new)
@@ -74,6 +74,7 @@ def resolve(
     space = space_of(config)
     genotypes = [settings.choose_genotype(space, source) for source in given]
     if command == "train" and not given:
+        settings.check_same_genotype(asked, folder)
         genotypes = [settings.choose_genotype(space, None, folder)]
         if genotypes[0] and is_new:
             log.info(f"The genotype is that of {config.model.genotype}.")

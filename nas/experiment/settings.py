@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from nas.common.plugins import load_plugins
 from nas.config import Config, ConfigSource, Overrides, load_config
-from nas.config.changes import changes, refused_changes
+from nas.config.changes import STANDING_KEYS, changes, refused_changes
 from nas.config.unused import refuse_unused, unused_keys
 from nas.data.catalog import NAMED_SETS, with_facts, with_stored_choices
 from nas.data.opening import open_data
@@ -76,19 +76,43 @@ def continued(config: Config, folder: RunFolder) -> Config:
     ]
     if unsaid and (recipe := folder.read("environment.json").get("recipe")) not in (None, origin.recipe):
         raise InputError(f"{folder.path} holds a run of the recipe {recipe}. Give that, or choose another --out.")
-    kept = {key: before for key, before, _ in unsaid}
+    kept = {key: before for key, before, _ in unsaid} | _standing(stored, config)
     if refused := [change for change in refused_changes(stored, config, begun) if change.key not in kept]:
         raise InputError(
             f"{folder.path} holds a run with other settings: {'; '.join(map(str, refused))}. "
             "Restore them to continue it, or choose another --out."
         )
-    if listed := [f"{key}={value}" for key, value in kept.items() if key not in stored.open_keys]:
+    if listed := [
+        f"{key}={value}" for key, value in kept.items() if key not in (*stored.open_keys, "time_limit_chooses")
+    ]:
         log.warning(f"The run's stored settings stand where this command says nothing: {', '.join(listed)}.")
     try:
         return config.updated(kept)
     except ValidationError as error:
         reason = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise InputError(f"With the settings that {folder.path} has stored, {reason}.") from None
+
+
+def _standing(stored: Config, config: Config) -> dict[str, Any]:
+    """The stored values of the keys that the user could have changed, and did not."""
+    if config.origin.is_listing:
+        return {}
+    before, now = stored.flat(), config.flat()
+    still_open = tuple(key for key in stored.open_keys if key not in config.written)
+    before["time_limit_chooses"] = still_open if stored.time_limit_minutes else config.time_limit_chooses
+    return {key: before[key] for key in STANDING_KEYS if key not in config.written and before[key] != now[key]}
+
+
+def check_same_genotype(asked: Config, folder: RunFolder) -> None:
+    """A search's own choice comes before `model.genotype`. A training that began without one must match it."""
+    named, is_users = asked.model.genotype, "model.genotype" in asked.written or asked.origin.is_listing
+    if not (named and is_users and folder.stages_begun() == ["train"]) or named == folder.config().model.genotype:
+        return
+    if (stored := folder.genotype()) and load_genotype(named) != stored:
+        raise InputError(
+            f"{folder.path} holds a run with another genotype than model.genotype={named}. "
+            "Remove that key to continue it, or choose another --out."
+        )
 
 
 def with_datasets(config: Config, datasets: Datasets | None) -> Config:

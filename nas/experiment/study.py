@@ -152,8 +152,7 @@ class Study:
 
     def _brief(self, config: Config) -> Config:
         """A round that has begun goes on as it began, so that all its trials are alike."""
-        epochs = min(self.settings.trial_epochs or math.ceil(config.train.epochs / 6), config.train.epochs)
-        brief = brief_config(config, epochs)
+        brief = brief_config(config, self.settings.trial_epochs or math.ceil(config.train.epochs / 6))
         for folder in (folder for folder in self._stored("searched", "random") if folder.stages_begun()):
             return brief.updated(
                 {key: old for key, old, _ in changes(folder.config(), brief) if key.startswith("train.")}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from nas.common.hooks import Hooks
 from nas.config import Config
+from nas.config.changes import STANDING_KEYS
 from nas.config.schema import Origin
 from nas.data.readers.python import Datasets
 from nas.errors import Diverged, Paused
@@ -84,7 +85,8 @@ class StudyRuns:
                 return
             self.folder.share_index_with(trial.folder)
             log.info(f"Trial {trial.folder.path.name}")
-            yield replace(trial, config=trial.config.updated({"runtime.ranks": 1, **left}).with_origin(Origin()))
+            origin = Origin(written=frozenset(STANDING_KEYS))  # the study has settled those for all its trials
+            yield replace(trial, config=trial.config.updated({"runtime.ranks": 1, **left}).with_origin(origin))
 
     def _epochs_done(self) -> int:
         folders = list(map(RunFolder, self.folder.path.glob("trials/*")))

@@ -140,7 +140,36 @@ def test_a_continued_training_may_test_at_another_pace(tmp_path, cli):
 def test_a_finished_training_cannot_be_asked_for_the_test_that_it_skipped(tmp_path, cli):
     command = ["train", "quickstart", *BRIEF, "--genotype", "darts_v2", "--out", tmp_path]
     cli(*command, "train.test_every=null")
-    assert "nas evaluate" in cli(*command, status=2).err
+    assert "nas evaluate" in cli(*command, "train.test_every=1", status=2).err
+
+
+def test_a_continued_run_keeps_what_is_unsaid_and_refuses_what_is_changed(tmp_path):
+    free = ["train.test_every=null", "train.accumulation=2", "runtime.precision=float32", "study.seeds=1"]
+    with pytest.raises(nas.Paused):
+        nas.train("quickstart", [*TINY, *free, "model.genotype=darts_v2", "runtime.pause_after_epochs=1"], out=tmp_path)
+    with pytest.raises(nas.InputError, match=r"another genotype than model\.genotype=darts_v1"):
+        nas.train("quickstart", [*TINY, "model.genotype=darts_v1"], out=tmp_path)
+    config = nas.load_config("quickstart", [*TINY, "model.genotype=darts_v2"])
+    for key, edit in (("seed", {"seed": 7}), ("train.lr", {"train": config.train.model_copy(update={"lr": 0.5})})):
+        with pytest.raises(nas.InputError, match=f"{key} was"):
+            nas.train(config.model_copy(update=edit), out=tmp_path)
+    nas.train(config, out=tmp_path)
+    assert ["test_top1" in line for line in metrics(tmp_path)] == [False, False]
+    kept = nas.load_config(tmp_path)
+    assert (kept.train.accumulation, kept.runtime.precision, kept.study.seeds) == (2, "float32", 1)
+    assert kept.runtime.pause_after_epochs is None
+
+
+def test_a_time_limit_does_not_choose_what_was_edited():
+    config = nas.load_config("quickstart", ["time_limit_minutes=5"])
+    edited = config.model_copy(update={"train": config.train.model_copy(update={"epochs": 77})})
+    assert {*config.open_keys} - {*edited.open_keys} == {"train.epochs"}
+
+
+def test_a_studys_trial_may_be_longer_than_its_retraining(tmp_path):
+    settings = [*BRIEF, "search.strategy=random", "study.searches=1", "study.seeds=1", "study.trial_epochs=2"]
+    nas.study("quickstart", settings, out=tmp_path)
+    assert len(metrics(tmp_path / "trials/searched-0")) == 2
 
 
 def test_a_short_search_uses_its_budget(tmp_path):
