@@ -8,7 +8,7 @@ from nas.experiment.memory import check_supernet_fits, check_training_fits
 from nas.experiment.resolving import Experiment
 from nas.spaces.families import check_genotype, space_of
 from nas.store.checkpoints import stage_is_finished
-from nas.training.first_weights import check_winners_weights
+from nas.trials.ledger import Ledger
 
 
 def check_experiment(experiment: Experiment, config: Config, device: torch.device) -> None:
@@ -25,8 +25,8 @@ def check_experiment(experiment: Experiment, config: Config, device: torch.devic
     if {"train", "study"} & {*begun}:
         _check_tested(experiment)
         return
-    if config.train.from_trial and experiment.trains and not searches:
-        check_winners_weights(folder)
+    if config.train.from_trial and experiment.trains and not searches and not Ledger.read(folder).candidates:
+        raise InputError(f"{folder.path} holds no trial of this network to start from. Set train.from_trial=false.")
     if "search" not in begun and any(setup.strategy.supernet_stage for setup in searches):
         check_supernet_fits(config, device)
     if experiment.trains or any(setup.trains_trials for setup in searches):

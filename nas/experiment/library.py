@@ -31,7 +31,7 @@ def build_network(config: ConfigSource, overrides: Overrides = (), genotype: Gen
     settings = prepare_config(config, overrides)
     chosen = choose_genotype(space_of(settings), genotype)
     check_genotype(space_of(settings := with_data_facts(settings)), chosen)
-    with _drawing(settings, weights_seed(settings.seed)):
+    with _drawing(settings, weights_seed(settings.seed, settings.train)):
         return network_on_kernels(settings, chosen)
 
 

@@ -2,11 +2,13 @@
 
 import gc
 import logging
+import shutil
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from nas.common.hooks import Hooks
+from nas.common.seeds import derive_seed
 from nas.errors import Diverged, DrawingFailed, Paused
 from nas.experiment.baseline import baseline_config
 from nas.experiment.latency import accepted_genotype
@@ -28,8 +30,9 @@ from nas.searching.pool import Pool
 from nas.searching.setup import SearchSetup
 from nas.selfcheck import Chooser, Job
 from nas.store.checkpoints import is_finished, read_position, stage_is_finished
+from nas.store.run_folder import RunFolder
 from nas.trials.executors import OnRanks
-from nas.trials.halving import Halving
+from nas.trials.halving import Halving, longest_trial
 from nas.trials.ledger import Ledger
 from nas.trials.trial import Trial, brief_config, marking_divergence
 
@@ -60,6 +63,8 @@ def train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> N
         _draw(session, genotype)
     if not ranks.from_leader(lambda: is_finished(folder.checkpoint("train"))):
         session.data.hold_in_memory(list(session.data.splits))
+        if config.train.from_trial and genotype:
+            _supply_winners_weights(session, chooser, genotype)
         job = Job("train", config, genotype, ranks.size, shared=folder.study is not None)
         donor = supernet_donor(session, genotype)
         Trial(folder, config, genotype).train(session, _choose(session, chooser, "train", job), donor=donor)
@@ -125,6 +130,29 @@ def _announce_winner(session: Session, ledger: Ledger, genotype: AnyGenotype) ->
     genotype.save(session.folder.genotype_file, **session.folder.supernet_record())
     ledger.finished = True
     ledger.save()
+
+
+def _supply_winners_weights(session: Session, chooser: Chooser, genotype: AnyGenotype) -> None:
+    """A network that stands in for a winner that was too slow, or that failed, has none. It gets a trial now."""
+    folder, ranks = session.folder, session.ranks
+    if ranks.from_leader(lambda: folder.winners_weights.exists() or folder.checkpoint("train").exists()):
+        return
+    candidates = ranks.from_leader(lambda: Ledger.read(folder).best_first())
+    passed = {candidate.genotype: candidate.outcomes[-1].epochs for candidate in candidates}
+    config = brief_config(session.config, passed.get(genotype) or longest_trial(session.config))
+    trial = Trial(RunFolder(folder.unfinished_trials / f"chosen-{derive_seed(genotype.text)}"), config, genotype)
+    log.info(f"This {session.space.noun} has no trial's weights to start from, so it gets a trial first.")
+    compute = _choose(session, chooser, "trials", Job("train", config, genotype, shared=True))
+    with session.stopper.listening() if ranks.size > 1 else nullcontext():
+        OnRanks(replace(session, data=search_halves(session)), compute, genotype.ops).run([trial])
+    if failure := ranks.from_leader(lambda: trial.outcome().failure):
+        raise Diverged(f"The trial that the retraining would start from {failure}. Set train.from_trial=false.")
+
+    def keep() -> None:
+        trial.folder.checkpoint("train").replace(folder.winners_weights)
+        shutil.rmtree(folder.unfinished_trials, ignore_errors=True)
+
+    ranks.from_leader(keep)
 
 
 def _executor(session: Session, chooser: Chooser, pool: Pool) -> OnRanks:

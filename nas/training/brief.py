@@ -17,14 +17,20 @@ SETTLING_STEPS = 4
 
 
 class BriefStage(TrainStage):
-    """All trials of a seed see the same batches."""
+    """All trials of a seed see the same batches. A `rung` that goes on from another has batches of its own."""
 
     def __init__(
-        self, session: Session, genotype: AnyGenotype | None, compute: Compute, donor: Donor | None = None
+        self,
+        session: Session,
+        genotype: AnyGenotype | None,
+        compute: Compute,
+        donor: Donor | None = None,
+        rung: int = 0,
     ) -> None:
-        full, seed = session.config.train, derive_seed(session.config.seed, "trials")
-        super().__init__(session.with_config(session.config.updated({"seed": seed})), genotype, compute, donor)
-        self.stream = replace(self.stream, seed=seed)
+        super().__init__(session, genotype, compute, donor)
+        full, seed = session.config.train, session.config.seed
+        seed = derive_seed(derive_seed(seed, rung) if rung else seed, "trials")
+        self.stream, self.trainer.seed = replace(self.stream, seed=seed), derive_seed(seed, "train")
         self.settings = full.model_copy(update={"epochs": full.length})
         self.settling_steps = min(SETTLING_STEPS, self.steps_per_epoch)
         # To the schedules, each step is an epoch. A rate that changed once an epoch would never come down.

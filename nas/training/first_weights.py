@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nas.common.seeds import derive_seed
 from nas.common.tensor_files import read_tensors
-from nas.errors import InputError
+from nas.config import TrainConfig
 from nas.genotype import AnyGenotype
 from nas.runtime.session import Session
 from nas.spaces.base import Space
@@ -20,8 +20,10 @@ from nas.store.run_folder import RunFolder
 log = logging.getLogger("nas")
 
 
-def weights_seed(run_seed: int) -> int:
-    return derive_seed(derive_seed(run_seed, "train"), "weights")
+def weights_seed(run_seed: int, settings: TrainConfig) -> int:
+    """Whatever goes on from a trial is built as that was: a user's network may hold random tensors that none saves."""
+    seed = derive_seed(run_seed, "trials") if settings.trial_epochs or settings.from_trial else run_seed
+    return derive_seed(derive_seed(seed, "train"), "weights")
 
 
 def trained_weights(checkpoint: Path) -> dict[str, Tensor]:
@@ -60,7 +62,6 @@ def donor_of(session: Session, earlier: RunFolder | None = None) -> Donor | None
     if earlier:
         return Donor(earlier.checkpoint("train"), list(range(len(classes))))
     if settings.from_trial:
-        check_winners_weights(folder)
         return Donor(folder.winners_weights, list(range(len(classes))))
     if not settings.init_from:
         return None
@@ -74,11 +75,6 @@ def class_order(source: RunFolder, classes: list[str]) -> list[int] | None:
         f"The classifier {'is that of' if is_same else 'starts afresh: the classes are not those of'} {source.path}."
     )
     return list(map(theirs.index, classes)) if is_same else None
-
-
-def check_winners_weights(folder: RunFolder) -> None:
-    if not folder.winners_weights.exists():
-        raise InputError(f"{folder.path} holds no trial of this network to start from. Set train.from_trial=false.")
 
 
 def _axes_of_classes(live: dict[str, Tensor], space: Space, genotype: AnyGenotype | None) -> Iterator[tuple[str, int]]:

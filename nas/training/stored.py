@@ -31,7 +31,7 @@ def load_model(run: PathLike) -> nn.Module:
     if not is_finished(folder.checkpoint("train")):
         log.warning(f"The training in {folder.path} has not finished; these are its latest weights.")
     # Built as it was for training: a user's network may hold random tensors that are in no checkpoint.
-    with seeded(weights_seed(config.seed)), torch.device("cpu"):
+    with seeded(weights_seed(config.seed, config.train)), torch.device("cpu"):
         network = space_of(config).network(genotype)
         restore(network.state_dict(), trained_weights(folder.checkpoint("train")), folder.checkpoint("train"))
         return fold_convolutions(network.eval()).eval()

@@ -43,7 +43,7 @@ class Trainer:
     ) -> None:
         self.settings, self.compute, self.classes = settings, compute, space.task.classes
         self.seed, self.device = derive_seed(seed, "train"), compute.device
-        self.model = build_model(space, genotype, settings, weights_seed(seed), compute, donor)
+        self.model = build_model(space, genotype, settings, weights_seed(seed, settings), compute, donor)
         self.network, self.weights = self.model.network, self.model.weights
         self.average = MovingAverage(self.weights, settings.average_decay) if settings.average_decay else None
 

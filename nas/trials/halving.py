@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from nas.common.seeds import derive_seed
@@ -110,10 +110,11 @@ class Halving:
 
     def _trial(self, number: int, rung: int) -> Trial:
         """Each rung has a whole schedule, so that no candidate is scored while its rate is high."""
-        config, start = brief_config(self.session.config, self.rungs.added(rung)), None
+        config = brief_config(self.session.config, self.rungs.added(rung))
+        trial = Trial(self._folder(number, rung), config, self.ledger.candidates[number].genotype)
         if rung and self.rungs.are_continued:
-            config, start = config.updated({"seed": derive_seed(config.seed, rung)}), self._folder(number, rung - 1)
-        return Trial(self._folder(number, rung), config, self.ledger.candidates[number].genotype, start)
+            return replace(trial, start=self._folder(number, rung - 1), rung=rung)
+        return trial
 
     def _folder(self, number: int, rung: int) -> RunFolder:
         name = f"{number}-{derive_seed(self.ledger.candidates[number].genotype.text)}-{self.rungs.epochs[rung]}"

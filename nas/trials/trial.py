@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nas.config import Config, Key, Stage, keys_marked
 from nas.config.schema import DEFAULTS
@@ -33,11 +34,12 @@ class Trial:
     genotype: AnyGenotype | None = None
     start: RunFolder | None = None  # of an earlier trial of this network, whose weights it advances
     stage: Stage = "train"  # a study's trials also search
+    rung: int = 0  # how many trials its weights have been through
 
     def train(self, session: Session, compute: Compute, quietly: bool = False, donor: Donor | None = None) -> None:
         """In this process, on the data and the ranks of `session`."""
         session = replace(session.with_config(self.config), folder=self.folder)
-        stage = BriefStage if self.config.train.trial_epochs else TrainStage
+        stage = partial(BriefStage, rung=self.rung) if self.config.train.trial_epochs else TrainStage
         with marking_divergence(session):
             run_stage(stage(session, self.genotype, compute, donor or donor_of(session, self.start)), session, quietly)
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nas
 from nas.ops.plan import Mixing
+from nas.runtime.loop import run_stage
 from nas.spaces.module.choice import choices_in, decided, options_by_name
 from nas.spaces.module.supernet import ChoiceSupernet
 from nas.workflows.doctoring import _jobs
@@ -221,17 +222,35 @@ def test_a_layer_called_auxiliary_is_counted():
     assert nas.cost("quickstart", registered(build)) == {"parameters": 7850, "macs": 7840}
 
 
-def test_a_random_tensor_outside_the_checkpoint_is_the_same_when_loaded(tmp_path):
-    class Projection(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("scale", 5 * torch.randn(4, 1, 1), persistent=False)
+class Projection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", 5 * torch.randn(4, 1, 1), persistent=False)
 
-        def forward(self, x):
-            return x * self.scale
+    def forward(self, x):
+        return x * self.scale
 
-    nas.train("quickstart", registered(lambda *task: around(Projection())(*task)), out=tmp_path)
+
+@pytest.mark.parametrize("brief", [[], ["train.trial_epochs=1"]])
+def test_a_random_tensor_outside_the_checkpoint_is_the_same_when_loaded(brief, tmp_path):
+    nas.train("quickstart", [*registered(lambda *task: around(Projection())(*task)), *brief], out=tmp_path)
     assert nas.evaluate(tmp_path)["loss"] == pytest.approx(metrics(tmp_path)[-1]["test_loss"], rel=1e-5)
+
+
+def test_it_is_the_same_in_every_rung_and_in_a_retraining_from_the_trial(tmp_path, monkeypatch):
+    def build(*task):
+        return nas.with_kernel_choices(around(Projection(), nn.Conv2d(4, 4, 3))(*task))
+
+    def watched(stage, *others):
+        scales.extend(layer.scale for layer in stage.trainer.network.modules() if isinstance(layer, Projection))
+        run_stage(stage, *others)
+
+    scales = []
+    monkeypatch.setattr("nas.trials.trial.run_stage", watched)
+    trials = ["search.strategy=random", "search.trials=3", "search.trial_epochs=3", "train.from_trial=true"]
+    nas.run("quickstart", [*registered(build), *trials], out=tmp_path)
+    scales += [layer.scale for layer in nas.load_model(tmp_path).modules() if isinstance(layer, Projection)]
+    assert len(scales) == 3 + 2 + 1 + 1 and all(scale.equal(scales[0]) for scale in scales)
 
 
 def test_tied_weights_stay_tied_and_are_exported(tmp_path):

@@ -17,9 +17,11 @@ import nas
 from nas.common.hooks import Hooks
 from nas.common.tensor_files import read_tensors
 from nas.data.batches import evaluation_batches
+from nas.experiment.latency import accepted_genotype
 from nas.experiment.opening import open_session
 from nas.experiment.resolving import resolve
 from nas.searching.oneshot.stage import search_halves
+from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder
 from nas.training.trainer import Trainer
 from nas.trials.halving import Rungs
@@ -237,6 +239,27 @@ def test_a_promoted_trial_goes_on_from_its_weights_and_the_retraining_can_too(tm
     assert all(torch.allclose(final[f"weights/{name}"], trial[name]) for name in trial if name.endswith("weight"))
     with pytest.raises(nas.InputError, match=r"train\.from_trial=false"):
         nas.train("quickstart", frozen, genotype="darts_v2", out=tmp_path / "other")
+
+
+@pytest.mark.parametrize("reason", ["too slow", "failed"])
+def test_a_network_that_stands_in_for_the_winner_gets_a_trial_to_start_from(reason, tmp_path, monkeypatch):
+    def failing(trial, *others, train=Trial.train, **options):
+        if trial.start:
+            return trial.folder.write("diverged.json", {"message": "NaN"})
+        return train(trial, *others, **options)
+
+    settings = [*TRIALS, "search.strategy=random", "search.trials=3", "train.from_trial=true", "train.epochs=1"]
+    if reason == "failed":
+        monkeypatch.setattr(Trial, "train", failing)
+    nas.search("quickstart", settings, out=tmp_path)
+    if reason == "too slow":
+        monkeypatch.setattr("nas.experiment.latency.accepted", lambda _, best_first, *others: best_first[-1])
+        space = space_of(RunFolder(tmp_path).config()).searching_with(max_latency_ms=1.0)
+        monkeypatch.setattr("nas.experiment.latency.SearchSpace", lambda space: None)
+        accepted_genotype(space, RunFolder(tmp_path))
+    assert not RunFolder(tmp_path).winners_weights.exists()
+    nas.train("quickstart", settings, out=tmp_path)
+    assert len(metrics(tmp_path)) == 1 and winners_weights(tmp_path)
 
 
 def test_a_searchs_trial_is_the_run_that_a_study_makes_of_it(tmp_path):
