@@ -127,6 +127,6 @@ def test_the_result_says_whether_it_had_graphs(capture, monkeypatch, caplog):
     job, chooser = Job("train", resolved("darts_cifar10"), GENOTYPE), SimpleNamespace(device=CPU.device)
     chooser.compute = lambda job: on("torch")
     case = comparing.compare(job, chooser, ["product", "baseline", "compiled"], steps=2)
-    text = bench_text({"hardware": "", "cases": [case | {"name": "", "on_card": None}]})
+    text = bench_text({"hardware": "", "extensions": [], "cases": [case | {"name": "", "on_card": None}]})
     assert case["compiled"]["cuda_graphs"] == ("with graphs" in text) == (capture == "works")
     assert ("WITHOUT graphs" in text) == ("without CUDA graphs" in caplog.text) == (capture != "works")
