@@ -22,7 +22,9 @@ def draw_kernel_points(path: Path, layout: str = "even", sizes: Sequence[int] = 
     if suffix not in SUFFIXES:
         raise InputError(f"Cannot tell a picture format from {path}. End it with one of {', '.join(SUFFIXES)}.")
     picture = io.BytesIO()
-    kernel_points_figure(layout, sizes).savefig(picture, format=suffix[1:], dpi=130)
+    kernel_points_figure(layout, sizes).savefig(
+        picture, format=suffix[1:], dpi=130, metadata={"Creator": "nas kernels"}
+    )
     write_atomically(path, picture.getvalue())
     return path
 

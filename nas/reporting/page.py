@@ -23,7 +23,7 @@ _TEMPLATES = Environment(
 def write_report(folder: RunFolder, path: Path) -> None:
     """Works from whatever the run has written so far. People pass it on, so their images go to a page beside it."""
     title, mistakes = folder.path.resolve().name, worst_mistakes(folder)
-    beside = path.with_name("mistakes.html" if path.name == "report.html" else f"{path.stem}-mistakes.html")
+    beside = mistakes_page(path)
     if mistakes:
         _write_page(beside, "mistakes.html", title=title, status="images of the test split", mistakes=mistakes)
     epochs, result = folder.epochs(), folder.read("result.json")
@@ -47,6 +47,10 @@ def write_report(folder: RunFolder, path: Path) -> None:
         setup=sections.setup_table(folder),
         config=folder.config_file.read_text(encoding="utf-8"),
     )
+
+
+def mistakes_page(report: Path) -> Path:
+    return report.with_name("mistakes.html" if report.name == "report.html" else f"{report.stem}-mistakes.html")
 
 
 def write_comparison(folders: Sequence[RunFolder], path: Path) -> None:

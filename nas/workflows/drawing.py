@@ -7,10 +7,10 @@ from nas.common.files import PathLike, Paths, as_paths, write_atomically, writin
 from nas.errors import InputError
 from nas.reporting.comparison import results_table
 from nas.reporting.diagram import render_cells
-from nas.reporting.page import write_comparison, write_report
+from nas.reporting.page import mistakes_page, write_comparison, write_report
 from nas.reporting.tables import Table
 from nas.spaces.genotypes import GenotypeSource, load_genotype
-from nas.store.outputs import output_file
+from nas.store.outputs import check_replaceable, output_file
 from nas.store.run_folder import RunFolder
 
 _TABLE_FORMATS = {".csv": Table.csv, ".md": Table.text, ".tex": Table.latex}
@@ -43,13 +43,10 @@ def report(runs: Paths, *, out: PathLike | None = None) -> list[Path]:
         if suffix != ".html":
             return [_write_table(folders, path)]
         if len(folders) == 1:
+            check_replaceable(mistakes_page(path), "report")
             write_report(folders[0], path)
             return [path]
-        table = path.with_suffix(".csv")
-        if table.is_file() and not table.read_bytes().startswith(b"run,data,seed,"):
-            raise InputError(
-                f"The comparison's table would replace {table}, which nas did not write. Choose another --out."
-            )
+        check_replaceable(table := path.with_suffix(".csv"), "comparison")
         write_comparison(folders, path)
         return [path, _write_table(folders, table)]
 

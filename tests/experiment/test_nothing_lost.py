@@ -106,6 +106,20 @@ def test_predictions_and_plots_are_kept_out_of_the_data(on_own_images, cli):
     run, root = on_own_images
     assert "part of the data" in cli("predict", run, root, "--out", root / "labels.csv", status=2).err
     assert "part of the data" in cli("robustness", run, "--out", root / "test/dog", status=2).err
+    for name in ("submission.csv", "predictions.csv"):
+        cli("predict", run, root, "--out", root / name)
+    assert nas.evaluate(run, data=root) == nas.evaluate(run)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.md", "a.tex", "a.html", "p.csv", "m.safetensors", "k.svg"])
+def test_an_output_replaces_only_its_like(name, on_own_images, tmp_path, cli):
+    run, root = on_own_images
+    command = {"a": ["report", run], "p": ["predict", run, root], "m": ["export", run], "k": ["kernels"]}[name[0]]
+    for _ in range(2):
+        cli(*command, "--out", tmp_path / name)
+    (tmp_path / name).write_text("image,label")
+    assert "did not write" in cli(*command, "--out", tmp_path / name, status=2).err
+    assert (tmp_path / name).read_text() == "image,label"
 
 
 def test_the_users_images_are_beside_the_report_and_not_in_it(on_own_images, tmp_path):
