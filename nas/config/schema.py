@@ -77,6 +77,8 @@ class DataConfig(Section):
     """The column that gives each image's split. Null finds it, and false is none."""
     no_label: Annotated[Annotated[tuple[str, ...], OneOrMore] | None, Key.FROM_DATA] = None
     """Labels that mean that an image has none, such as `NA` or `-1`. Once it is set, every other label is a class."""
+    merge_case: Annotated[bool | None, Key.SCORING] = None
+    """Whether a file's labels that differ only in letter case are one class. Null merges rare spellings, or asks."""
     labels: Annotated[Literal["auto", "folders", "subfolders"], Key.FROM_DATA] = "auto"
     """Where that is ambiguous: the classes are the `folders`, whatever a table says, or the `subfolders` in those."""
     image_size: Annotated[Size | None, Key.FROM_DATA] = None

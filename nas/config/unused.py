@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from nas.config.schema import DEFAULTS, STAGES, Config
 from nas.errors import InputError
 
-_OF_OWN_DATA = ("image_column", "label_column", "split_column", "group_column", "no_label", "labels")
+_OF_OWN_DATA = ("image_column", "label_column", "split_column", "group_column", "no_label", "merge_case", "labels")
 
 
 def refuse_unused(config: Config, reasons: Mapping[str, str]) -> None:

@@ -88,12 +88,12 @@ class Inventory:
         if "train.digests" in self.arrays:
             self.arrays["train.trained"] = np.isin(np.arange(len(split.source.labels)), split.indices)
 
-    def count_trained(self, source: Source, workers: int) -> int:
-        """How many of these images are copies of the run's training images."""
+    def are_trained(self, source: Source, workers: int) -> np.ndarray:
+        """Which of these images are copies of the run's training images."""
         if "train.trained" not in self.arrays:
-            return 0
+            return np.zeros(len(source.labels), bool)
         values = digested(source, self.facts["bytes_of_each"], workers).values
-        return int(np.isin(values[values != 0], self.arrays["train.digests"][self.arrays["train.trained"]]).sum())
+        return np.isin(values, self.arrays["train.digests"][self.arrays["train.trained"]]) & (values != 0)
 
     def keep(self, split: str, digests: Digests) -> None:
         self.arrays |= {f"{split}.digests": digests.values, f"{split}.stamps": digests.stamps}

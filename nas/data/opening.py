@@ -14,6 +14,7 @@ from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.changes import check_unchanged
 from nas.data.cifar import RELEASES, cifar_sources
 from nas.data.dividing import divided
+from nas.data.folder_groups import with_folder_groups
 from nas.data.inventory import Inventory
 from nas.data.mirroring import choose_flip
 from nas.data.packing import choose_packing
@@ -94,7 +95,10 @@ def _sources(data: DataConfig, kept: Inventory, datasets: Datasets | None) -> tu
     if data.root is None:
         raise InputError(f"data.name is '{data.name}', which needs a folder of images. Add data.root=PATH.")
     root = Path(data.root).expanduser()
-    return (kept.sources(root), []) if kept.lists_files else read_root(root, data)
+    if kept.lists_files:
+        return kept.sources(root), []
+    sources, visited = read_root(root, data)
+    return sources if data.edition == 1 else with_folder_groups(sources, data), visited
 
 
 def _check_sources(config: Config, sources: Sources, fixed: bool) -> None:

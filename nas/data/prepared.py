@@ -101,6 +101,22 @@ class Data:
                 pass
             self.judge_test_images(lost)
 
+    def check_training_images(self) -> None:
+        """Likewise for the other splits. They may be huge, so the sample must find half as many as are too many."""
+        for name in ("train", "validation") if self.config.edition != 1 else ():
+            if not (split := self.splits.get(name)):
+                continue
+            sample = split.subset(unreadable.telling_sample(split.labels, permutation(0, len(split))))
+            for own, share in ((sample, unreadable.TRAINING_SHARE / 2), (split, unreadable.TRAINING_SHARE)):
+                lost = dict[int, str]()
+                for _ in self._pass(own, name, lost):
+                    pass
+                if not unreadable.too_many(own.labels, is_lost := np.isin(own.indices, list(lost)), share):
+                    break
+            else:
+                first = f"{split.source.name(min(lost))}: {lost[min(lost)]}"
+                raise unreadable.refusal(split.labels, is_lost, self.classes, first, name)
+
     def judge_test_images(self, lost: dict[int, str]) -> None:
         """`lost` has all the unreadable ones."""
         if not lost:

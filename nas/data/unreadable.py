@@ -1,16 +1,16 @@
-"""How many test images may be unreadable before a score of the others says too little."""
+"""How many images may be unreadable before the others say too little."""
 
 import numpy as np
 
 from nas.data.readers.names import listed
 from nas.errors import InputError
 
-_SHARE = 0.05
+_SHARE, TRAINING_SHARE = 0.05, 0.2
 _SAMPLED = 128  # these miss a twentieth of a set once in 700 times
 
 
-def too_many(labels: np.ndarray, is_lost: np.ndarray) -> bool:
-    return bool(is_lost.sum() > max(1, _SHARE * len(labels)) or len(_lost_classes(labels, is_lost)))
+def too_many(labels: np.ndarray, is_lost: np.ndarray, share: float = _SHARE) -> bool:
+    return bool(is_lost.sum() > max(1, share * len(labels)) or len(_lost_classes(labels, is_lost)))
 
 
 def telling_sample(labels: np.ndarray, shuffled: np.ndarray) -> np.ndarray:
@@ -18,12 +18,13 @@ def telling_sample(labels: np.ndarray, shuffled: np.ndarray) -> np.ndarray:
     return np.union1d(shuffled[:_SAMPLED], np.unique(labels, return_index=True)[1])
 
 
-def refusal(labels: np.ndarray, is_lost: np.ndarray, classes: list[str], first: str) -> InputError:
+def refusal(labels: np.ndarray, is_lost: np.ndarray, classes: list[str], first: str, split: str = "test") -> InputError:
     lost = [repr(classes[label]) for label in _lost_classes(labels, is_lost)]
     return InputError(
-        f"{is_lost.sum():,} of the {len(labels):,} test images cannot be read"
+        f"{is_lost.sum():,} of the {len(labels):,} {split} images cannot be read"
         + (f", among them all of {listed(lost)}" if lost else "")
-        + f", so there is no score. The first is {first}. Restore them, or remove them and start a new run."
+        + (", so there is no score" if split == "test" else "")
+        + f". The first is {first}. Restore them, or remove them and start a new run."
     )
 
 

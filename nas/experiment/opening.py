@@ -85,6 +85,8 @@ def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple
     if has_begun:
         check_as_recorded(data, folder)
     check_experiment(experiment, config, device)
+    if not fixed:
+        replace(data, skipped=set()).check_training_images()
     if not fixed and config.train.test_every is not None:
         replace(data, skipped=set()).check_test_images()  # a search counts only those that it meets
     record_settings(folder, config, device, ranks)

@@ -43,6 +43,7 @@ class TrainedRun:
         self.network = load_model(run).to(self.device)
         self.normalise = Normalisation(self.config.data, self.device)
         self.classes, self.facts = self.folder.classes(), self.folder.read("data.json")
+        self.trained_images = 0  # how many `test_data` left out, as the run trained on them
 
     @cached_property
     def classify(self) -> Classifier:
@@ -98,8 +99,12 @@ class TrainedRun:
         split, workers = Split.whole(next(iter(sources.splits.values()))), workers_for(self.config)
         check_split(split, self.config.data)
         tell(sources.notes)
-        if trained := Inventory.read(self.folder.index_file).count_trained(split.source, workers):
-            log.warning(f"The run trained on {trained:,} of these {len(split):,} images, so this is no test score.")
+        are_trained = Inventory.read(self.folder.index_file).are_trained(split.source, workers)
+        if are_trained.all():
+            raise InputError(f"The run trained on all {len(split):,} of these images. Give others to score.")
+        if trained := int(are_trained.sum()):
+            log.warning(f"The run trained on {trained:,} of these {len(split):,} images, so only the rest are scored.")
+        self.trained_images, split = trained, split.subset(~are_trained)
         data = Data(self.config.data, sources.classes, {"test": split}, self.device, workers)
         for _, images, _ in data.load(split, [loading.Job(permutation(0, len(split))[:SCORING_BATCH])], workers=0):
             if len(images) and (warning := scale_warning(self.normalise(images))):

@@ -36,7 +36,8 @@ def evaluate(
     """Scores in percent, overall and under `classes`, on the run's test split.
 
     `data`, which is anything that `data.root` may be, or `datasets`, as `run` takes them, are scored instead:
-    their test split if they have one, and else all of them.
+    their test split if they have one, and else all of them. Images that the run trained on are left out, and
+    counted as `trained_images`.
     """
     trained = TrainedRun(run, overrides)
     images = trained.test_data(data, datasets)
@@ -51,7 +52,8 @@ def evaluate(
     if warning := flattery_warning(scores.summary()):
         log.warning(warning)
     classes = {name: scores.summary(label) for label, name in enumerate(images.classes) if scores.images[label]}
-    return scores.summary() | {"skipped_images": len(images.skipped), "classes": classes}
+    left_out = {"skipped_images": len(images.skipped), "trained_images": trained.trained_images}
+    return scores.summary() | left_out | {"classes": classes}
 
 
 @torch.no_grad()

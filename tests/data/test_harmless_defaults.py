@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from data_forms import LEARN, train_on
 from PIL import Image, ImageDraw, ImageFont
-from support import assert_same_bits, make_images
+from support import CPU, assert_same_bits, make_images
 
 import nas
+from nas.data.opening import open_data
 
 SHIPPED = Path(matplotlib.get_data_path())
 PHOTOGRAPH = Image.open(SHIPPED / "sample_data" / "grace_hopper.jpg")
@@ -94,3 +95,16 @@ def test_memory_does_not_choose_the_crop_and_a_picture_is_scored_whole(tmp_path,
 def test_a_set_whose_pictures_are_all_alike_is_refused(tmp_path, cli):
     root = write(tmp_path / "data", [lambda draw: Image.new("RGB", (draw.randint(8, 99), 20), "white")] * 2, 10)
     assert "alike" in train_on(cli, root, status=2).said
+
+
+@pytest.mark.parametrize(("classes", "arrows", "reason"), [(100, 15, "told"), (3, 3, "too few"), (300, 1, "too many")])
+def test_no_class_is_passed_over_in_choosing_to_mirror(classes, arrows, reason):
+    halves = np.random.RandomState(0).randint(0, 256, (classes * 21, 8, 4), np.uint8)
+    left = np.random.RandomState(1).randint(0, 50, (2 * arrows, 8, 8), np.uint8)
+    left[:, 2:6, :3] = 255
+    images = np.concatenate([np.dstack([halves, halves[..., ::-1]]), left[:arrows], left[arrows:, :, ::-1]])
+    labels = np.repeat(range(classes + 2), [21] * classes + [arrows] * 2)
+    config, data = open_data(
+        nas.load_config("folder", ["data.test_fraction=0.05"]), CPU.device, datasets=(images, labels)
+    )
+    assert config.data.flip is False and reason in data.notes.understood[-1]

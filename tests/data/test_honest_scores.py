@@ -73,6 +73,18 @@ def test_a_group_stays_on_one_side_of_every_split(changes, tmp_path, cli):
     assert nas.evaluate(found.run)["loss"] == pytest.approx(metrics(found.run)[-1]["test_loss"])
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"), [("patient_", []), ("subject_b", []), ("x", ["data.group_column=folder"])]
+)
+def test_inner_folders_are_groups(name, changes, tmp_path):
+    for path in list((write_lesions(tmp_path / "flat") / "images").iterdir()):
+        lesion = int(path.stem) // 4
+        os.renames(path, tmp_path / "data" / "ab"[lesion % 2] / f"{name}{lesion}" / path.name)
+    config = nas.load_config("folder", [f"data.root={tmp_path / 'data'}", "data.validation_fraction=0.2", *changes])
+    for own in (config, open_data(config, CPU.device)[0]):
+        assert_apart(sides(own, of=lambda image: int(image[0, 0, 0])))
+
+
 def test_the_column_of_groups_is_obeyed_or_refused(tmp_path, cli):
     root = write_lesions(tmp_path / "data", "thing")
     assert train_on(cli, root, "data.label_column=dx").data.group_column is False
@@ -246,9 +258,16 @@ def test_corrected_labels_and_a_few_retouched_images_are_named(tmp_path, cli):
     assert "1 image(s) (images/7.png) have other content" in cli("evaluate", run).err
 
 
-def test_scoring_the_images_that_a_run_trained_on_is_called_that(tmp_path, cli):
+def test_scoring_the_images_that_a_run_trained_on_leaves_them_out(tmp_path, cli):
     found = train_on(cli, root := write_folders(tmp_path / "data", {"train": (IMAGES, LABELS)}))
     assert "trained on 24 of these 30 images" in cli("evaluate", found.run, "--data", root / "train").err
+    result = nas.evaluate(found.run, data=root)
+    assert (result["images"], result["trained_images"]) == (6, 24)
+    assert result["loss"] == pytest.approx(nas.evaluate(found.run)["loss"])
+    test = open_data(nas.load_config(found.run), CPU.device)[1].splits["test"]
+    for index in test.indices:
+        (root / test.source.name(index)).unlink()
+    assert "trained on all 24" in cli("evaluate", found.run, "--data", root, status=2).err
 
 
 def test_a_studys_later_trials_split_the_images_that_it_began_with(tmp_path, cli):
@@ -299,3 +318,10 @@ def test_a_few_unreadable_images_are_counted_and_memory_changes_no_bit(tmp_path,
     for said in (runs[0].said, runs[1].said, cli("evaluate", runs[0].run).err):
         assert said.count("2 of the 61 test images cannot be read") == 1
         assert said.count("Skipping test/a/1.png") == 1
+
+
+@pytest.mark.parametrize(("folder", "split"), [("train", "train"), ("val", "validation")])
+def test_a_run_does_not_start_on_mostly_unreadable_images(folder, split, tmp_path, cli):
+    root = make_images(tmp_path / "data", {f"{own}/{name}": 5 for own in ("train", "val", "test") for name in "ab"})
+    spoil(root, [f"{folder}/{name}/{number}.png" for name in "ab" for number in range(1, 5)])
+    assert f"8 of the 10 {split} images cannot be read" in train_on(cli, root, status=2).said

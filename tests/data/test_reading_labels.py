@@ -241,6 +241,9 @@ def numbers(source):
             for name in ("PatientID", "Subject", "video", "video_name", "mouse", "leaf_id", "case")
         ),
         *(({name: PATIENTS}, None) for name in ("age", "patient_age", "lesion_type", "width", "fold")),
+        *(({name: cycled(*range(4)), "label": sorted(cycled(*"abcde"))}, name) for name in ("subject", "signer")),
+        ({"subject": cycled(*"xxyyz"), "label": cycled(*"abcde")}, None),
+        ({"age_group": cycled(*range(7)), "color_id": cycled(*range(8)), "country_id": cycled(*range(9))}, None),
         ({"site_id": cycled(1, 2, 3), "group": cycled("control", "treated")}, None),
         ({"id": list(range(COUNT)), "patient_id": list(range(COUNT))}, None),
         ({"frame_id": cycled(*range(8)), "video_id": PATIENTS}, "video_id"),
@@ -316,3 +319,22 @@ def test_a_released_run_keeps_its_reading(root, cli):
     del stored["data"]["edition"]
     (found.run / "config.yaml").write_text(yaml.safe_dump(stored | {"version": 2}))
     assert nas.evaluate(found.run)["top1"] == found.result["top1"]
+
+
+@pytest.mark.parametrize(("absent", "split"), [(range(0, COUNT, 10), "train"), ([30], "test")])
+def test_a_class_whose_images_are_all_missing_is_refused_until_it_is_left_out(absent, split, root):
+    table(root, {"label": cycled(*"abcdefghij"), "split": ["train"] * 30 + ["test"] * 10})
+    for number in absent:
+        (root / f"img{number}.png").unlink()
+    with pytest.raises(nas.InputError, match=rf"every {split} image of 'a' is missing.*data\.no_label"):
+        read(root)
+    assert read(root, "data.no_label=[a]").classes == list("bcdefghij")
+    assert read(root, "data.edition=1").splits
+
+
+def test_common_spellings_in_several_cases_are_asked_about(root):
+    table(root, {"label": cycled("AABB", "AaBb", "aabb", "wild")})
+    with pytest.raises(nas.InputError, match=r"data\.merge_case"):
+        read(root)
+    assert read(root, "data.merge_case=false").classes == ["AABB", "AaBb", "aabb", "wild"]
+    assert read(root, "data.merge_case=true").classes == read(root, "data.edition=1").classes == ["AABB", "wild"]

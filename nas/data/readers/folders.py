@@ -26,8 +26,7 @@ _TEXT_SUFFIXES = {"", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", "
 def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
     found = {split: own for split in SPLITS if (own := _labelled(split, layout, data))}
     _check_are_classes(train := layout.parts["train"], data)
-    classes = found["train"][0]
-    _check_readable(found["train"][1], classes)
+    _check_readable(found["train"][1], classes := found["train"][0])
     if "validation" in layout.parts and len(found) == 1:
         loose = layout.parts["validation"].trail[0]
         raise InputError(

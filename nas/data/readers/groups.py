@@ -20,27 +20,28 @@ _KINDS = (  # the likeliest last
     "lesion|tumou?r|nodule|video|vid|clip|recording|specimen|slide|wsi|writer|author|speaker|signer|user",
     "patient|subject|participant|person|individual|donor",
 )
-_NAMES = [re.compile(f"(.* )?({kind}){_ID}") for kind in _KINDS]
+_CATEGORY = "age|sex|gender|race|ethnic(ity)?|blood|risk|treatment|colou?r|country|language|size|type|class|category"
 _UNKNOWN = {"", "nan", "na", "n/a", "null", "none", "unknown", "-1"}
 _FEW = 5  # values make a category, such as a sex or a site
 
 
-def _kind(name: str) -> tuple[int, bool]:
+def kind_of(name: str) -> tuple[int, bool]:
     """Its place in `_KINDS`, or -1; and whether the name says that the cells are identifiers."""
-    matches = [(kind, pattern.fullmatch(" ".join(words(name)))) for kind, pattern in enumerate(_NAMES)]
+    plain = re.sub(f"(.* )?\\b({_CATEGORY})( group)?( id)?$", "", " ".join(words(name)))  # a category is no group
+    matches = [(kind, re.fullmatch(f"(.* )?({pattern}){_ID}", plain)) for kind, pattern in enumerate(_KINDS)]
     return max(((kind, bool(match["id"])) for kind, match in matches if match), default=(-1, False))
 
 
 def surely_names_groups(name: str) -> bool:
     """`subject_id` does, but `subject` may be the label."""
-    kind, is_id = _kind(name)
+    kind, is_id = kind_of(name)
     return kind > 0 and (is_id or words(name) in (["patient"], ["video"]))
 
 
 def group_columns(header: Sequence[str], data: DataConfig) -> list[int]:
     """Those to read. Only all their cells can tell whether they hold groups."""
     if data.group_column is None:
-        return [column for column, name in enumerate(header) if _kind(name)[0] >= 0]
+        return [column for column, name in enumerate(header) if kind_of(name)[0] >= 0]
     wanted = data.group_column and data.group_column.strip().lower()
     return [column for column, name in enumerate(header) if name.strip().lower() == wanted]
 
@@ -57,14 +58,14 @@ def with_groups(sources: Sources, columns: Mapping[str, np.ndarray], data: DataC
     ends = np.cumsum([len(source.labels) for source in sources.splits.values()])
     groups = {name: np.where(keys, np.unique(keys, return_inverse=True)[1], -1) for name, keys in columns.items()}
     if data.group_column is None:
-        groups = {name: own for name, own in groups.items() if _holds_groups(name, own, ends[0], len(sources.classes))}
+        groups = {name: own for name, own in groups.items() if _holds_groups(name, own, sources)}
     if not groups:
         return sources
-    best = max(groups, key=lambda name: (_kind(name)[0], -groups[name].max()))
+    best = max(groups, key=lambda name: (kind_of(name)[0], -groups[name].max()))
     whole = np.where(groups[best] < 0, -1 - np.arange(ends[-1]), groups[best])  # an empty cell is a group of one
     for name, own in groups.items():
         # A lesser kind, such as a patient's visit, may count from 1 in each group. It matters only outside them.
-        rows = (own >= 0) & ((whole < 0) | (_kind(name)[0] == _kind(best)[0]))
+        rows = (own >= 0) & ((whole < 0) | (kind_of(name)[0] == kind_of(best)[0]))
         if not determines(own[rows], whole[rows]):
             raise InputError(
                 f"In {origin}, each of {listed(map(repr, (best, name)))} could say which images belong together, and "
@@ -74,11 +75,12 @@ def with_groups(sources: Sources, columns: Mapping[str, np.ndarray], data: DataC
     return replace(sources, group_column=best, groups={split: own for split, own in by_split.items() if own.max() >= 0})
 
 
-def _holds_groups(name: str, groups: np.ndarray, training: int, classes: int) -> bool:
-    kind, _ = _kind(name)
-    groups = groups if kind else groups[:training]  # each split may number its rows from 0
-    count = len(np.unique(groups := groups[groups >= 0]))
-    return (0 if surely_names_groups(name) else max(classes, 2 if kind else _FEW)) < count < len(groups)
+def _holds_groups(name: str, groups: np.ndarray, sources: Sources) -> bool:
+    kind, labels = kind_of(name)[0], [source.labels for source in sources.splits.values()]
+    groups = groups if kind else groups[: len(labels[0])]  # each split may number its rows from 0
+    own, fewest = groups[groups >= 0], 2 if kind else max(len(sources.classes), _FEW)
+    is_label = kind and determines(np.concatenate(labels)[groups >= 0], own)
+    return (0 if surely_names_groups(name) else len(own) if is_label else fewest) < len(np.unique(own)) < len(own)
 
 
 def determines(first: np.ndarray, second: np.ndarray) -> bool:

@@ -29,6 +29,7 @@ _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")  # as np.savetxt writes whole n
 _FRACTION = re.compile(r"-?\d*[.,]\d+(e-?\d+)?")
 _BOXED_SYNSET = re.compile(r"(n\d{8})( \d+){4}( \1( \d+){4})*")  # as Kaggle gives ImageNet's
 _LIST = re.compile(r".*\S ?[;|] ?\S.*|[\[({].*[, ].*[\])}]|\d+( \d+)+")
+_SLIPS = 0.05  # a spelling that is rarer than this, beside the usual one, is a slip
 _MOST_NUMBERS = 30  # more fractional labels than this are measurements
 
 
@@ -56,8 +57,12 @@ def name_classes(used: Counter[str], data: DataConfig, origin: str, notes: Notes
     if data.no_label is None and data.edition != 1:
         _ask_about_doubtful(single, origin)
     usual: dict[str, str] = {}  # a letter's case may tell two classes apart, but not a word's
-    keys = {label: (label.lower() if len(label) > 2 else label).translate(_NARROWED) for label in single}
-    spelling = {label: usual.setdefault(key, label) for label, key in keys.items()}
+    folded = {label: label.lower() for label in single if len(label) > 2 and data.merge_case is not False}
+    spelling = {label: usual.setdefault(folded.get(label, label).translate(_NARROWED), label) for label in single}
+    for label, kept in spelling.items() if data.merge_case is None and data.edition != 1 else ():
+        if label != kept and label.lower() == kept.lower() and single[label] > max(2, _SLIPS * single[kept]):
+            mend = "Set data.merge_case=true if they are one class, or data.merge_case=false if they are two."
+            raise InputError(f"In {origin}, {kept!r} and {label!r} are both common, and differ only in case. {mend}")
     if joined := [f"'{label}' as '{kept}'" for label, kept in spelling.items() if label != kept]:
         notes.warnings.append(f"In {origin}, some labels differ only in letter case or width. Read {listed(joined)}.")
     classes = sorted(usual.values())

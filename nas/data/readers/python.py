@@ -50,7 +50,7 @@ def given_splits(datasets: Datasets) -> dict[str, Any]:
 
 
 def dataset_sources(datasets: Datasets, data: DataConfig) -> Sources:
-    refuse_settings(data, ["split_column", "no_label", "labels"], "data from Python")
+    refuse_settings(data, ["split_column", "no_label", "merge_case", "labels"], "data from Python")
     given = given_splits(datasets)
     opened = {split: DatasetSource(given[split], _TITLES[split], data) for split in SPLITS if split in given}
     sources = {split: source for split, source in opened.items() if source.has_labels}

@@ -34,8 +34,7 @@ def read_root(root: Path, data: DataConfig, known: list[str] | None = None) -> t
     """
     if known is not None:  # these name columns of the run's own data
         data = data.model_copy(update={"group_column": False, "split_column": data.split_column and None})
-    packed = []
-    is_folder = root.is_dir() or (root.is_file() and root.suffix.lower() == ".tar")
+    packed, is_folder = [], root.is_dir() or (root.is_file() and root.suffix.lower() == ".tar")
     if is_folder and not (packed := _packed_files(top := top_folder(root))):
         top = top if top.has_images else top_folder(root, frozenset({".npy"}))
         layout = find_layout(top, data, known)

@@ -66,12 +66,16 @@ def table_sources(tables: list[Labelling], finder: Finder, data: DataConfig, as_
 def _leave_out_faulty(rows: Rows, images: np.ndarray, finder: Finder) -> None:
     quote = f"Put quotation marks around a label that holds the separator. If it is several labels: {ONE_LABEL_EACH}"
     rows.leave_out(images == _RAGGED, "with more cells than the header has", quote)
-    rows.leave_out(
-        images == SEVERAL, "whose name fits several images", f"Give its folder and suffix.{finder.first_tie}"
-    )
-    for number in np.unique(rows.splits[(images >= 0) & (rows.splits > 0)]) if rows.data.edition != 1 else ():
-        mend = f"A score on the rest would not be the {SPLITS[number]} split's. Add the images, or remove their rows."
-        rows.leave_out(images == MISSING, "whose image is missing", mend, among=rows.splits == number)
+    rows.leave_out(images == SEVERAL, "whose name fits several images", f"Add folder and suffix.{finder.first_tie}")
+    way = "Add the images, remove their rows, or list classes in data.no_label to leave them out."
+    classes = np.flatnonzero(np.bincount(rows.labels[rows.labels >= 0]) > 2)  # a rarer label may be a stray line's
+    for number in np.unique(rows.splits[(images >= 0) & (rows.splits >= 0)]) if rows.data.edition != 1 else ():
+        own = (rows.splits == number) & rows.kept
+        lost = np.setdiff1d(np.intersect1d(rows.labels[own], classes), rows.labels[own & (images != MISSING)])
+        if names := listed(repr(rows.classes[label]) for label in lost):
+            raise InputError(f"In {rows.origin}, every {SPLITS[number]} image of {names} is missing. {way}")
+        mend = f"A score on the rest would not be the {SPLITS[number]} split's. {way}" if number else ""
+        rows.leave_out(images == MISSING, "whose image is missing", mend, among=own)
     rows.leave_out(images == MISSING, "whose image is missing")
     rows.leave_out(rows.labels == EMPTY, "with an empty label")
     # Of an image's rows the most held-out one stays, so that no test image is trained on.
