@@ -8,6 +8,9 @@ INSTALL_ZIG := $(BIN)/pip install --editable '.[zig]'
 KERNELS_BUILD := NAS_CPU_KERNELS=1 $(BIN)/python -c "import sys, torch; from nas.engine.backends import cpp; \
 	sys.exit(bool(cpp.obstacle(torch.device('cpu'), torch.float32)))"
 
+# Without cached bytecode, each process that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install install-zig quickstart test test-slow test-lowest gpu-check lint
 
 install: .venv/.installed

@@ -100,7 +100,8 @@ def test_whole_steps_stay_within_their_instructions():
 @pytest.mark.parametrize(
     ("card", "recipe"),
     [
-        *(pytest.param(card, "pc_darts_circle_cifar10", marks=pytest.mark.compiles) for card in ("sm_75", "sm_90")),
+        ("sm_75", "pc_darts_circle_cifar10"),
+        pytest.param("sm_90", "pc_darts_circle_cifar10", marks=pytest.mark.compiles),
         ("sm_80", "pc_darts_circle_imagenet"),
         ("sm_90", "macro_cifar10"),
     ],
