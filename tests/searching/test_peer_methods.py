@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import user_networks  # noqa: F401
 from family_cases import SEARCHED, config_of, settings
-from planted_tasks import planted
+from planted_tasks import planted_splits
 from support import (
     CPU,
     assert_same_bits,
@@ -368,10 +368,10 @@ def test_each_finds_the_one_op_that_reaches_a_planted_pattern(name, tmp_path):
     search = {"space": ["skip_connect", "dil_conv_5x5", "nor_conv_1x1", "avg_pool_3x3"], "nodes": 1, "cells": 3}
     search |= {"channels": 8, "epochs": 8, "warmup_epochs": 2, "batch_size": 32, "lr": 0.1, "arch_lr": 0.02}
     config = {"device": "cpu", "search": search, "data": {"flip": False, "padding": 0}}
-    (methods, *changes), data = PLANTED[name], planted("across", 512)
+    (methods, *changes), data = PLANTED[name], planted_splits("across", 512)
     for seed in range(3):
         folder = RunFolder(tmp_path / str(seed))
-        nas.search(config, [using(methods), *changes, f"seed={seed}"], datasets=(data, data), out=folder.path)
+        nas.search(config, [using(methods), *changes, f"seed={seed}"], datasets=data, out=folder.path)
         scores = stored_scores(folder, SearchSpace(space_of(folder.config())))
         assert search["space"][scores.mean(axis=(0, 1)).argmax()] == "dil_conv_5x5"
         assert "dil_conv_5x5" in folder.genotype().ops

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import user_ops  # noqa: F401
-from planted_tasks import planted
+from planted_tasks import planted_splits
 from support import (
     CPU,
     TINY,
@@ -142,10 +142,10 @@ def test_the_search_finds_the_one_op_that_solves_a_planted_task(winner, tmp_path
     search |= {"epochs": 7, "warmup_epochs": 2, "batch_size": 32, "lr": 0.1, "arch_lr": 0.02}
     config, data, wins = (
         {"device": "cpu", "search": search, "data": {"flip": False, "padding": 0}},
-        planted(winner, 512),
+        planted_splits(winner, 512),
         0,
     )
     for seed in range(5):
-        run = nas.search(config, {"seed": seed}, datasets=(data, data), out=tmp_path / str(seed))["run"]
+        run = nas.search(config, {"seed": seed}, datasets=data, out=tmp_path / str(seed))["run"]
         wins += {op for op, _ in nas.load_genotype(run).normal} == {winner}
     assert wins >= 4

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import user_networks  # noqa: F401
 from family_cases import SEARCHED, config_of, filled, settings
-from planted_tasks import planted
+from planted_tasks import planted_splits
 from support import CPU, assert_same_bits, distance, on, random_batch
 from torch import nn
 
@@ -146,10 +146,10 @@ def test_scores_are_those_of_pytorchs_cumulative_average_whatever_came_before(fa
 
 @pytest.mark.slow
 def test_the_path_that_reaches_a_planted_pattern_scores_highest(tmp_path):
-    ops, data = ["skip_connect", "dil_conv_5x5", "nor_conv_1x1"], planted("across", 512)
+    ops, data = ["skip_connect", "dil_conv_5x5", "nor_conv_1x1"], planted_splits("across", 512)
     search = {"space": ops, "nodes": 1, "cells": 3, "channels": 8, "epochs": 40, "batch_size": 32, "lr": 0.1}
     config = nas.load_config({"device": "cpu", "search": search, "data": {"flip": False, "padding": 0}}, [SINGLE])
-    with open_session(resolve("search", config, RunFolder(tmp_path), (data, data)), Hooks()) as session:
+    with open_session(resolve("search", config, RunFolder(tmp_path), data), Hooks()) as session:
         session.data.hold_in_memory(["train"])
         run_stage(SinglePathStage(session, CPU), session)
         scorer = PathScorer(session, CPU)
