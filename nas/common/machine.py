@@ -1,7 +1,9 @@
 """The cores and the memory that this process may use, which in a container or a job are not the machine's."""
 
+import ctypes
 import math
 import os
+import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -37,3 +39,9 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
                 texts = [(_GROUPS / controllers / folder / name).read_text() for name in files]
                 if min(numbers := [int(word) for text in texts for word in text.split()]) > 0:
                     yield numbers
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what lies between the blocks that are still in use: 200 MB, after listing a million files."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

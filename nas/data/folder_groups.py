@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import groupby
 
 import numpy as np
 
@@ -32,7 +33,8 @@ def with_folder_groups(sources: Sources, data: DataConfig) -> Sources:
         return cell_key(max(numbered, key=kinds.__getitem__, default="")), cell_key(first)
 
     folders = (name.rpartition("/")[0] for source in files for name in source.names())
-    keys, inner = np.fromiter(map(keys_of, folders), (np.int64, 2)).T
+    runs = np.array([(*keys_of(folder), sum(1 for _ in images)) for folder, images in groupby(folders)], np.int64)
+    keys, inner = (column.repeat(runs[:, 2]) for column in runs.T[:2])
     if determines(np.concatenate([source.labels for source in files])[keys != 0], keys[keys != 0]):  # or there are none
         if not data.group_column or not inner.any():
             return sources

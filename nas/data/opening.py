@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nas.common.machine import release_freed_memory
 from nas.config import Config, DataConfig
 from nas.config.schema import TORCHVISION
 from nas.config.unused import refuse_unused
@@ -47,6 +48,7 @@ def open_data(
     """
     kept = Inventory.read(index if fixed else None)
     sources, visited = _sources(config.data, kept, datasets)
+    release_freed_memory()
     if kept.arrays and not is_checked:
         check_unchanged(sources, kept, config.data, workers)
     _check_sources(config, sources, fixed)

@@ -1,6 +1,7 @@
 """Labelled images, wherever they are kept."""
 
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -101,13 +102,13 @@ class FileSource:
         return os.fsdecode(self.path(index))
 
     def names(self) -> Iterator[str]:
-        paths, start = memoryview(self.paths.data), 0
+        paths, start, codec = self.paths.data, 0, (sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
         for end in self.ends.data:
-            yield os.fsdecode(bytes(paths[start:end]))
+            yield str(paths[start:end], *codec)  # as `os.fsdecode`, which is slower
             start = end
 
     def path(self, index: int) -> bytes:
-        return self.paths[self.ends[index - 1] if index else 0 : self.ends[index]].tobytes()
+        return self.paths.data[self.ends.item(index - 1) if index else 0 : self.ends.item(index)].tobytes()
 
     def selected(self, indices: np.ndarray, labels: np.ndarray) -> "FileSource":
         lengths = np.diff(self.ends, prepend=0)[indices]

@@ -48,7 +48,7 @@ def table_sources(tables: list[Labelling], finder: Finder, data: DataConfig, as_
         splits = of_folders if NO_SPLIT not in of_folders and 0 in of_folders[images >= 0] else splits
     rows.settle(np.full_like(splits, SPLITS.index("test")) if as_test else splits)
     _leave_out_faulty(rows, images, finder)
-    if len(left := np.setdiff1d(np.arange(len(finder.files.labels), dtype=np.int32), images)):
+    if len(left := np.flatnonzero(np.bincount(images[images >= 0], minlength=len(finder.files.labels)) == 0)):
         folders = Counter(finder.files.name(index).rpartition("/")[0] or "." for index in left.data)
         where = listed(f"{count:,} in {folder}/" for folder, count in folders.most_common())
         example = finder.files.name(left[0])
