@@ -155,7 +155,7 @@ def test_the_self_check_runs_the_parts_of_an_op_that_draws_or_that_it_cannot_loa
             problem = disagreement(network, torch.randn(9, 1, 8, 8), on("cpp"), False, lambda: None)
             assert (problem is None) == (factor == 1)
         del registry._OPS["noisy"]
-        factor, (job, _) = 1, worker._with_stand_ins(job, ops, [])
+        factor, (job, _) = 1, worker._with_stand_ins(job, ops)
 
 
 @pytest.mark.parametrize(("name", "stride", "advice"), [("sep_conv3x3", 1, "sep_conv_3x3"), ("none", 3, "1 or 2")])
