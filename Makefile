@@ -8,9 +8,6 @@ INSTALL_ZIG := $(BIN)/pip install --editable '.[zig]'
 KERNELS_BUILD := NAS_CPU_KERNELS=1 $(BIN)/python -c "import sys, torch; from nas.engine.backends import cpp; \
 	sys.exit(bool(cpp.obstacle(torch.device('cpu'), torch.float32)))"
 
-# Without cached bytecode, each process that a test starts would compile the package again.
-unexport PYTHONDONTWRITEBYTECODE
-
 .PHONY: install install-zig quickstart test test-slow test-lowest gpu-check lint
 
 install: .venv/.installed
@@ -29,6 +26,7 @@ quickstart: install
 	@echo "The cells are in runs/quickstart/cells, and the report is runs/quickstart/report.html" >&2
 
 test: install
+	$(BIN)/python -m compileall -q nas  # or every process that a test starts may compile it again
 	$(PYTEST) --dist loadfile -m 'not slow'
 
 # Then the kernels again under the Triton of torch 2.11, the oldest that we support.
@@ -42,7 +40,7 @@ $(OLD_TRITON): | install
 # The wheel, on the lowest version of each dependency that pyproject.toml allows. These tests use every one of them.
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pip install --no-deps --force-reinstall .
-	$(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow' \
+	PYTHONDONTWRITEBYTECODE= $(LOWEST)/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow' \
 		$(wildcard $(foreach name,cli config install stored_runs using report budget containers depth locks,tests/test_$(name).py tests/*/test_$(name).py))
 
 $(LOWEST)/.installed: pyproject.toml

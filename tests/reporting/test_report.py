@@ -122,4 +122,6 @@ def test_the_classes_and_mistakes_shown_are_those_that_predict_gives(cli, browse
 
 def test_predictions_overwrite_nothing_but_a_csv(cli, finished_run, tmp_path):
     picture = make_images(tmp_path, {"a": 1}) / "a" / "0.png"
-    assert "End its name with .csv" in cli("predict", finished_run, picture, "--out", picture, status=2).err
+    before = picture.read_bytes()
+    assert "would replace it" in cli("predict", finished_run, picture, "--out", picture, status=2).err
+    assert picture.read_bytes() == before

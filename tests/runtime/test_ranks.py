@@ -136,7 +136,8 @@ def test_one_setting_starts_ranks_which_survive_a_signal_and_a_death(tmp_path):
     assert_same_bits(tmp_path / "whole", tmp_path / "broken", ["train"])
 
 
-def test_ranks_find_a_plugins_imports_and_bad_input_is_still_status_2(tmp_path):
+def test_ranks_find_a_plugins_imports_and_bad_input_is_still_status_2(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # the plugin lies in the folder that is read as data
     (tmp_path / "ops").mkdir()
     (tmp_path / "ops" / "mine.py").write_text("import common")
     (tmp_path / "common.py").touch()
