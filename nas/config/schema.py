@@ -374,8 +374,8 @@ class ModelConfig(Section):
 
 
 class TrainConfig(StageConfig):
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    """For `adamw`, `momentum` is the first beta, and `weight_decay` is decoupled."""
+    optimizer: Annotated[Literal["sgd", "adamw", "muon"], Key.STEP] = "sgd"
+    """For `adamw` and `muon`, `momentum` is the first beta, and `weight_decay` is decoupled."""
     decay_norms_and_biases: bool = True
     """False spares the parameters of one dimension from `weight_decay`."""
     ramp_epochs: Annotated[Whole, Key.CHOOSABLE] = 0
@@ -429,8 +429,8 @@ class TrainConfig(StageConfig):
     def _possible(self) -> Self:
         if self.from_trial and self.init_from:
             raise ValueError("from_trial and init_from both give the first weights. Remove one")
-        if self.nesterov and self.optimizer != "sgd":
-            raise ValueError("nesterov is a form of SGD. Set it to false, or optimizer to sgd")
+        if self.nesterov and self.optimizer == "adamw":
+            raise ValueError("nesterov is a form of SGD and of Muon. Set it to false, or optimizer to sgd or muon")
         if self.baseline and self.test_every is None:
             raise ValueError("baseline compares test scores, and test_every is null. Set that to 0")
         return self

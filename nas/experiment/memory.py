@@ -14,6 +14,7 @@ from nas.runtime.precision import choose_precision
 from nas.runtime.ranks import launched_ranks
 from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
+from nas.training.optimisers import vectors_kept
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -32,7 +33,7 @@ def check_training_fits(config: Config, genotype: AnyGenotype | None, device: to
         genotype, subject = SearchSpace(space).random_genotype(0), "A typical network of this search"
     parameters, activations = space.footprint(genotype)
     subject += f" has {parameters:,} parameters"
-    copies = 3 + (settings.optimizer != "sgd") + bool(settings.average_decay)  # weights, gradient and momentum
+    copies = 2 + vectors_kept(settings) + bool(settings.average_decay)  # with the weights and their gradient
     weights = copies * 4 * parameters
     _check(
         subject, weights, device, "Make it smaller with the `model` settings, such as model.channels or model.cells."

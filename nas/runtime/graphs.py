@@ -1,9 +1,9 @@
 """Replaying a forward and backward pass, or a pass that scores, as a CUDA graph.
 
-Only the pass is captured. Seeding, collectives and the optimisers' few operators on flat vectors stay
-outside, so rates, the end of warm-up and resuming need no care here. What changes inside a pass (drop-path's
-rate, a method's schedule, the integrated kernels' choices) lives in tensors that are updated in place, and
-a replay reads the generator's seed afresh.
+Only passes and Muon's products are captured. Seeding, collectives and the optimisers' few operators on flat
+vectors stay outside, so rates, the end of warm-up and resuming need no care here. What changes inside a pass
+(drop-path's rate, a method's schedule, the integrated kernels' choices) lives in tensors that are updated in place,
+and a replay reads the generator's seed afresh.
 
 A capture that CUDA breaks off leaves the process's allocators and generator unusable. So a run replays only
 what a child process has captured first.
@@ -57,6 +57,10 @@ class Replayer:
             return self.replays.get((function, shapes), function)(*inputs)
 
         return run
+
+    def wrap_update(self, function: Pass) -> Pass:
+        """For one that changes tensors in place, and so must run once for each call."""
+        return self.wrap(function)
 
     def release(self) -> None:
         """Gives the graphs' memory back, for eager work that needs it. Each is captured again at its next use."""

@@ -32,6 +32,10 @@ class ComparingReplayer(Replayer):
         self.calls.clear()
         self.mode, self.failed, self.diverged, self.errors = "eager", False, False, []
 
+    def wrap_update(self, function: Pass) -> Pass:
+        replay = super().wrap(function)
+        return lambda *inputs: (function if self.mode == "eager" else replay)(*inputs)
+
     def wrap(self, function: Pass) -> Pass:
         """Images, weights and seed change between passes, as a stale graph must show."""
         replay = super().wrap(function)

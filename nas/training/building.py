@@ -63,7 +63,9 @@ def build_model(
     if isinstance(settings, TrainConfig) and settings.sync_bn and compute.ranks.size > 1:
         network = with_shared_statistics(network, compute.ranks, compute.device)
     weights = FlatWeights(network := network.to(compute.device, dtype), compute.loss_scale)
+    optimiser = build_optimiser(weights, settings)
     if compute.replayer:
         compute.replayer.serve(network)
+        optimiser.replay_with(compute.replayer)
     layout = compute.image_layout(network, space.channels_last)
-    return Model(network, weights, build_loss(settings), build_optimiser(weights, settings), layout)
+    return Model(network, weights, build_loss(settings), optimiser, layout)

@@ -1,5 +1,6 @@
 """The weights' update in every stage. Each works on the whole network as one vector."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +9,18 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from nas.config import StageConfig, TrainConfig
+from nas.runtime.graphs import Replayer
 from nas.runtime.weights import FlatWeights
+from nas.training.muon import convolutions_by_shape, turned
 
 _SECOND_BETA, _EPSILON = 0.999, 1e-8
+_ADAMW_SHARE = 0.2
 
 
 class Optimiser:
     """A subclass has `update`, and `state` if it keeps more than the weights' momentum."""
+
+    vectors = 1  # of the weights' size, which it keeps
 
     def __init__(self, weights: FlatWeights, settings: StageConfig, decays_all: bool = True) -> None:
         self.weights, self.settings = weights, settings
@@ -23,6 +29,9 @@ class Optimiser:
             self.decayed = torch.zeros_like(weights.values)
             for view in weights.views(self.decayed).values():
                 view.fill_(view.ndim > 1)
+
+    def replay_with(self, replayer: Replayer) -> None:
+        """For an update of more than a few operators."""
 
     def step(self, gradient: Tensor, rate: float) -> None:
         skipping = self.weights.loss_scale.review(gradient) if self.weights.loss_scale else {}
@@ -67,6 +76,8 @@ class Sgd(Optimiser):
 
 
 class AdamW(Optimiser):
+    vectors = 2
+
     def __init__(self, weights: FlatWeights, settings: StageConfig, decays_all: bool = True) -> None:
         super().__init__(weights, settings, decays_all)
         self.squares = torch.zeros_like(weights.values)
@@ -100,10 +111,52 @@ class AdamW(Optimiser):
         return squares | {"adamw/steps": self.steps}
 
 
-_OPTIMISERS: dict[str, type[Optimiser]] = {"sgd": Sgd, "adamw": AdamW}
+class Muon(AdamW):
+    """AdamW steps the whole vector and keeps the momentum. The convolutions then take Muon's step instead."""
+
+    vectors = 4
+
+    def __init__(self, weights: FlatWeights, settings: StageConfig, decays_all: bool = True) -> None:
+        super().__init__(weights, settings, decays_all)
+        self.before, self.direction = torch.zeros_like(weights.values), torch.zeros_like(weights.values)
+        self.convolutions = convolutions_by_shape(weights.network, weights.named)
+        vectors = [weights.views(vector) for vector in (weights.values, self.before, self.direction)]
+        self.alike = [
+            [[views[name].view(shape) for name in names] for views in vectors]
+            for shape, names in self.convolutions.items()
+        ]
+        self.turn: Callable[[Tensor], Tensor] = self._turn
+
+    def replay_with(self, replayer: Replayer) -> None:
+        self.turn = replayer.wrap_update(self._turn)
+
+    def update(self, gradient: Tensor, rate: float, skipping: dict[str, Any]) -> None:
+        values, settings = self.weights.values, self.settings
+        self.before.copy_(values)
+        super().update(gradient, _ADAMW_SHARE * rate, skipping)
+        torch.lerp(gradient, self.weights.momentum, settings.momentum if settings.nesterov else 1, out=self.direction)
+        self.turn(values.new_full((), rate))
+        if skipping:
+            torch.where(skipping["found_inf"] > 0, self.before, values, out=values)
+
+    def _turn(self, rate: Tensor) -> Tensor:
+        for live, before, directions in self.alike:
+            torch._foreach_copy_(live, turned(torch.stack(before), torch.stack(directions), rate).unbind())
+        return rate
+
+    def state(self) -> dict[str, Tensor]:
+        unread = {f"adamw/squares/{name}" for names in self.convolutions.values() for name in names}
+        return {name: tensor for name, tensor in super().state().items() if name not in unread}
+
+
+_OPTIMISERS: dict[str, type[Optimiser]] = {"sgd": Sgd, "adamw": AdamW, "muon": Muon}
 
 
 def build_optimiser(weights: FlatWeights, settings: StageConfig) -> Optimiser:
     if isinstance(settings, TrainConfig):
         return _OPTIMISERS[settings.optimizer](weights, settings, settings.decay_norms_and_biases)
     return Sgd(weights, settings)
+
+
+def vectors_kept(settings: TrainConfig) -> int:
+    return _OPTIMISERS[settings.optimizer].vectors
