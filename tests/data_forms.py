@@ -14,7 +14,7 @@ import nas
 
 BRIEF = (
     *("device=cpu", "runtime.workers=0", "model.family=resnet_cifar", "model.depth=8", "model.width=0.5"),
-    *("model.cells=20", "model.channels=36", "train.epochs=1", "train.batch_size=16", "train.test_every=0"),
+    *("train.epochs=1", "train.batch_size=16", "train.test_every=0"),
 )
 LEARN = (*BRIEF, "train.epochs=12", "train.label_smoothing=0")
 CLASSES = ["across", "down", "plain"]

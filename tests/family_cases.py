@@ -7,6 +7,7 @@ import torch
 import user_networks  # noqa: F401
 from support import (
     TINY,
+    for_family,
     resolved,
 )
 from torch import nn
@@ -33,7 +34,7 @@ SEARCHED = ["cells", "nb201", "mobile", "small"]
 
 def settings(family, *changes):
     sizes = ["search.channel_divisor=1", "search.edge_normalization=false", "search.target_channels=4"]
-    return [*TINY, *sizes, f"model.family={family}", *FAMILIES[family], *changes]
+    return [*for_family(family, [*TINY, *sizes]), *FAMILIES[family], *changes]
 
 
 def config_of(family, *changes):

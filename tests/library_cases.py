@@ -7,6 +7,7 @@ import user_ops  # noqa: F401
 from support import (
     TINY,
     backends_that_ran,
+    for_family,
 )
 
 import nas
@@ -19,15 +20,15 @@ STAGES = "model.stages=[{channels: 4, blocks: 2, stride: 2}]"
 FAMILIES = {
     "cells": ((), CELL),
     "nb201": (
-        ("model.family=nb201", "search.space=[skip_connect, dil_conv_3x3]"),
+        ("search.space=[skip_connect, dil_conv_3x3]",),
         "|dil_conv_3x3~0|+|skip_connect~0|skip_connect~1|+|skip_connect~0|skip_connect~1|dil_conv_3x3~2|",
     ),
     "mobile": (
-        ("model.family=mobile", "search.space=macro", STAGES, "model.stem_channels=4", "model.head_channels=8"),
+        ("search.space=macro", STAGES, "model.stem_channels=4", "model.head_channels=8"),
         "12",
     ),
     "small": (
-        ("model.family=small",),
+        (),
         nas.load_genotype({"family": "small", "choices": {"activation": "tanh", "size": "3", "last layer": "none"}}),
     ),
 }
@@ -36,10 +37,11 @@ IMAGES, LABELS = torch.randn(4, 1, 8, 8, generator=torch.Generator().manual_seed
 
 def built(kind, *settings, family="cells"):
     changes, genotype = FAMILIES[family]
+    overrides = for_family(family, [*SMALL, *changes, *settings])
     torch.manual_seed(0)
     if kind == "supernet":
-        return nas.build_supernet("quickstart", [*SMALL, *changes, *settings]).double()
-    return nas.build_network("quickstart", [*SMALL, *changes, *settings], genotype=genotype).double()
+        return nas.build_supernet("quickstart", overrides).double()
+    return nas.build_network("quickstart", overrides, genotype=genotype).double()
 
 
 def ran_on(model):

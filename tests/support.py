@@ -27,7 +27,8 @@ from nas.searching.oneshot.searcher import Searcher
 from nas.searching.search_space import SearchSpace
 from nas.spaces.darts.space import DartsSpace, cell_decisions
 from nas.spaces.derivation import best_picks
-from nas.spaces.families import space_of
+from nas.spaces.families import families, space_of
+from nas.spaces.module.space import ModuleSpace
 from nas.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
@@ -39,7 +40,7 @@ needs_interpreter = pytest.mark.skipif(
     reason="needs Triton's interpreter; beside a card, set TRITON_INTERPRET=1",
 )
 
-# Shrinks a recipe until a run takes a second or so.
+# Shrinks a recipe of `cells` until a run takes a second or so. `for_family` fits it to another family.
 TINY = (
     *("device=cpu", "data.limit=40", "search.nodes=2", "search.cells=3", "search.channels=4"),
     *("search.epochs=2", "search.warmup_epochs=0", "search.batch_size=8", "search.trials=0", "search.proxies=null"),
@@ -52,6 +53,16 @@ MODERN = (
     *("train.average_decay=0.9", "train.balance_classes=true", "train.trivial_augment=true"),
     *("train.mixup=0.2", "train.cutmix=1"),
 )
+
+
+def for_family(family, settings=TINY):
+    """`model.family`, and those of `settings` that it reads. One that is not built in is a user's network."""
+    config = nas.load_config({"model.family": family})
+    unread = families().get(family, ModuleSpace)(config.model, config.search, None).unread_keys()
+    return (*(setting for setting in settings if setting.partition("=")[0] not in unread), f"model.family={family}")
+
+
+TINY_RESNET = (*for_family("resnet_cifar"), "model.depth=8")
 
 
 def on(backend, precision=torch.float32):

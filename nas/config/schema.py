@@ -224,7 +224,7 @@ class SearchConfig(StageConfig):
     """Cells in the supernet."""
     nodes: Annotated[Count, Field(le=limits.NODES), Key.FAMILY] = 4
     """Intermediate nodes of a cell, in the `cells` family."""
-    stem: Annotated[Stem, Key.FROM_DATA] = "auto"
+    stem: Annotated[Stem, Key.FAMILY | Key.FROM_DATA] = "auto"
     """`small` keeps the image's size, `medium` halves it and `large` divides it by 8."""
     channel_divisor: Annotated[Count, Key.FAMILY] = 1
     """Partial channels: one channel in this many goes through the mixed op."""
@@ -232,7 +232,7 @@ class SearchConfig(StageConfig):
     """Weight each edge by a softmax of β over its node's edges."""
     target_channels: Annotated[Width, Key.FAMILY] = 36
     """The retrained width, whose fan-ins the supernet's optimal separable ops take."""
-    pool_norm: bool = True
+    pool_norm: Annotated[bool, Key.FAMILY] = True
     """Put BN after the pools of a `cells` supernet, as DARTS does. A retrained network has none."""
     warmup_epochs: Annotated[Whole, Key.CHOOSABLE] = 0
     """First epochs, in which α and β stay frozen."""
@@ -329,7 +329,7 @@ class ModelConfig(Section):
     """Width of the first cells."""
     cells: Annotated[Cells, Key.FAMILY | Key.COST] = 20
     """Cells in the network."""
-    stem: Annotated[Stem, Key.FROM_DATA | Key.COST] = "auto"
+    stem: Annotated[Stem, Key.FAMILY | Key.FROM_DATA | Key.COST] = "auto"
     """As `search.stem`."""
     stages: Annotated[tuple[MobileStage, ...], Key.FAMILY | Key.SEARCH] = _MACRO
     """Of `mobile`: each one's `channels`, `blocks` and `stride`, and a `block` if that is not to be searched."""
@@ -398,9 +398,9 @@ class TrainConfig(StageConfig):
     """Side of the square cut out of each training image."""
     color_jitter: bool = False
     """Vary brightness, contrast and saturation by up to 0.4, and hue by up to 0.2."""
-    auxiliary_weight: NonNegative = 0.0
+    auxiliary_weight: Annotated[NonNegative, Key.FAMILY] = 0.0
     """Weight of the auxiliary head's loss, in the `cells` family. 0 builds no head."""
-    drop_path: Annotated[Fraction, Key.STEP] = 0.0
+    drop_path: Annotated[Fraction, Key.FAMILY | Key.STEP] = 0.0
     """The probability towards which drop-path rises, in the `cells` family."""
     label_smoothing: Fraction = 0.0
     """Applied to both losses."""

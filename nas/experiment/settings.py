@@ -54,12 +54,13 @@ def _refuse_ignored(config: Config, space: Space, searching: bool) -> None:
             "those images, add data.name=folder or take the `folder` recipe. Or remove data.root."
         )
     kernel = "" if space.takes_genotypes else f" with model.kernel={config.model.kernel}"
-    if ignored := space.ignored_keys(searching):
-        log.warning(f"{', '.join(ignored)}: ignored by model.family={space.family}{kernel}.")
-    reasons = {}
-    if "model.genotype" in config.written and config.model.genotype and not configured_genotype(space):
+    searches = searching and space.takes_genotypes  # one file may serve a search and a training of another family
+    unread = [key for key in space.unread_keys() if searches or not key.startswith("search.")]
+    reasons = dict.fromkeys(unread, f"by model.family={space.family}{kernel}")
+    is_named = "model.genotype" in config.written and config.model.genotype and not config.train.init_from
+    if is_named and not configured_genotype(space):
         reasons["model.genotype"] = f"by model.family={space.family}, as it is of another family"
-    refuse_unused(config, ({} if config.train.init_from else reasons) | unused_keys(config))
+    refuse_unused(config, reasons | unused_keys(config))
 
 
 def continued(config: Config, folder: RunFolder) -> Config:

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nas.config import Config, Key, ModelConfig, SearchConfig, keys_marked
-from nas.config.schema import DEFAULTS
+from nas.config import Key, ModelConfig, SearchConfig, keys_marked
 from nas.costs.counting import Cost, Footprint, count_cost, count_footprint
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
@@ -47,6 +46,7 @@ class Space:
     op_lists: ClassVar[dict[str, tuple[str, ...]]] = {}  # the names that `search.space` may have
     model_keys: tuple[str, ...] = ()  # those that it reads, of the keys marked `FAMILY`
     search_keys: tuple[str, ...] = ()
+    train_keys: tuple[str, ...] = ()
     takes_genotypes = True
     uses_registered_ops = False
     knows_skips = True  # whether it has an op that is a skip connection
@@ -85,11 +85,11 @@ class Space:
         """The same space, with other `search` settings for its supernet."""
         return type(self)(self.model, self.search.model_copy(update=changes), self._task)
 
-    def ignored_keys(self, searching: bool) -> list[str]:
-        """Those that were changed from their defaults, although this family does not read them."""
-        read = [f"model.{key}" for key in self.model_keys] + [f"search.{key}" for key in self.search_keys]
-        values = Config(model=self.model, search=self.search if searching else SearchConfig()).flat()
-        return [key for key in keys_marked(Key.FAMILY) if key not in read and values[key] != DEFAULTS[key]]
+    def unread_keys(self) -> list[str]:
+        """Those that only other families read."""
+        sections = {"model": self.model_keys, "search": self.search_keys, "train": self.train_keys}
+        read = {f"{section}.{key}" for section, keys in sections.items() for key in keys}
+        return [key for key in keys_marked(Key.FAMILY) if key not in read]
 
     # Decisions and genotypes
 
@@ -151,7 +151,7 @@ class Space:
 
     def supernet_sizes(self) -> dict[str, Any]:
         """The `model` settings that give a network the supernet's sizes."""
-        keys = [key for key in ("channels", "cells") if key in self.search_keys] + ["stem"]
+        keys = [key for key in ("channels", "cells", "stem") if key in self.search_keys]
         return {f"model.{key}": getattr(self.search, key) for key in keys}
 
     @property

@@ -202,8 +202,8 @@ def test_a_runs_config_means_its_own_genotype_and_no_plugins(tmp_path, cli):
     assert (other.classes, other.image_size, other.mean, other.padding) == (None, None, None, 2)
 
 
-def test_settings_without_effect_get_a_warning(cli, tmp_path):
-    assert "model.internal_norm: ignored" in cli("cost", "resnet_cifar10", "model.internal_norm=true").err
+def test_settings_without_effect_are_refused(cli, tmp_path):
+    assert "with model.kernel=square" in cli("cost", "resnet_cifar10", "model.internal_norm=true", status=2).err
     assert not cli("cost", "o_resnet_internal_norm_cifar10").err
     command = ["train", "quickstart", *TINY, "data.root=photos", "--genotype", "darts_v2", "--out", tmp_path]
     assert "add data.name=folder" in cli(*command, status=2).err

@@ -20,6 +20,7 @@ from support import (
     assert_ran,
     distance,
     environment,
+    for_family,
     on,
     random_batch,
     resolved,
@@ -182,10 +183,10 @@ def test_a_run_says_which_back_end_it_took_and_why(changes, cpu_kernels, backend
 
 
 def test_narrow_networks_train_channels_last_on_a_cpu_without_avx512(tmp_path):
-    wide_resnet = ["model.family=wide_resnet", "model.depth=10", "model.width=0.25", "runtime.backend=torch"]
+    wide_resnet = [*for_family("wide_resnet"), "model.depth=10", "model.width=0.25", "runtime.backend=torch"]
     script = (
         f"import nas; nas.run('quickstart', {[*TINY, 'runtime.backend=torch']}, out='cells');"
-        f"nas.train('quickstart', {[*TINY, *wide_resnet]}, out='resnet')"
+        f"nas.train('quickstart', {wide_resnet}, out='resnet')"
     )
     variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "MALLOC_CHECK_": "3"}
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables).returncode == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from interruptions import interrupt_and_compare
-from support import NAS, TINY, assert_same_bits, metrics, stored
+from support import NAS, TINY, TINY_RESNET, assert_same_bits, metrics, stored
 
 import nas
 from nas.searching.oneshot.searcher import Searcher
@@ -50,7 +50,7 @@ def test_pauses_in_and_between_the_stages_change_no_bit(tmp_path, cli):
 
 
 def test_integrated_kernels_resume_exactly(tmp_path, cli):
-    command = ["train", "resnet_cifar10", "data.name=fashion_mnist", *TINY, "model.depth=8", "model.kernel=integrated"]
+    command = ["train", "resnet_cifar10", "data.name=fashion_mnist", *TINY_RESNET, "model.kernel=integrated"]
     cli(*command, "--out", tmp_path / "whole")
     for _ in range(2):
         cli(*command, "runtime.pause_after_epochs=1", "--out", tmp_path / "paused")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors import safe_open
-from support import ROOT, TINY, make_images
+from support import ROOT, TINY, for_family, make_images
 from torch import nn
 
 import nas
@@ -164,7 +164,7 @@ def test_following_the_exports_recipe_gives_our_pixels(settings, tmp_path):
     nas.register_network("seeing")(network)
     root, run = make_images(tmp_path / "images", {"a": 5, "b": 5}), tmp_path / "run"
     nas.train(
-        "folder", [*BRIEF, "model.family=seeing", f"data.root={root}", "data.image_size=[20,28]", *settings], out=run
+        "folder", [*for_family("seeing", BRIEF), f"data.root={root}", "data.image_size=[20,28]", *settings], out=run
     )
     with safe_open(nas.export(run, "safetensors"), "pt") as file:
         steps = json.loads(file.metadata()["nas"])["preprocessing"]
@@ -196,7 +196,7 @@ class Sorting(nn.Module):
 
 def trained_sorting(exotic, out):
     nas.register_network("sorting")(lambda classes, channels: Sorting(classes, exotic))
-    nas.train("quickstart", [*BRIEF, "model.family=sorting"], out=out)
+    nas.train("quickstart", for_family("sorting", BRIEF), out=out)
 
 
 @pytest.mark.parametrize("format", ["onnx", "pt2"])

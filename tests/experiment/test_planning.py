@@ -3,7 +3,7 @@ import re
 import time
 
 import pytest
-from support import NAS, TINY, assert_same_bits, metrics, resolved, run_process
+from support import NAS, TINY, assert_same_bits, for_family, metrics, resolved, run_process
 
 import nas
 from nas.config import Key, keys_marked
@@ -133,7 +133,7 @@ def test_a_limit_that_cannot_be_met_is_refused_with_one_that_can(minute_steps, t
         in cli(
             "train",
             "resnet_cifar10",
-            *STEPS_ALONE,
+            *for_family("resnet_cifar", STEPS_ALONE),
             "data.name=fashion_mnist",
             "time_limit_minutes=5",
             "--out",

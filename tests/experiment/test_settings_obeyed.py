@@ -7,7 +7,8 @@ from statistics import fmean
 
 import pydantic
 import pytest
-from support import TINY, candidates, make_images, metrics, resolved, stored
+import user_networks  # noqa: F401
+from support import TINY, TINY_RESNET, candidates, for_family, make_images, metrics, resolved, stored
 
 import nas
 from nas.searching.search_space import SearchSpace
@@ -188,8 +189,8 @@ def test_a_cell_that_alpha_would_cut_is_derived_connected(tmp_path, caplog):
             scores[0, [1, 5], 3] = 0.9
             return scores
 
-    settings = {"model.family": "nb201", "search.space": "nb201", "search.methods": ["cutting"]}
-    nas.search(nas.load_config(settings, [own for own in BRIEF if "nodes" not in own]), out=tmp_path)
+    settings = {"search.space": "nb201", "search.methods": ["cutting"]}
+    nas.search(nas.load_config(settings, for_family("nb201", BRIEF)), out=tmp_path)
     assert nas.load_genotype(tmp_path).edges == ("none", "nor_conv_3x3", "none", "none", "none", "nor_conv_3x3")
     assert "No path leads through" in caplog.text
 
@@ -276,3 +277,30 @@ def test_a_study_of_balanced_classes_goes_by_balanced_accuracy_and_can_be_extend
     (out / "study.json").write_text(json.dumps(record))
     assert study(2)["winner"] == first
     assert nas.load_genotype(out) == nas.load_genotype(out / "trials/winner-0")
+
+
+@pytest.mark.parametrize(
+    ("command", "recipe", "setting"),
+    [
+        ("search", "macro_cifar10", "search.channels=4"),
+        ("search", "macro_cifar10", "model.cells=3"),
+        ("search", "nb201_cifar10", "search.nodes=2"),
+        ("run", "nb201_cifar10", "train.auxiliary_weight=0.4"),
+        ("run", "quickstart", "model.depth=8"),
+        ("train", "resnet_cifar10", "train.drop_path=0.2"),
+        ("train", "resnet_cifar10", "model.stem=large"),
+        ("study", "wrn_cifar10", "model.growth=4"),
+        ("run", "quickstart model.family=small", "model.channels=8"),
+        ("run", "quickstart model.family=small", "search.space=darts"),
+    ],
+)
+def test_a_key_that_the_family_does_not_read_is_refused(command, recipe, setting, cli, tmp_path):
+    said = cli(command, *recipe.split(), setting, "--out", tmp_path / "run", status=2).err
+    assert f"{setting.partition('=')[0]} would be ignored by model.family=" in said
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_that_has_begun_goes_on_with_such_a_key(cli, tmp_path):
+    command = ["train", "quickstart", *TINY_RESNET, "--out", tmp_path]
+    assert "ignored" not in cli(*command, "runtime.pause_after_epochs=1").err  # the recipe has model.channels=16
+    assert "top1" in cli(*command, "model.channels=16").out

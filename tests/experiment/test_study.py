@@ -3,7 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import NAS, TINY, assert_same_bits, candidates, metrics, resolved, run_process
+from support import NAS, TINY, TINY_RESNET, assert_same_bits, candidates, metrics, resolved, run_process
 
 import nas
 from nas.common.significance import welch_p_value
@@ -84,7 +84,7 @@ def test_names_pick_from_the_first_genotypes_file(tmp_path, cli):
 
 
 def test_a_hand_designed_network_is_repeated_over_seeds(tmp_path):
-    settings = ["data.name=fashion_mnist", *TINY, "model.depth=8", "model.width=0.25", "train.epochs=1"]
+    settings = ["data.name=fashion_mnist", *TINY_RESNET, "model.width=0.25", "train.epochs=1"]
     for seeds in (1, 2):
         (group,) = nas.study("resnet_cifar10", [*settings, f"study.seeds={seeds}"], out=tmp_path)["groups"]
         assert [trial["seed"] for trial in group["trials"]] == list(range(seeds))

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import MODERN, NAS, TINY, assert_same_bits, metrics, run_process
+from support import MODERN, NAS, TINY, TINY_RESNET, assert_same_bits, metrics, run_process
 
 import nas
 
@@ -37,7 +37,7 @@ CASES = {
     "modern": ("train", [*RUN, *MODERN, "model.genotype=darts_v2", "train.baseline=true"]),
     "integrated": (
         "train",
-        ["resnet_cifar10", "data.name=fashion_mnist", *TINY, "model.depth=8", "model.kernel=integrated"],
+        ["resnet_cifar10", "data.name=fashion_mnist", *TINY_RESNET, "model.kernel=integrated"],
     ),
 }
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from support import ROOT, TINY, assert_same_bits, candidates, distance, resolved
+from support import ROOT, assert_same_bits, candidates, distance, for_family, resolved
 from torch import nn
 
 import nas
@@ -21,7 +21,7 @@ FAMILIES = {
     "cells": ["quickstart", "search.space=[skip_connect,sep_conv_3x3,dil_conv_3x3]"],
     "nb201": ["nb201_cifar10"],
     "mobile": ["macro_cifar10", "model.stages=[{channels: 4, blocks: 2}, {channels: 6, blocks: 2, stride: 2}]"],
-    "timed_net": ["quickstart", "model.family=timed_net"],
+    "timed_net": ["quickstart"],
 }
 
 
@@ -66,7 +66,7 @@ def machine(monkeypatch, tmp_path):
 
 def settings_of(family, *more):
     recipe, *own = FAMILIES[family]
-    return recipe, [*TINY, *EMBEDDED, *own, *more]
+    return recipe, [*for_family(family), *EMBEDDED, *own, *more]
 
 
 def budget_for(family, share=0.3):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TINY, assert_ran, distance, resolved
+from support import assert_ran, distance, resolved
 from torch import nn
 
 import nas
@@ -171,13 +171,6 @@ def test_leading_zeros_survive_a_config(tmp_path):
 def test_mistakes_are_explained(command, message, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert message in cli(*command, status=2).err
-
-
-def test_settings_that_a_family_does_not_read_are_named(cli, tmp_path):
-    changes = ["model.family=mobile", "model.stages=[{channels: 4}]", "search.space=macro", "search.epochs=1"]
-    said = cli("search", "quickstart", *TINY, *changes, "--out", tmp_path).err
-    assert "search.channel_divisor, search.edge_normalization, search.target_channels, model.channels" in said
-    assert "model.cells: ignored by model.family=mobile" in said
 
 
 def test_a_cell_without_a_path_is_warned_of():

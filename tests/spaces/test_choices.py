@@ -9,7 +9,7 @@ import pytest
 import torch
 import user_networks
 from safetensors.torch import load_file
-from support import NAS, ROOT, TINY, distance, metrics, resolved, run_process
+from support import NAS, ROOT, TINY, distance, for_family, metrics, resolved, run_process
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -25,7 +25,7 @@ BRIEF = [*TINY, "search.epochs=1", "train.epochs=1"]
 
 def registered(build):
     nas.register_network("mine")(build)
-    return [*BRIEF, "model.family=mine"]
+    return list(for_family("mine", BRIEF))
 
 
 def around(*layers):
@@ -51,7 +51,7 @@ def test_the_search_finds_the_option_that_lets_the_image_through(tmp_path):
 def test_the_derived_model_holds_no_trace_of_choice(tmp_path):
     nas.train(
         "quickstart",
-        [*BRIEF, "model.family=small"],
+        for_family("small", BRIEF),
         genotype="small:size=5,activation=tanh,last%20layer=none",
         out=tmp_path,
     )
@@ -95,9 +95,8 @@ def test_a_network_without_choices_simply_trains(command, tmp_path, cli):
     cli(
         command,
         "darts_cifar10",
-        *BRIEF,
+        *for_family("fixed", BRIEF),
         "data.name=fashion_mnist",
-        "model.family=fixed",
         "study.seeds=1",
         "--out",
         tmp_path,
@@ -115,7 +114,7 @@ def test_the_model_that_the_user_holds_is_left_alone(tmp_path):
 
 def test_a_run_folder_never_loads_its_network_by_itself(tmp_path):
     plugin = ROOT / "tests" / "user_networks.py"
-    run_process(*NAS, "run", "quickstart", *BRIEF, "model.family=small", f"plugins=[{plugin}]", "--out", tmp_path)
+    run_process(*NAS, "run", "quickstart", *for_family("small", BRIEF), f"plugins=[{plugin}]", "--out", tmp_path)
     assert "--plugin" in run_process(*NAS, "evaluate", tmp_path, status=2).stderr
     run_process(*NAS, "report", tmp_path)
 

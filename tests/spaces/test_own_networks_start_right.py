@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import TINY, distance
+from support import distance, for_family
 from torch import nn
 
 import nas
@@ -94,5 +94,5 @@ def test_a_budget_holds_against_them(tmp_path):
     nas.register_network("rows")(
         lambda *_: nas.Choice("layer", {own: on_rows(own) for own in ("lstm", "fused", "rnn")})
     )
-    result = nas.search("quickstart", [*TINY, "model.family=rows", f"search.max_macs={GATE}"], out=tmp_path)
+    result = nas.search("quickstart", [*for_family("rows"), f"search.max_macs={GATE}"], out=tmp_path)
     assert (nas.load_genotype(tmp_path).choices, result["macs"]) == ({"layer": "rnn"}, GATE)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import MODERN, TINY, assert_same_bits, make_images, metrics, stored
+from support import MODERN, TINY, TINY_RESNET, assert_same_bits, make_images, metrics, stored
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torchvision.transforms.v2 import InterpolationMode, functional
@@ -24,7 +24,7 @@ from nas.training.average import MovingAverage
 from nas.training.mixing import mixed
 from nas.training.optimisers import Optimiser, build_optimiser
 
-RESNET = [*TINY, "model.family=resnet_cifar", "model.depth=8", "model.width=0.5", "model.channels=36", "model.cells=20"]
+RESNET = [*TINY_RESNET, "model.width=0.5"]
 
 
 def small_network():

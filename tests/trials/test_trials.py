@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import user_networks  # noqa: F401
-from support import NAS, ROOT, TINY, assert_same_bits, candidates, metrics, run_process, stored
+from support import NAS, ROOT, TINY, assert_same_bits, candidates, for_family, metrics, run_process, stored
 from torch import nn
 
 import nas
@@ -42,7 +42,7 @@ FAMILIES = {
         *("macro_cifar10", "data.name=fashion_mnist", "model.stem_channels=4", "model.head_channels=8"),
         "model.stages=[{channels: 4, blocks: 3, stride: 2}]",
     ],
-    "small": ["quickstart", "model.family=small"],
+    "small": ["quickstart"],
 }
 
 
@@ -64,7 +64,7 @@ def test_the_rungs(trials, longest, rate, plan):
     "family", ["cells", *(pytest.param(own, marks=pytest.mark.slow) for own in list(FAMILIES)[1:])]
 )
 def test_the_best_go_on_the_best_of_those_wins_and_a_pause_changes_nothing(family, strategy, tmp_path):
-    recipe, *settings = *FAMILIES[family], *TRIALS, f"search.strategy={strategy}"
+    recipe, *settings = *FAMILIES[family], *for_family(family, TRIALS), f"search.strategy={strategy}"
     result, lines = nas.search(recipe, settings, out=tmp_path / "whole"), candidates(tmp_path / "whole")
     assert len({line["text"] for line in lines}) == 4
     ranked = sorted(lines, key=lambda line: -line["rungs"][0]["score"])
@@ -137,7 +137,7 @@ def test_trials_train_and_score_on_disjoint_training_images(tmp_path):
     def numbered(numbers):
         return [(torch.full((1, 4, 4), float(number), dtype=torch.uint8), number % 2) for number in numbers]
 
-    settings = [*TRIALS, "model.family=watching", "search.strategy=random", "data.padding=0", "data.mean=0"]
+    settings = [*for_family("watching", TRIALS), "search.strategy=random", "data.padding=0", "data.mean=0"]
     settings += [f"data.std={1 / 255}", "train.batch_size=20"]
     nas.search("quickstart", settings, out=tmp_path, datasets=(numbered(range(10, 50)), numbered(range(100, 120))))
     trained, scored = ({number for number in seen[mode] if number >= 10} for mode in (True, False))
@@ -162,7 +162,7 @@ def failing(*options):
             nn.Flatten(), nas.Choice("how", {own: Failing(own) for own in options}), nn.Linear(784, 10)
         )
 
-    return [*TRIALS, "search.strategy=random", f"model.family=failing_{'_'.join(options)}"]
+    return [*for_family("failing_" + "_".join(options), TRIALS), "search.strategy=random"]
 
 
 def test_a_trial_that_diverges_or_runs_out_of_memory_scores_last(tmp_path):
@@ -188,7 +188,7 @@ def test_a_network_that_a_proxy_cannot_run_is_still_searched(tmp_path, caplog):
     def network(classes, channels):
         return nn.Sequential(nn.Flatten(), SinglePrecision(), nas.Choice("a", {n: nn.Linear(784, 10) for n in "xy"}))
 
-    settings = [*TRIALS, "model.family=single_precision", "search.proxies=[synflow, az_nas]", "search.trial_epochs=1"]
+    settings = [*for_family("single_precision", TRIALS), "search.proxies=[synflow, az_nas]", "search.trial_epochs=1"]
     nas.search("quickstart", settings, out=tmp_path)
     assert len(candidates(tmp_path)) == 2
     assert "synflow ranks last" in caplog.text

@@ -9,7 +9,7 @@ import safetensors
 import torch
 import torchvision.transforms.functional as vision
 from PIL import Image
-from support import ROOT, TINY, make_images, metrics, run_process
+from support import ROOT, TINY, TINY_RESNET, make_images, metrics, run_process
 
 import nas
 from nas.data.distortion import rotate, shear
@@ -118,14 +118,7 @@ def test_distortions_equal_torchvisions(angle):
 
 def test_robustness_compares_runs_and_groups_seeds(finished_run, cli, tmp_path):
     for seed in (0, 1):
-        settings = [
-            "data.name=fashion_mnist",
-            *TINY,
-            "data.limit=20",
-            "model.depth=8",
-            "model.width=0.25",
-            f"seed={seed}",
-        ]
+        settings = ["data.name=fashion_mnist", *TINY_RESNET, "data.limit=20", "model.width=0.25", f"seed={seed}"]
         nas.train("resnet_cifar10", settings, out=tmp_path / f"$net^^{seed}$")
     output = cli("robustness", finished_run, *sorted(tmp_path.glob("$*")), "--out", tmp_path / "out")
     result = json.loads((tmp_path / "out" / "robustness.json").read_text())

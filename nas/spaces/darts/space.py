@@ -33,8 +33,12 @@ class DartsSpace(Space):
     noun = "cell"
     uses_registered_ops = sums_decisions = True
     op_lists = OP_LISTS
-    model_keys = ("genotype", "channels", "cells")
-    search_keys = ("space", "channels", "cells", "nodes", "channel_divisor", "edge_normalization", "target_channels")
+    model_keys = ("genotype", "channels", "cells", "stem")
+    search_keys = (
+        *("space", "channels", "cells", "nodes", "stem"),
+        *("channel_divisor", "edge_normalization", "target_channels", "pool_norm"),
+    )
+    train_keys = ("auxiliary_weight", "drop_path")
 
     def decisions(self) -> Decisions:
         search = self.search

@@ -18,9 +18,9 @@ class HandDesigned(Space):
     def check(self) -> None:
         pass  # these do read `model.kernel`
 
-    def ignored_keys(self, searching: bool) -> list[str]:
+    def unread_keys(self) -> list[str]:
         optimal = ("model.optimal_depth", "model.internal_width", "model.internal_norm", "model.spatially_separable")
-        return [key for key in super().ignored_keys(False) if self.model.kernel != "optimal" or key not in optimal]
+        return [key for key in super().unread_keys() if self.model.kernel != "optimal" or key not in optimal]
 
     def arguments(self) -> dict[str, Any]:
         model = self.model

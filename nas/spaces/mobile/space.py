@@ -34,8 +34,8 @@ class MobileSpace(Space):
     """A chain of inverted-residual blocks."""
 
     op_lists = _OP_LISTS
-    model_keys = ("genotype", "stages", "stem_channels", "head_channels")
-    search_keys = ("space",)
+    model_keys = ("genotype", "stages", "stem", "stem_channels", "head_channels")
+    search_keys = ("space", "stem")
 
     @cached_property
     def places(self) -> list[Place]:

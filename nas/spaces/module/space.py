@@ -54,6 +54,7 @@ def register_network(name: str) -> Callable[[B], B]:
 class ModuleSpace(Space):
     """A network of your own."""
 
+    model_keys = ("genotype",)
     knows_skips = False
 
     @property
@@ -76,9 +77,8 @@ class ModuleSpace(Space):
     def has_decisions(self) -> bool:
         return bool(self.survey.options)
 
-    def ignored_keys(self, searching: bool) -> list[str]:
-        """Any recipe may be borrowed for its training, so its sizes go unremarked."""
-        return ["search.recompute"] if searching and self.search.recompute else []
+    def unread_keys(self) -> list[str]:
+        return [*super().unread_keys(), "search.recompute"]
 
     def wants_search(self, only_searching: bool) -> bool:
         return super().wants_search(only_searching) if only_searching else self.has_decisions
@@ -115,9 +115,6 @@ class ModuleSpace(Space):
 
     def shared_weights(self, supernet: Any, picks: list[Pick], decisions: Decisions) -> dict[str, Tensor]:
         return decided(supernet.network, self.genotype_of(picks, decisions).choices).state_dict()
-
-    def supernet_sizes(self) -> dict[str, Any]:
-        return {}
 
     def head_names(self, genotype: AnyGenotype | None) -> tuple[str, ...]:
         """Those whose shape depends on the number of classes."""

@@ -33,8 +33,8 @@ class Nb201Space(Space):
     noun = "cell"
     uses_registered_ops = sums_decisions = True
     op_lists = _OP_LISTS
-    model_keys = ("genotype", "channels", "cells")
-    search_keys = ("space", "channels", "cells", "channel_divisor", "edge_normalization", "target_channels")
+    model_keys = ("genotype", "channels", "cells", "stem")
+    search_keys = ("space", "channels", "cells", "stem", "channel_divisor", "edge_normalization", "target_channels")
 
     def decisions(self) -> Decisions:
         search = self.search
