@@ -11,9 +11,9 @@ from support import ROOT, run_process
 from nas.spaces.families import families
 
 LAYERS = [
-    *("cli", "workflows", "experiment", "benchmark", "library", "selfcheck", "reporting", "searching", "trials"),
-    *("training", "runtime", "store", "engine", "spaces", "costs", "models", "data", "ops", "layers", "genotype"),
-    *("config", "common", "errors"),
+    *("cli", "workflows", "experiment", "benchmark", "library", "choosing", "selfcheck", "jobs", "reporting"),
+    *("searching", "trials", "training", "runtime", "store", "engine", "spaces", "costs", "models", "data", "ops"),
+    *("layers", "genotype", "config", "common", "errors"),
 ]
 FILES = [path for path in sorted((ROOT / "nas").rglob("*.py")) if path.parent.name != "nas"]
 

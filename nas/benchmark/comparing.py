@@ -10,11 +10,12 @@ from statistics import median
 from typing import Any
 
 from nas.benchmark.launches import IMAGES, count_launches
+from nas.choosing import Chooser
 from nas.engine.backends.triton import triton_version
 from nas.errors import RunError
+from nas.jobs import Job
 from nas.runtime.graphs import EAGER_CALLS, Replayer
 from nas.runtime.processes import child_environment, python_module
-from nas.selfcheck import Chooser, Job
 
 log = logging.getLogger("nas")
 

@@ -15,7 +15,7 @@ from nas.data.prepared import Data
 from nas.engine import build_engine
 from nas.engine.backends.triton.launching import Launch, listening
 from nas.engine.backends.triton.tiles import as_on_card
-from nas.selfcheck.jobs import Job
+from nas.jobs import Job
 from nas.selfcheck.rehearsal import rehearsal
 from nas.training.scoring import classifier
 

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
+from nas.jobs import Halves, Job
 from nas.library.supernet import Supernet
 from nas.runtime.compute import Compute
-from nas.selfcheck.jobs import Halves, Job
 
 
 def own_loop(job: Job, compute: Compute) -> Halves:

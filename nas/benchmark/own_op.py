@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from nas.jobs import Job
 from nas.ops import OpContext, register_op
-from nas.selfcheck import Job
 
 REPLACED, _NAME = "sep_conv_3x3", "sep_conv_se_3x3"
 

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nas.benchmark.baseline import TextbookSearch, TextbookTraining
 from nas.benchmark.compiled import CompiledSearch, CompiledTraining, compile_network
+from nas.jobs import Halves, Job
 from nas.layers import fold_convolutions
 from nas.ops.plan import plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
-from nas.selfcheck.jobs import Halves, Job
 from nas.training.scoring import Classifier, classifier
 
 

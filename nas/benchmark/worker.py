@@ -15,11 +15,11 @@ from nas.benchmark.own_op import with_own_op
 from nas.benchmark.sides import OperatorCounter, rival
 from nas.common.plugins import load_plugins
 from nas.engine import PLAIN
+from nas.jobs import Halves, Job
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, peak_bytes, synchronise, tuned_for
 from nas.runtime.precision import choose_precision
-from nas.selfcheck.jobs import Halves, Job
 
 
 def serve() -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from nas.choosing.chooser import check_named_backend
 from nas.common.hooks import Hooks
 from nas.config import Config
 from nas.config.schema import TORCHVISION
@@ -24,7 +25,6 @@ from nas.runtime.precision import choose_precision
 from nas.runtime.ranks import Ranks, joined_ranks
 from nas.runtime.session import Session
 from nas.runtime.stopping import Stopper
-from nas.selfcheck.choosing import check_named_backend
 from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder
 

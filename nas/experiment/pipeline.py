@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from nas.choosing import Chooser
 from nas.common.files import PathLike
 from nas.common.hooks import Hooks
 from nas.config import Config
@@ -16,7 +17,6 @@ from nas.experiment.results import conclude
 from nas.experiment.stages import search, train, train_baseline
 from nas.experiment.stopping import continuable
 from nas.runtime.children import local_ranks, run_on_ranks
-from nas.selfcheck import Chooser
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import GenotypeSource
 from nas.store.checkpoints import stage_is_finished

@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
+from nas.choosing import Chooser
 from nas.common.hooks import Hooks
 from nas.common.seeds import derive_seed
 from nas.errors import Diverged, DrawingFailed, Paused
@@ -16,6 +17,7 @@ from nas.experiment.opening import record_settings
 from nas.experiment.results import conclude
 from nas.experiment.shared_weights import supernet_donor
 from nas.genotype import AnyGenotype
+from nas.jobs import Job
 from nas.reporting.diagram import draw_cell, try_to_render_cells
 from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
@@ -28,7 +30,6 @@ from nas.searching.oneshot.single_path import SinglePathStage
 from nas.searching.oneshot.stage import search_halves
 from nas.searching.pool import Pool
 from nas.searching.setup import SearchSetup
-from nas.selfcheck import Chooser, Job
 from nas.store.checkpoints import is_finished, read_position, stage_is_finished
 from nas.store.run_folder import RunFolder
 from nas.trials.executors import OnRanks

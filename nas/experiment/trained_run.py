@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from nas.choosing import Chooser
 from nas.common.files import PathLike
 from nas.common.seeds import derive_seed, permutation
 from nas.config import Key, Overrides
@@ -25,8 +26,8 @@ from nas.data.transforms import check_split, scale_warning
 from nas.engine import build_engine
 from nas.errors import InputError
 from nas.experiment.reopening import stored_config, stored_data
+from nas.jobs import Job
 from nas.runtime.hardware import workers_for
-from nas.selfcheck import Chooser, Job
 from nas.store.run_folder import RunFolder
 from nas.training.scoring import SCORING_BATCH, Classifier, Scores, classifier, score
 from nas.training.stored import load_model, trained_setup

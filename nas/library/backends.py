@@ -5,13 +5,13 @@ from typing import Literal
 
 import torch
 
+from nas.choosing import chooser
 from nas.config import Config
 from nas.engine import PLAIN
 from nas.engine.guarded import Setting
 from nas.genotype import AnyGenotype
+from nas.jobs import Job
 from nas.runtime.precision import precision_name
-from nas.selfcheck import choosing
-from nas.selfcheck.jobs import Job
 
 _OF_OUR_LOOP = {"runtime.cuda_graphs": False, "train.compile": False, "search.recompute": False, "search.order": 1}
 
@@ -27,13 +27,13 @@ class OnDemand:
     def __call__(self, setting: Setting, batch_size: int) -> str:
         precision = setting.precision
         if precision == torch.float64:
-            if not choosing.is_proven(setting.device):
+            if not chooser.is_proven(setting.device):
                 return PLAIN  # no check covers it
             precision = torch.float32
         step = {f"{self.stage}.batch_size": max(batch_size, 2), f"{self.stage}.accumulation": 1}
         config = self.config.updated(_OF_OUR_LOOP | step | {"runtime.precision": precision_name(precision)})
         with torch.autocast(setting.device.type, enabled=False), torch.inference_mode(False), torch.enable_grad():
-            return choosing.Chooser(setting.device).compute(Job(self.stage, config, self.genotype)).backend
+            return chooser.Chooser(setting.device).compute(Job(self.stage, config, self.genotype)).backend
 
 
 def for_paths(config: Config) -> OnDemand:

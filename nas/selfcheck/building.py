@@ -16,8 +16,8 @@ from nas.common.plugins import load_plugins
 from nas.engine.backends import CUBLAS
 from nas.engine.backends.triton import has_wide_products
 from nas.errors import RunError
+from nas.jobs import Job
 from nas.runtime.processes import child_environment, python_module
-from nas.selfcheck.jobs import Job
 from nas.selfcheck.rehearsal import rehearsal
 
 

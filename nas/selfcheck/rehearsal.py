@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nas.engine.backends.triton.tiles import as_on_card
+from nas.jobs import Job, Workload
 from nas.runtime.compute import Compute
-from nas.selfcheck.jobs import Job, Workload
 
 
 @contextmanager

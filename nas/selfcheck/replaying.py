@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from nas.jobs import Job, Workload
 from nas.runtime.graphs import EAGER_CALLS, Pass, Replayer
 from nas.runtime.hardware import seed_generators
-from nas.selfcheck.jobs import Job, Workload
 from nas.training.scoring import classifier
 
 _CALLS = EAGER_CALLS + 3

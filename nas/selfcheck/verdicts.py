@@ -19,10 +19,10 @@ import torch
 from nas.common.files import cache_folder, write_json
 from nas.common.plugins import plugin_files
 from nas.errors import InputError
+from nas.jobs import Job
 from nas.ops.registry import parts_of
 from nas.runtime.hardware import describe_device, software_versions
 from nas.runtime.processes import child_environment, python_module
-from nas.selfcheck.jobs import Job
 
 log = logging.getLogger("nas")
 

@@ -20,6 +20,7 @@ from torch import nn
 
 from nas.common.plugins import load_plugins
 from nas.engine.dispatch import switch_backend
+from nas.jobs import Halves, Job, Workload
 from nas.ops import OpContext, op_names, register_op
 from nas.ops.plan import FusibleNetwork
 from nas.runtime.compute import Compute
@@ -27,7 +28,6 @@ from nas.runtime.hardware import seed_generators, synchronise, tuned_for
 from nas.searching.methods.base import registered_methods
 from nas.searching.search_space import SearchSpace
 from nas.selfcheck.agreement import disagreement, images_to_compare
-from nas.selfcheck.jobs import Halves, Job, Workload
 from nas.selfcheck.replaying import ComparingReplayer, replays_scoring, step_findings
 
 Tell = Callable[..., None]

@@ -9,13 +9,14 @@ import torch
 from nas.benchmark.comparing import compare, compare_extension, launches_on_card
 from nas.benchmark.loading import time_loading
 from nas.benchmark.own_op import REPLACED
+from nas.choosing import Chooser
 from nas.common.formats import BENCH
 from nas.config import Overrides, load_config
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.errors import InputError, suggest
 from nas.experiment.settings import choose_genotype, prepare_config, searchable
+from nas.jobs import Job
 from nas.runtime.hardware import choose_device, describe_device
-from nas.selfcheck import Chooser, Job
 from nas.spaces.families import space_of
 from nas.training.scoring import SCORING_BATCH
 

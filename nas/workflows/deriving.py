@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import torch
 
+from nas.choosing import Chooser
 from nas.common.files import PathLike, writing_output
 from nas.common.tensor_files import read_tensors
 from nas.config import Config, Key, Overrides
@@ -13,6 +14,7 @@ from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.experiment.reopening import stored_config, stored_data
 from nas.genotype import AnyGenotype
+from nas.jobs import Job
 from nas.runtime.hardware import tuned_for
 from nas.searching.oneshot.perturbation import PerturbedSearcher, perturbation_scores
 from nas.searching.oneshot.perturbation_checkpoint import PerturbationCheckpoint
@@ -21,7 +23,6 @@ from nas.searching.oneshot.stage import search_streams
 from nas.searching.oneshot.stored_scores import stored_scores
 from nas.searching.pool import Pool
 from nas.searching.search_space import SearchSpace
-from nas.selfcheck import Chooser, Job
 from nas.spaces.families import space_of
 from nas.store.checkpoints import is_finished, restore
 from nas.store.outputs import output_file

@@ -5,19 +5,19 @@ from typing import Any
 
 import torch
 
+from nas.choosing.chooser import obstacles, worth_checking
 from nas.common.formats import DOCTOR
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.engine.backends import base_of
 from nas.engine.backends.triton import triton_version
 from nas.errors import InputError, suggest
 from nas.experiment.settings import configured_genotype, prepare_config, searchable, with_data_facts
+from nas.jobs import Job
 from nas.runtime.cards import card_count, missing_code
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import choose_device, describe_device, software_versions
 from nas.runtime.precision import choose_precision, precision_name
-from nas.selfcheck import Job
 from nas.selfcheck.building import build_kernels
-from nas.selfcheck.choosing import obstacles, worth_checking
 from nas.selfcheck.verdicts import Check, forget_failures
 from nas.spaces.families import check_genotype, space_of
 

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from nas.choosing import Chooser
 from nas.config import STAGES, ConfigSource, Overrides, RuntimeConfig
 from nas.data import summary
 from nas.data.opening import open_data
@@ -21,7 +22,6 @@ from nas.runtime.ranks import Ranks
 from nas.runtime.session import Session
 from nas.runtime.stopping import Stopper
 from nas.searching.setup import SearchSetup
-from nas.selfcheck import Chooser
 from nas.spaces.families import check_genotype, space_of
 from nas.spaces.genotypes import GenotypeSource
 from nas.store.run_folder import RunFolder

@@ -13,8 +13,8 @@ import nas
 from nas.benchmark.baseline import TextbookSearch
 from nas.benchmark.comparing import launches_on_card
 from nas.benchmark.compiled import CompiledSearch
+from nas.jobs import Job
 from nas.reporting.machine import bench_text
-from nas.selfcheck import Job
 from nas.spaces.families import space_of
 
 SMALL = ["search.cells=3", "search.nodes=1", "search.batch_size=2", "data.image_size=8", "device=cpu"]

@@ -14,10 +14,10 @@ from nas.benchmark import comparing, compiled
 from nas.benchmark.baseline import TextbookSearch, TextbookTraining
 from nas.benchmark.compiled import CompiledSearch, CompiledTraining
 from nas.benchmark.sides import rival
+from nas.jobs import Job
 from nas.reporting.machine import bench_text
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
-from nas.selfcheck import Job
 from nas.spaces.families import space_of
 
 SMALL = ["search.cells=3", "search.nodes=1", "search.space=[skip_connect, dil_conv_3x3]", "search.batch_size=4"]

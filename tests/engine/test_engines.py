@@ -30,11 +30,12 @@ from support import (
 
 import nas
 from nas.benchmark.sides import OperatorCounter, rival
+from nas.choosing import Chooser
 from nas.engine import PLAIN, build_engine
 from nas.engine.backends.cpp.library import kernels
+from nas.jobs import Job
 from nas.ops import OP_LISTS, OpContext, build_op, op_names
 from nas.runtime.compute import Compute
-from nas.selfcheck import Chooser, Job
 from nas.spaces.darts.derived import DerivedNetwork
 from nas.spaces.darts.skeleton import Dimensions
 

@@ -10,7 +10,7 @@ from support import NAS, ROOT, distance, environment, metrics, needs_interpreter
 
 import nas
 from nas.benchmark.launches import count_launches
-from nas.selfcheck import Job
+from nas.jobs import Job
 from nas.workflows.benchmarking import CASES, case_job
 
 pytest.importorskip("triton")

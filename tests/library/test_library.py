@@ -39,9 +39,9 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import nas
+from nas.choosing import chooser
 from nas.ops import registry
 from nas.reporting.machine import bench_text
-from nas.selfcheck import choosing
 from nas.selfcheck.verdicts import Check, Verdict
 from nas.workflows.benchmarking import EXTENSIONS
 
@@ -193,7 +193,7 @@ def test_a_back_end_that_is_not_proven_runs_only_once_it_has_passed(monkeypatch)
         checked.append((check.backend, check.job.batch_size, check.job.config.runtime.precision))
         return Verdict(check.backend, None if check.backend == "torch" else "it is wrong", 1.0)
 
-    monkeypatch.setattr(choosing, "is_proven", lambda device: False)
+    monkeypatch.setattr(chooser, "is_proven", lambda device: False)
     monkeypatch.setattr(Check, "verdict", verdict)
     supernet = built("supernet")
     supernet(IMAGES)

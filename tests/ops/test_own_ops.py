@@ -12,9 +12,10 @@ from torch import nn
 import nas
 from nas.benchmark import own_op
 from nas.benchmark.own_op import SqueezeExcite
+from nas.jobs import Job
 from nas.ops import OpContext, registry
 from nas.ops.segments import segments_of
-from nas.selfcheck import Job, worker
+from nas.selfcheck import worker
 from nas.selfcheck.agreement import disagreement
 
 

@@ -25,9 +25,11 @@ from support import (
 from torch import nn
 
 import nas
+from nas.choosing import Chooser
 from nas.common.seeds import derive_seed
 from nas.engine import PLAIN
 from nas.errors import Paused
+from nas.jobs import Job
 from nas.ops.plan import Mixing
 from nas.runtime.stopping import Stopper
 from nas.searching.methods import base as method
@@ -35,7 +37,6 @@ from nas.searching.oneshot.phases import last_progression, next_searcher, pruned
 from nas.searching.oneshot.searcher import Progression, Searcher
 from nas.searching.oneshot.stored_scores import stored_scores
 from nas.searching.search_space import SearchSpace
-from nas.selfcheck import Chooser, Job
 from nas.selfcheck.agreement import disagreement
 from nas.selfcheck.rehearsal import rehearsal
 from nas.selfcheck.worker import _with_stand_ins

@@ -14,17 +14,18 @@ from support import CPU, assert_same_bits, distance, on, random_batch
 from torch import nn
 
 import nas
+from nas.choosing import Chooser
 from nas.common.hooks import Hooks
 from nas.engine import PLAIN
 from nas.errors import Paused
 from nas.experiment.opening import open_session
 from nas.experiment.resolving import resolve
+from nas.jobs import Job
 from nas.ops.plan import Mixing
 from nas.runtime.graphs import Replayer
 from nas.runtime.loop import run_stage
 from nas.searching.oneshot.single_path import PathScorer, PathTrainer, SinglePathStage
 from nas.searching.search_space import SearchSpace
-from nas.selfcheck import Chooser, Job
 from nas.selfcheck.rehearsal import rehearsal
 from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder

@@ -6,8 +6,9 @@ from pathlib import Path
 import triton
 import triton.language as tl
 
+from nas.choosing import chooser
 from nas.engine.backends.triton import forward
-from nas.selfcheck import choosing, verdicts
+from nas.selfcheck import verdicts
 
 sound = forward.filter_forward
 
@@ -41,5 +42,5 @@ class WithFault:
 
 
 forward.filter_forward = WithFault()
-choosing.is_proven = lambda device: False
+chooser.is_proven = lambda device: False
 verdicts.cache_folder = lambda: Path(os.environ["VERDICTS"])

@@ -13,13 +13,15 @@ from support import CPU, NAS, ROOT, TINY, assert_same_bits, environment, needs_i
 from torch import nn
 
 import nas
+from nas.choosing import Chooser, chooser
 from nas.common import plugins
 from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS
+from nas.jobs import Job
 from nas.ops import registry
 from nas.ops.plan import plain_engine
 from nas.runtime.graphs import Replayer
-from nas.selfcheck import Chooser, Job, choosing, verdicts, worker
+from nas.selfcheck import verdicts, worker
 from nas.selfcheck.agreement import disagreement
 from nas.selfcheck.replaying import ComparingReplayer
 from nas.selfcheck.verdicts import Check, Verdict
@@ -201,8 +203,8 @@ def test_without_memory_for_one_graph_all_are_given_back(recorded_replay):
 @pytest.fixture
 def choose(monkeypatch, recorded_replay):
     """Chooses among the given verdicts. Any back end without one fails."""
-    monkeypatch.setattr(choosing, "is_proven", lambda device: False)
-    monkeypatch.setattr(choosing, "obstacles", lambda device, precision: dict.fromkeys(BACKENDS))
+    monkeypatch.setattr(chooser, "is_proven", lambda device: False)
+    monkeypatch.setattr(chooser, "obstacles", lambda device, precision: dict.fromkeys(BACKENDS))
 
     def run(*given, job=SEARCH, chooser=None):
         known = {verdict.backend: verdict for verdict in given}

@@ -9,10 +9,12 @@ import torch
 from support import CPU, NAS, TINY, assert_same_bits, environment, resolved, run_process
 
 import nas
+from nas.choosing import Chooser, chooser
 from nas.engine.backends import cpp, triton
+from nas.jobs import Job
 from nas.runtime.graphs import Replayer
 from nas.searching.search_space import SearchSpace
-from nas.selfcheck import Chooser, Job, choosing, verdicts, worker
+from nas.selfcheck import verdicts, worker
 from nas.selfcheck.verdicts import Check, Verdict
 from nas.spaces.darts.derived import DerivedNetwork
 from nas.spaces.families import space_of
@@ -31,7 +33,7 @@ def card(monkeypatch, tmp_path):
         checks.append(check)
         return {"started": True, "seconds": 1.0, "finished": True}, ""
 
-    monkeypatch.setattr(choosing, "is_proven", lambda device: False)
+    monkeypatch.setattr(chooser, "is_proven", lambda device: False)
     monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(Check, "_run", run)
     return checks
@@ -127,7 +129,8 @@ def test_a_check_builds_its_network_once_for_all_its_parts_and_both_forms(monkey
 STAND_IN = """
 import os, pathlib, time
 from nas.engine.backends import BACKENDS, cpp, triton
-from nas.selfcheck import choosing, verdicts
+from nas.choosing import chooser
+from nas.selfcheck import verdicts
 
 def runner(plan, cublas=False):
     if cublas and os.environ["CUBLAS"] == "crashing":
@@ -137,7 +140,7 @@ def runner(plan, cublas=False):
 
 triton.runner, triton.obstacle = runner, lambda *_: None
 BACKENDS["cpp"] = BACKENDS["torch"] = type("Blocked", (), {"obstacle": lambda *_: "NAS_CPU_KERNELS is 0"})
-choosing.is_proven = lambda device: False
+chooser.is_proven = lambda device: False
 verdicts.cache_folder = lambda: pathlib.Path(__file__).parent
 """
 

@@ -33,9 +33,9 @@ from torch import nn
 
 import nas
 from nas.engine import PLAIN
+from nas.jobs import Job
 from nas.ops.plan import Mixing
 from nas.searching.search_space import SearchSpace
-from nas.selfcheck import Job
 from nas.selfcheck.agreement import disagreement
 from nas.spaces.families import check_genotype, families, space_of
 from nas.store.run_folder import RunFolder

@@ -8,7 +8,7 @@ from nas.benchmark.counting.following import MachineCode
 from nas.benchmark.launches import CARD, parts_of_step
 from nas.engine.backends.triton.compiling import Variant, listing
 from nas.engine.backends.triton.launching import Launch
-from nas.selfcheck.jobs import Job
+from nas.jobs import Job
 
 # Assumed, not measured: 132 multiprocessors of 4 schedulers at 1.755 GHz, which issue in 70% of their cycles.
 INSTRUCTIONS_A_SECOND = 132 * 4 * 1.755e9 * 0.7

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from nas.choosing import Chooser
 from nas.common.progress import clock
 from nas.common.ticking import every
 from nas.config import Config, Key, Stage, keys_marked
@@ -17,7 +18,6 @@ from nas.experiment.planning.rehearsing import Rehearsal
 from nas.experiment.resolving import Experiment
 from nas.genotype import AnyGenotype
 from nas.runtime.session import Session
-from nas.selfcheck import Chooser
 from nas.store.run_folder import RunFolder
 from nas.trials.ledger import Ledger
 

@@ -14,10 +14,12 @@ from random import Random
 from statistics import mean
 from typing import Any
 
+from nas.choosing import Chooser
 from nas.errors import Diverged
 from nas.experiment.baseline import baseline_config
 from nas.experiment.planning.paces import SearchPace, SupernetPace, TrainPace
 from nas.genotype import AnyGenotype
+from nas.jobs import Job
 from nas.runtime.checkpointer import Checkpointer
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
@@ -28,7 +30,6 @@ from nas.runtime.session import Session
 from nas.searching.estimator import Estimator
 from nas.searching.oneshot.stage import SearchStage
 from nas.searching.setup import SearchSetup
-from nas.selfcheck import Chooser, Job
 from nas.store.checkpoints import Position
 from nas.store.run_folder import RunFolder
 from nas.training.stage import TrainStage

@@ -15,6 +15,7 @@ from nas.data.batches import Batch, Piece, Sharing
 from nas.engine import build_engine
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
+from nas.jobs.description import described, plans_of
 from nas.ops.plan import Engine, Plan
 from nas.runtime.compute import Compute
 from nas.runtime.precision import choose_precision
@@ -23,7 +24,6 @@ from nas.searching.oneshot.phases import last_progression
 from nas.searching.oneshot.searcher import Searcher
 from nas.searching.oneshot.single_path import PathTrainer
 from nas.searching.search_space import SearchSpace
-from nas.selfcheck.description import described, plans_of
 from nas.spaces.base import Space
 from nas.spaces.decisions import Decisions
 from nas.spaces.families import space_of

@@ -10,11 +10,11 @@ from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS, CUBLAS, base_of, triton
 from nas.engine.backends.cpp.library import SWITCHED_OFF
 from nas.errors import InputError
+from nas.jobs import Job
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
 from nas.runtime.precision import precision_name
 from nas.runtime.ranks import Ranks
-from nas.selfcheck.jobs import Job
 from nas.selfcheck.verdicts import Check, Verdict
 
 log = logging.getLogger("nas")
