@@ -21,6 +21,10 @@ FAMILIES = {
         *(f"model.stages={STAGES}", "model.stem_channels=4", "model.head_channels=16"),
         "search.space=[skip_connect, mb1_5x5, mb3_3x3, mb2_circle_5x5, mb3_opt_3x3]",
     ),
+    "stack": (
+        "search.first_guess=16px,nor_conv_3x3-w6-d1,nor_conv_3x3-w8-d3,nor_conv_3x3-w8-d2",
+        "search.space=[nor_conv_3x3, nor_circle_conv_5x5, sep_circle_conv_5x5, opt_sep_conv_3x3]",
+    ),
     "small": (),
     "fixed": (),
     "resnet_cifar": ("model.depth=8",),
@@ -29,7 +33,7 @@ FAMILIES = {
     "wide_resnet": ("model.depth=10",),
     "densenet": ("model.depth=10",),
 }
-SEARCHED = ["cells", "nb201", "mobile", "small"]
+SEARCHED = ["cells", "nb201", "mobile", "stack", "small"]
 
 
 def settings(family, *changes):

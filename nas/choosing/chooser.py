@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from nas.common.machine import keep_freed_memory
 from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS, CUBLAS, base_of, triton
 from nas.engine.backends.cpp.library import SWITCHED_OFF
@@ -52,6 +53,8 @@ class Chooser:
     def compute(self, job: Job) -> Compute:
         precision = job.precision(self.device)
         check_named_backend(job.config.runtime.backend, self.device, precision)
+        if self.device.type == "cpu":
+            keep_freed_memory()
         forced = self._without_choice(job)
         names, reason = ([forced[0]], forced[1]) if forced else self._candidates(job, precision)
         backend, replay, scoring = names[0], self._wants_replay(job), False

@@ -41,6 +41,16 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
                     yield numbers
 
 
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and each step would pay to fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, most_mappings = -1, -3, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        if not mallopt(mmap_threshold, 2**31 - 1):  # up to 2.34, it refuses more than 32 MB
+            mallopt(most_mappings, 0)
+
+
 def release_freed_memory() -> None:
     """glibc keeps what lies between the blocks that are still in use: 200 MB, after listing a million files."""
     if platform.libc_ver()[0] == "glibc":

@@ -14,6 +14,7 @@ from nas.common.formats import CONFIG
 from nas.config.fields import (
     Cells,
     Count,
+    Depth,
     FlagOrAuto,
     Fraction,
     Key,
@@ -21,6 +22,7 @@ from nas.config.fields import (
     OneOrMore,
     Positive,
     Real,
+    Resolution,
     Section,
     Share,
     Size,
@@ -218,6 +220,14 @@ class SearchConfig(StageConfig):
     """Which of its scores are better. `auto` is lower for a column named as a loss or an error, and else higher."""
     space: Annotated[str | tuple[str, ...], Key.FAMILY] = "full"
     """The ops to choose among: one of the family's lists from `nas list spaces`, or a list of op names."""
+    first_guess: Annotated[str | None, Key.FAMILY] = None
+    """The `stack` near which sizes are searched, and whose sizes a supernet has. Null follows from the images."""
+    resolutions: Annotated[Annotated[tuple[Resolution, ...], OneOrMore] | None, Key.FAMILY] = None
+    """The sides to which a `stack` may resize its input. Null is those near the first guess's."""
+    widths: Annotated[Annotated[tuple[Width, ...], OneOrMore] | None, Key.FAMILY] = None
+    """Likewise the channels that each of its stages may have."""
+    depths: Annotated[Annotated[tuple[Depth, ...], OneOrMore] | None, Key.FAMILY] = None
+    """Likewise the layers."""
     channels: Annotated[Width, Key.FAMILY] = 16
     """Width of the supernet's first cells."""
     cells: Annotated[Cells, Key.FAMILY] = 8
@@ -288,6 +298,10 @@ class SearchConfig(StageConfig):
         return bool(self.max_macs or self.max_parameters or self.max_latency_ms)
 
     @property
+    def has_supernet(self) -> bool:
+        return self.strategy in ("gradient", "single_path")
+
+    @property
     def has_candidates(self) -> bool:
         """False for a search that simply takes the genotype of α."""
         return self.strategy != "gradient" or bool(self.trials or self.proxies)
@@ -322,7 +336,7 @@ _MACRO = tuple(MobileStage(channels=width, blocks=count, stride=2) for width, co
 
 class ModelConfig(Section):
     family: Annotated[str, Key.SEARCH] = "cells"
-    """`cells` (DARTS's), `nb201`, `mobile`, a hand-designed network from `nas list families`, or one of your own."""
+    """`cells` (DARTS's), `nb201`, `mobile`, `stack`, another from `nas list families`, or one of your own."""
     genotype: Annotated[str | None, Key.FAMILY | Key.FREE | Key.LOCAL] = None
     """The genotype that `nas train` and `nas cost` take when neither `--genotype` nor a search gives one."""
     channels: Annotated[Width, Key.FAMILY | Key.COST] = 36
@@ -334,7 +348,9 @@ class ModelConfig(Section):
     stages: Annotated[tuple[MobileStage, ...], Key.FAMILY | Key.SEARCH] = _MACRO
     """Of `mobile`: each one's `channels`, `blocks` and `stride`, and a `block` if that is not to be searched."""
     stem_channels: Annotated[Width, Key.FAMILY | Key.SEARCH] = 32
-    """Width of the `mobile` stem."""
+    """Width of the `mobile` stem, and the greatest of the `stack` stem."""
+    whiten: Annotated[bool, Key.FAMILY | Key.SEARCH] = True
+    """The `stack` stem whitens the images' patches, and is not trained. False makes it an ordinary convolution."""
     head_channels: Annotated[Width, Key.FAMILY | Key.SEARCH] = 1280
     """Width of the last convolution of `mobile`."""
     circular_layout: Annotated[Literal["even", "radial"], Key.SEARCH] = "even"

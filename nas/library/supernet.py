@@ -37,6 +37,8 @@ class Supernet(nn.Module):
         super().__init__()
         if config.search.strategy == "single_path":  # as `PathSupernet` has it
             config = config.updated({"search.channel_divisor": 1, "search.edge_normalization": False})
+        if not config.search.has_supernet:  # a stack's sizes would be open
+            config = config.updated({"search.strategy": "gradient"})
         space_of(config).wants_search(only_searching=True)
         self.config, self.search_space = config, (search_space := SearchSpace(space_of(config)))
         self.decisions = search_space.decisions

@@ -13,6 +13,7 @@ from nas.ops import NONE
 from nas.searching.latency.prediction import whole
 from nas.searching.latency.table import NETWORK_SECONDS
 from nas.searching.search_space import SearchSpace
+from nas.spaces.derivation import Limit, extreme_picks
 
 log = logging.getLogger("nas")
 
@@ -62,7 +63,11 @@ def _tries(
             ).derive(scores)
         except InputError:  # none is predicted to be that fast
             break
-    yield search_space.derive(search_space.latency.amounts.max() + 1.0 - search_space.latency.amounts)
+    if isinstance(latency := search_space.latency, Limit):
+        yield search_space.derive(latency.amounts.max() + 1.0 - latency.amounts)
+    else:
+        fastest = search_space.space.genotype_of(extreme_picks(latency, search_space.decisions), search_space.decisions)
+        yield search_space.derive(_favouring(search_space, fastest))
 
 
 def _warn_if_mispredicted(search_space: SearchSpace, genotype: AnyGenotype) -> None:

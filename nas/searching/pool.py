@@ -92,7 +92,7 @@ class Pool:
     @cached_property
     def _costs(self) -> CostTable | None:
         with suppress(InputError):  # the costs of a user's choices need not add up
-            return self.search_space.costs
+            return self.search_space.costs if self.space.costs_add_up else None
         return None
 
     def _built(self, picks: Sequence[Pick]) -> AnyGenotype:

@@ -19,7 +19,7 @@ from nas.searching.methods.base import Method, build_methods
 from nas.searching.methods.progressive import Progressive
 from nas.spaces.base import Space
 from nas.spaces.decisions import CostTable, Pick
-from nas.spaces.derivation import Limit, best_picks
+from nas.spaces.derivation import AnyLimit, JointLimit, Limit, best_picks
 
 M = TypeVar("M", bound=Method)
 
@@ -69,32 +69,34 @@ class SearchSpace:
         return self.space.cost_table(self.decisions)
 
     @cached_property
-    def budgets(self) -> list[Limit]:
+    def budgets(self) -> list[AnyLimit]:
         """On the retrained network."""
-        macs, parameters = self.settings.max_macs, self.settings.max_parameters
-        latency = [self.latency] if self.settings.max_latency_ms else []
-        if not (macs or parameters):
-            return latency
-        table = self.costs
-        budgets = [
-            Limit("search.max_macs", "MACs", macs or 0, table.base.macs, table.macs),
-            Limit("search.max_parameters", "parameters", parameters or 0, table.base.parameters, table.parameters),
-        ]
-        return [budget for budget in budgets if budget.most] + latency
+        counts = (("macs", "MACs", self.settings.max_macs), ("parameters", "parameters", self.settings.max_parameters))
+        budgets = [self._budget(field, unit, most) for field, unit, most in counts if most]
+        return [*budgets, self.latency] if self.settings.max_latency_ms else budgets
+
+    def _budget(self, field: str, unit: str, most: int) -> AnyLimit:
+        """`field` is one of a `Cost`."""
+        key, space = f"search.max_{field}", self.space
+        if space.costs_add_up:
+            return Limit(key, unit, most, getattr(self.costs.base, field), getattr(self.costs, field))
+        return JointLimit(
+            key, unit, most, lambda picks: getattr(space.cost(space.genotype_of([*picks], self.decisions)), field)
+        )
 
     @cached_property
     def timings(self) -> Timings:
         return Timings(self.space)
 
     @cached_property
-    def latency(self) -> Limit:
+    def latency(self) -> AnyLimit:
         return latency_limit(self.timings, self.decisions)
 
     def predicted_ms(self, genotype: AnyGenotype) -> float:
         return self.latency.used(self.space.picks_of(genotype, self.decisions)) / 1000
 
     @cached_property
-    def limits(self) -> list[Limit]:
+    def limits(self) -> list[AnyLimit]:
         if self.settings.max_skips is None:
             return self.budgets
         skips = np.zeros(self.decisions.shape, np.int64)

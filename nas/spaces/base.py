@@ -120,6 +120,10 @@ class Space:
         picks = [Pick(0, row, -(row + 1) % len(options)) for row, options in enumerate(decisions.options)]
         return self.genotype_of(picks, decisions)
 
+    def first_guess(self) -> AnyGenotype | None:
+        """One that is known to be good, if the family knows any."""
+        return None
+
     def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
         """Refuses one of this family that cannot be built at these sizes."""
 
@@ -192,6 +196,19 @@ class Space:
     def supernet_parameters(self, decisions: Decisions) -> int:
         with torch.device("meta"):
             return sum(parameter.numel() for parameter in self.supernet(decisions).parameters())
+
+    @property
+    def costs_add_up(self) -> bool:
+        """Whether a pick costs the same whatever the others are. It then has `parts`, and else `latency_terms`."""
+        return True
+
+    def latency_terms(self, genotype: AnyGenotype) -> dict[str, float]:
+        """Amounts of work, of which its latency is about a weighted sum."""
+        raise NotImplementedError
+
+    def latency_samples(self) -> list[AnyGenotype]:
+        """Those whose timings give the weights of that sum."""
+        raise NotImplementedError
 
     def parts(self, decisions: Decisions) -> PartsOf:
         """What each pick puts into the retrained network, which is otherwise always the same."""

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -29,19 +29,45 @@ class Limit:
         return self.base + sum(int(self.amounts[pick]) for pick in picks)
 
 
+@dataclass(frozen=True)
+class JointLimit:
+    """On a cost that is no sum over the picks, such as one that grows with the product of two widths."""
+
+    key: str
+    unit: str
+    most: int
+    used: Callable[[Sequence[Pick]], int]
+
+
+AnyLimit = Limit | JointLimit
+
+
+def extreme_picks(limit: AnyLimit, decisions: Decisions, dearest: bool = False) -> list[Pick]:
+    """The cheapest, or the dearest. Under a joint limit, those that no one change would make more so."""
+    sign = -1 if dearest else 1
+    if isinstance(limit, Limit):
+        return _usual(-sign * limit.amounts, decisions)
+    first = _usual(sign * -np.indices(decisions.shape)[2], decisions)
+    return _descend(first, decisions, lambda picks: (sign * limit.used(picks),))
+
+
 def best_picks(
-    scores: np.ndarray, decisions: Decisions, limits: Sequence[Limit] = (), noun: str = "cell"
+    scores: np.ndarray, decisions: Decisions, limits: Sequence[AnyLimit] = (), noun: str = "cell"
 ) -> list[Pick]:
     """Each contest keeps its best rows, best first, each with its best option.
 
-    If that breaks a limit, the result is the picks of highest total score that break none.
+    If that breaks a limit, the result is the picks of highest total score that break none. Under a joint limit, it is
+    picks that no one change improves.
     """
     picks = _usual(scores, decisions)
     if all(limit.used(picks) <= limit.most for limit in limits):
         return picks
-    if (kept := _within(scores, decisions, limits)) is not None:
+    if len(sums := [limit for limit in limits if isinstance(limit, Limit)]) < len(limits):
+        if found := _within_jointly(scores, decisions, limits):
+            return found
+    elif (kept := _within(scores, decisions, sums)) is not None:
         return _usual(np.where(kept, scores, -np.inf), decisions)
-    least = {limit.key: limit.used(_usual(-limit.amounts, decisions)) for limit in limits}
+    least = {limit.key: limit.used(extreme_picks(limit, decisions)) for limit in limits}
     unmet = [limit for limit in limits if least[limit.key] > limit.most]
     reason = (
         "the cheapest retrained networks have " + " and ".join(f"{least[limit.key]:,} {limit.unit}" for limit in unmet)
@@ -59,6 +85,32 @@ def _usual(scores: np.ndarray, decisions: Decisions) -> list[Pick]:
         for rows in decisions.contests
         for row in rows[np.argsort(-table[rows].max(axis=1), kind="stable")[: decisions.winners]]
     ]
+
+
+def _within_jointly(scores: np.ndarray, decisions: Decisions, limits: Sequence[AnyLimit]) -> list[Pick] | None:
+    """The best of a few local searches: one from the usual picks, and one from the cheapest by each limit."""
+
+    def badness(picks: list[Pick]) -> tuple[float, ...]:
+        excess = sum(max(limit.used(picks) - limit.most, 0) / max(limit.most, 1) for limit in limits)
+        return excess, -sum(scores[pick] for pick in picks)
+
+    starts = [_usual(scores, decisions), *(extreme_picks(limit, decisions) for limit in limits)]
+    best = min((_descend(start, decisions, badness) for start in starts), key=badness)
+    return None if badness(best)[0] else best
+
+
+def _descend(picks: list[Pick], decisions: Decisions, badness: Callable[[list[Pick]], tuple[float, ...]]) -> list[Pick]:
+    """Changes one option at a time, for as long as that helps."""
+    columns = [np.flatnonzero(row).tolist() for row in decisions.keepable]
+    while True:
+        changed = (
+            [*picks[:place], pick._replace(column=column), *picks[place + 1 :]]
+            for place, pick in enumerate(picks)
+            for column in columns[pick.row]
+        )
+        if (best := min([picks, *changed], key=badness)) == picks:
+            return picks
+        picks = best
 
 
 def _within(scores: np.ndarray, decisions: Decisions, limits: Sequence[Limit]) -> np.ndarray | None:

@@ -4,13 +4,17 @@ import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from nas.common.seeds import derive_seed
+from nas.common.seeds import derive_seed, permutation
 from nas.common.tensor_files import read_tensors
 from nas.config import TrainConfig
+from nas.data.augmentation import Normalisation
+from nas.data.loading import Job
+from nas.data.prepared import Data
 from nas.genotype import AnyGenotype
 from nas.runtime.session import Session
 from nas.spaces.base import Space
@@ -18,6 +22,24 @@ from nas.store.checkpoints import AVERAGE, WEIGHTS, restore
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
+
+
+_FITTED_IMAGES = 256
+
+
+@runtime_checkable
+class FitsToImages(Protocol):
+    def fit_to_images(self, images: Tensor) -> None:
+        """Sets the layers that follow from the data, and are not trained."""
+
+
+def fit_to_data(network: nn.Module, data: Data) -> None:
+    """Every rank takes the same training images."""
+    if isinstance(network, FitsToImages):
+        split = data.splits["train"]
+        ((_, images, _),) = data.load(split, [Job(permutation(0, len(split))[:_FITTED_IMAGES])], workers=0)
+        if len(images):
+            network.fit_to_images(Normalisation(data.config, data.device)(images))
 
 
 def weights_seed(run_seed: int, settings: TrainConfig) -> int:

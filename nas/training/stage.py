@@ -17,7 +17,7 @@ from nas.runtime.hardware import seed_generators
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
-from nas.training.first_weights import Donor
+from nas.training.first_weights import Donor, fit_to_data
 from nas.training.norms import settle, settling_steps
 from nas.training.review import Review
 from nas.training.scoring import classifier, score
@@ -34,6 +34,8 @@ class TrainStage:
         self.session, self.settings = session, session.config.train
         data, settings = session.data, self.settings
         self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute, donor)
+        if not donor:
+            fit_to_data(self.trainer.network, data)
         self.stream = training_stream(data, settings, self.trainer.seed, session.sharing(settings))
         self.steps_per_epoch = self.stream.steps_per_pass
         self.settling_steps = settling_steps(settings, settings.epochs * self.steps_per_epoch)

@@ -9,7 +9,7 @@ from nas.config import ConfigSource, Overrides
 from nas.experiment.settings import prepare_config, searchable, with_data_facts
 from nas.searching.latency.prediction import latency_limit
 from nas.searching.latency.table import Timings
-from nas.spaces.derivation import best_picks
+from nas.spaces.derivation import extreme_picks
 from nas.spaces.families import space_of
 from nas.store.outputs import output_file
 
@@ -28,5 +28,5 @@ def latency(config: ConfigSource, overrides: Overrides = (), *, out: PathLike | 
         limit = latency_limit(timings, decisions)
     with writing_output():
         timings.save(path, closed=out is not None)
-    fastest, slowest = (limit.used(best_picks(sign * limit.amounts, decisions)) / 1000 for sign in (-1, 1))
+    fastest, slowest = (limit.used(extreme_picks(limit, decisions, dearest)) / 1000 for dearest in (False, True))
     return {"fastest_ms": fastest, "slowest_ms": slowest, "machine": timings.content.machine, "table": str(path)}

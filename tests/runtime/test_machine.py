@@ -19,11 +19,11 @@ GB = 2**30
 VERSION_1 = "4:memory:/docker/a1\n3:cpu,cpuacct:/docker/a1\n1:name=systemd:/docker/a1"
 ON_AN_OLD_GLIBC = """
 import ctypes, resource, types
-from nas.engine.backends.cpp.library import _keep_freed_memory
+from nas.common.machine import keep_freed_memory
 real = ctypes.CDLL(None).mallopt
 old = types.SimpleNamespace(mallopt=lambda option, value: 0 if option == -3 and value > 2**25 else real(option, value))
 ctypes.CDLL = lambda _: old
-_keep_freed_memory()
+keep_freed_memory()
 for _ in range(3):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     activations = [bytearray(2**size) for size in (20, 23, 26)]

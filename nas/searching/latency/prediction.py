@@ -1,5 +1,6 @@
 """A network's latency, from those of its ops."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -9,8 +10,9 @@ from nas.genotype import AnyGenotype
 from nas.searching.latency.table import NETWORK_SECONDS, OP_SECONDS, Timings
 from nas.spaces.base import Part, Space
 from nas.spaces.decisions import Decisions, Pick
-from nas.spaces.derivation import Limit, best_picks
+from nas.spaces.derivation import AnyLimit, JointLimit, Limit, best_picks
 
+_BASE = "base"
 _RANDOM_NETWORKS = 2
 _SCALES = 0.25, 4.0  # beyond these, the fit has followed noise
 
@@ -20,8 +22,35 @@ def whole(space: Space, genotype: AnyGenotype | None) -> Part:
     return Part(name, space.task.input_shape, partial(space.network, genotype))
 
 
-def latency_limit(timings: Timings, decisions: Decisions) -> Limit:
-    """In microseconds: a base, and a multiple of the sum of the ops' own timings.
+def latency_limit(timings: Timings, decisions: Decisions) -> AnyLimit:
+    """In microseconds."""
+    setting = "search.max_latency_ms", "µs of latency", int(1000 * (timings.space.search.max_latency_ms or 0))
+    if timings.space.costs_add_up:
+        return Limit(*setting, *_from_parts(timings, decisions))
+    space, weights = timings.space, _weights_of_terms(timings)
+
+    def predicted(picks: Sequence[Pick]) -> int:
+        terms = space.latency_terms(space.genotype_of([*picks], decisions)) | {_BASE: 1}
+        return round(sum(weights[name] * amount for name, amount in terms.items()))
+
+    return JointLimit(*setting, predicted)
+
+
+def _weights_of_terms(timings: Timings) -> dict[str, float]:
+    """Fitted to whole networks, for the least relative error. No work may save time."""
+    from scipy.optimize import nnls
+
+    space, samples = timings.space, timings.space.latency_samples()
+    timed = 1000 * np.array(timings.of([whole(space, sample) for sample in samples], OP_SECONDS))
+    terms = [space.latency_terms(sample) | {_BASE: 1} for sample in samples]
+    names = sorted({name for own in terms for name in own})
+    shares = np.array([[own.get(name, 0) for name in names] for own in terms]) / timed[:, None]
+    scales = shares.max(axis=0)
+    return dict(zip(names, nnls(shares / scales, np.ones(len(samples)))[0] / scales, strict=True))
+
+
+def _from_parts(timings: Timings, decisions: Decisions) -> tuple[int, np.ndarray]:
+    """A base, and for each pick a multiple of its ops' own timings.
 
     A runtime fuses ops and keeps their layout, so they cost less together than apart. The line goes through the
     fastest whole network, so nothing is predicted to beat that. Its slope is fitted to the slowest and some at random.
@@ -40,7 +69,4 @@ def latency_limit(timings: Timings, decisions: Decisions) -> Limit:
     timed = 1000 * np.array(timings.of(wholes, NETWORK_SECONDS))
     more = sums - sums[0]
     scale = np.clip(more @ (timed - timed[0]) / (more @ more), *_SCALES) if more.any() else 1.0
-    base, amounts = round(timed[0] - scale * sums[0]), np.rint(scale * alone).astype(np.int64)
-    return Limit(
-        "search.max_latency_ms", "µs of latency", int(1000 * (space.search.max_latency_ms or 0)), base, amounts
-    )
+    return round(timed[0] - scale * sums[0]), np.rint(scale * alone).astype(np.int64)

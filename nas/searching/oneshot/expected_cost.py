@@ -8,13 +8,15 @@ from torch import Tensor
 
 from nas.searching.oneshot.architecture import grouped_softmax
 from nas.spaces.decisions import Decisions
-from nas.spaces.derivation import Limit
+from nas.spaces.derivation import AnyLimit, Limit
 
 
 class ExpectedCost:
     """The mean cost if each contest drew its winners, and each row its option, by their weights."""
 
-    def __init__(self, budgets: Sequence[Limit], decisions: Decisions, like: Tensor) -> None:
+    def __init__(self, limits: Sequence[AnyLimit], decisions: Decisions, like: Tensor) -> None:
+        budgets = [limit for limit in limits if isinstance(limit, Limit)]
+        assert len(budgets) == len(limits), "a supernet's costs add up"
         self.decisions = decisions
         self.most, self.base = torch.tensor([(budget.most, budget.base) for budget in budgets]).to(like).T
         self.amounts = torch.from_numpy(np.stack([budget.amounts for budget in budgets], axis=-1)).to(like)

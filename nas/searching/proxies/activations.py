@@ -86,8 +86,9 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         output = function(*arguments, **(keywords or {}))
         # The output has the input's sign, and is still there after a ReLU in place.
-        if is_relu(function, arguments, keywords or {}) and output.dim() and len(output) % self.images == 0:
-            fired = output.sign().float()
+        rectifies = function is F.gelu or is_relu(function, arguments, keywords or {})
+        if rectifies and output.dim() and len(output) % self.images == 0:
+            fired = (output > 0 if function is F.gelu else output.sign()).float()
             if fired.dim() == 4 and fired.is_contiguous(memory_format=torch.channels_last):
                 fired = fired.permute(0, 2, 3, 1)  # the units' order does not matter, and this one needs no copy
             self.see(fired.reshape(self.images, -1))

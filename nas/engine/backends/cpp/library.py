@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from nas.common.files import cache_folder
+from nas.common.machine import keep_freed_memory
 from nas.engine.backends.cpp.compiling import (
     SOURCES,
     BuildFailed,
@@ -48,7 +49,7 @@ def kernels(dtype: torch.dtype) -> ctypes.CDLL:
 @cache
 def _load(real: str, compiler: str) -> ctypes.CDLL | str:
     """The library, or why there is none."""
-    _keep_freed_memory()
+    keep_freed_memory()
     flags = compiler_flags(real)
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
     recipe = repr((compiler, shutil.which(compiler), flags, sources, platform.machine(), platform.libc_ver()))
@@ -61,16 +62,6 @@ def _load(real: str, compiler: str) -> ctypes.CDLL | str:
                 return _compile_and_open(flags, Path(scratch) / name)
     except (OSError, BuildFailed) as error:
         return f"its kernels could not be built ({error}). {how_to_get_a_compiler()}"
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the system, and each step would pay to fault its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, most_mappings = -1, -3, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        if not mallopt(mmap_threshold, 2**31 - 1):  # up to 2.34, it refuses more than 32 MB
-            mallopt(most_mappings, 0)
 
 
 def _compile_and_open(flags: list[str], path: Path) -> ctypes.CDLL:
