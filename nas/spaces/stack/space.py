@@ -198,11 +198,11 @@ class StackSpace(Space):
         """A circular kernel is a square one once it is folded."""
         assert isinstance(genotype, StackGenotype)
         stem, *layers = self._convolutions(genotype)
-        terms = Counter({"stem": stem.outputs * stem.pixels, "layers": len(layers)})
+        terms = Counter({"stem": stem.outputs * stem.pixels})
         for op, inputs, outputs, pixels in layers:
-            kind = _folded(op).rpartition("_")[0]
+            terms["convolutions"] += 1 + (OPS[op].is_depthwise or OPS[op].kernel == "optimal")
             terms[f"MACs of {_folded(op)}"] += _weights(op, inputs, outputs) * pixels
-            terms[f"values of {kind}"] += (inputs + outputs) * pixels
+            terms[f"values of {_folded(op)}"] += (inputs if OPS[op].is_depthwise else outputs) * pixels
         return dict(terms)
 
     def latency_samples(self) -> list[AnyGenotype]:
