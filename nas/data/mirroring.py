@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nas.common.seeds import uniform_draws
+from nas.common.seeds import permutation, uniform_draws
 from nas.config import DataConfig
 from nas.config.schema import TORCHVISION
 from nas.data.augmentation import to_unit_range
@@ -19,9 +19,10 @@ from nas.data.splits import Split
 _PHOTOGRAPHS = ("cifar10", "cifar100", "imagenet", "fashionmnist")
 _SIGNS = ("mnist", "kmnist", "qmnist", "emnist", "usps", "svhn", "semeion", "omniglot", "gtsrb", "renderedsst2")
 
-_MOST_CLASSES = 300  # testing more would delay the run
+_MOST_CLASSES = 300  # the largest are tested: more would delay the run, and each other one has few of the images
 _IMAGES, _SHARE_OF_A_CLASS, _OF_A_CLASS = 2000, 20, 200  # sampled: in all, unless each class's share is more; at most
 _FEWEST, _FEWEST_OF_A_CLASS = 40, 8  # with fewer, even two classes that mirror each other would pass
+_RARE = 1 / 40  # of the images. A rarer class that is too small to test alone counts only towards the whole set
 _AREA = 48 * 48
 _DIRECTIONS, _FILTERS, _FILTER_SIDE = 8, 128, 5
 _BATCH = 64
@@ -34,15 +35,15 @@ def choose_flip(train: Split, data: DataConfig, classes: list[str]) -> tuple[boo
         return False, "a sign's mirror image is another sign, or none"
     if name in _PHOTOGRAPHS:
         return True, "that is known to suit this set"
-    if len(present := np.unique(train.labels)) > _MOST_CLASSES:
-        return False, f"over {_MOST_CLASSES} classes are too many to show that it would be harmless for each"
-    leanings, labels = _leanings(_sample(train, len(present)), Decoder.of(data))
-    own = [leanings[labels == label] for label in present]
-    counts = np.array(list(map(len, own)))
+    shares = np.bincount(train.labels) / len(train)
+    leanings, labels = _leanings(_sample(train), Decoder.of(data))
+    sampled = np.bincount(labels, minlength=len(shares))
+    present = np.flatnonzero(sampled > 1)  # an image is told by the others of its class
+    own, counts = [leanings[labels == label] for label in present], sampled[present]
     if counts.sum() < _FEWEST:
         return False, "they are too few to show that it would be harmless"
-    if counts.min() < _FEWEST_OF_A_CLASS:
-        return False, f"those of '{classes[present[counts.argmin()]]}' are too few to show that it would be harmless"
+    if len(untested := np.flatnonzero((sampled < _FEWEST_OF_A_CLASS) & (shares > _RARE))):
+        return False, f"those of '{classes[untested[0]]}' are too few to show that it would be harmless"
     told = np.array(list(map(_share_told, own)))
     overall = np.average(told, weights=counts)
     sides = F.normalize(torch.stack([each.mean(0) for each in own]))
@@ -60,14 +61,17 @@ def choose_flip(train: Split, data: DataConfig, classes: list[str]) -> tuple[boo
 
 
 def _is_one_sided(told: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Photographs are told a little over half of the time. The bar lies three standard errors above that."""
-    return told > 0.58 + 1.6 / np.sqrt(counts)
+    """Photographs are told a little over half of the time. The bar lies three standard errors above that, and up to
+    four among hundreds of classes, where some would reach three by chance."""
+    return told > 0.58 + max(1.6, 0.8 * math.log10(len(counts))) / np.sqrt(counts)
 
 
-def _sample(train: Split, classes: int) -> Split:
+def _sample(train: Split) -> Split:
     """One image of a group would give the others away."""
-    train = train.one_of_each_group()
-    return train.subset(train.places(0) < _OF_A_CLASS).limited(max(_IMAGES, _SHARE_OF_A_CLASS * classes), 0)
+    sizes = np.bincount(train.labels)
+    largest = np.lexsort((permutation(0, len(sizes)), -sizes))[:_MOST_CLASSES]
+    train = train.subset(np.isin(train.labels, largest)).one_of_each_group()
+    return train.subset(train.places(0) < _OF_A_CLASS).limited(max(_IMAGES, _SHARE_OF_A_CLASS * len(largest)), 0)
 
 
 def _leanings(sample: Split, decoder: Decoder) -> tuple[Tensor, np.ndarray]:

@@ -1,5 +1,6 @@
 """Under the defaults, neither a flip nor a crop takes away what tells the classes apart."""
 
+import string
 import struct
 from pathlib import Path
 from random import Random
@@ -55,8 +56,10 @@ def write(root, painters, count):
         ([sign(text) for text in "←↑→↓"], 15, False, "could be told"),
         ([*[scenery] * 20, sign("←"), sign("→")], 20, False, "could be told"),
         ([scenery] * 2, 10, False, "too few"),
+        ([scenery] * 50, 5, True, "where chance gives 50%"),
+        ([sign(text) for text in string.ascii_letters], 5, False, "could be told"),
     ],
-    ids=["photographs", "digits", "letters", "arrows", "two arrows among photographs", "few"],
+    ids=["photographs", "digits", "letters", "arrows", "two arrows", "few", "few of each", "few of each letter"],
 )
 def test_images_are_mirrored_only_where_that_is_harmless(painters, count, flip, reason, tmp_path, cli):
     found = train_on(cli, write(tmp_path / "data", painters, count), "train.batch_size=128")
@@ -97,8 +100,10 @@ def test_a_set_whose_pictures_are_all_alike_is_refused(tmp_path, cli):
     assert "alike" in train_on(cli, root, status=2).said
 
 
-@pytest.mark.parametrize(("classes", "arrows", "reason"), [(100, 15, "told"), (3, 3, "too few"), (300, 1, "too many")])
-def test_no_class_is_passed_over_in_choosing_to_mirror(classes, arrows, reason):
+@pytest.mark.parametrize(
+    ("classes", "arrows", "reason"), [(100, 15, "told"), (3, 3, "too few"), (310, 25, "told"), (310, 1, "chance")]
+)
+def test_only_a_class_with_hardly_any_images_is_passed_over_in_choosing_to_mirror(classes, arrows, reason):
     halves = np.random.RandomState(0).randint(0, 256, (classes * 21, 8, 4), np.uint8)
     left = np.random.RandomState(1).randint(0, 50, (2 * arrows, 8, 8), np.uint8)
     left[:, 2:6, :3] = 255
@@ -107,4 +112,4 @@ def test_no_class_is_passed_over_in_choosing_to_mirror(classes, arrows, reason):
     config, data = open_data(
         nas.load_config("folder", ["data.test_fraction=0.05"]), CPU.device, datasets=(images, labels)
     )
-    assert config.data.flip is False and reason in data.notes.understood[-1]
+    assert config.data.flip is (reason == "chance") and reason in data.notes.understood[-1]
