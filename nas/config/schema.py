@@ -73,7 +73,7 @@ class DataConfig(Section):
     """The column that names or holds the images, where that is ambiguous."""
     label_column: Annotated[str | None, Key.SCORING] = None
     """The column of the labels, where that is ambiguous."""
-    group_column: Annotated[OptionalColumn, Key.FROM_DATA] = None
+    group_column: Annotated[OptionalColumn, Key.FROM_DATA | Key.SCORING] = None
     """Images that share its value, such as a patient's, stay on one side of a split. Null finds it; false is none."""
     split_column: Annotated[OptionalColumn, Key.FROM_DATA] = None
     """The column that gives each image's split. Null finds it, and false is none."""

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from nas.config import DataConfig
+from nas.data.folder_groups import with_folder_groups
 from nas.data.readers.names import listed
 from nas.data.readers.python import as_picture, image_key
 from nas.data.readers.root import read_root
@@ -19,12 +20,13 @@ from nas.errors import InputError
 
 def labelled_images(root: Path, data: DataConfig, classes: list[str], are_unnamed: bool) -> Sources:
     """The test split of `root`, or else all of it, numbered as the run's `classes` are."""
-    found, _ = read_root(root, data, known=classes)
-    source = found.splits.get("test") or found.splits["train"]
-    if "test" not in found.splits:
+    found = with_folder_groups(read_root(root, data, known=classes)[0], data)
+    source = found.splits[split := "test" if "test" in found.splits else "train"]
+    groups = {"test": found.groups[split]} if split in found.groups else {}
+    if split != "test":
         found.notes.understood.append(f"{root} has no labelled test split, so all its labelled images are scored.")
     if are_unnamed and len(found.classes) == len(classes):  # the original scripts number them in sorted order
-        return Sources(found.classes, {"test": source}, found.notes)
+        return Sources(found.classes, {"test": source}, found.notes, found.group_column, groups)
     numbers = {name: number for number, name in enumerate(classes)}
     if unknown := [
         repr(found.classes[label]) for label in np.unique(source.labels) if found.classes[label] not in numbers
@@ -34,7 +36,7 @@ def labelled_images(root: Path, data: DataConfig, classes: list[str], are_unname
             f"The run's classes are {listed(classes)}."
         )
     labels = np.array([numbers.get(name, -1) for name in found.classes])[source.labels]
-    return Sources(classes, {"test": Relabelled(source, labels)}, found.notes)
+    return Sources(classes, {"test": Relabelled(source, labels)}, found.notes, found.group_column, groups)
 
 
 def named_pictures(images: Any, data: DataConfig) -> Iterator[tuple[str, Picture, bool]]:

@@ -95,6 +95,11 @@ class Inventory:
         values = digested(source, self.facts["bytes_of_each"], workers).values
         return np.isin(values, self.arrays["train.digests"][self.arrays["train.trained"]]) & (values != 0)
 
+    def trained_groups(self) -> np.ndarray:
+        if not {"train.groups", "train.trained"} <= self.arrays.keys():
+            return np.zeros(0, np.int64)
+        return np.setdiff1d(self.arrays["train.groups"][self.arrays["train.trained"]], [-1])
+
     def keep(self, split: str, digests: Digests) -> None:
         self.arrays |= {f"{split}.digests": digests.values, f"{split}.stamps": digests.stamps}
         self.is_stored = False

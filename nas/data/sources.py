@@ -44,7 +44,7 @@ class Sources:
     splits: dict[str, Source]  # some of `SPLITS`
     notes: Notes = field(default_factory=Notes)
     group_column: str | None = None  # its name as the data spells it
-    # For each split that has that column, each image's group: a number from 0 that means the same in all splits,
+    # For each split that has that column, each image's group: a hash from 0 that means the same in any data,
     # or -1 where the cell is empty.
     groups: dict[str, np.ndarray] = field(default_factory=dict)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from nas.choosing import Chooser
@@ -44,7 +45,7 @@ class TrainedRun:
         self.network = load_model(run).to(self.device)
         self.normalise = Normalisation(self.config.data, self.device)
         self.classes, self.facts = self.folder.classes(), self.folder.read("data.json")
-        self.trained_images = 0  # how many `test_data` left out, as the run trained on them
+        self.trained_images = 0  # how many `test_data` left out, as the run trained on them or their group
 
     @cached_property
     def classify(self) -> Classifier:
@@ -63,11 +64,11 @@ class TrainedRun:
             self.warn_of_unknown_origin()
             return data
         if datasets is None:
-            return stored_data(self.folder, self.config, self.device)
+            return self._own_data()
         sources = scored_dataset(datasets, self.config.data, self.classes)
         if "train" in sources.splits and self._held_out_part_of(sources):
             log.info("This is the run's own data, so the part that it held out is scored.")
-            return stored_data(self.folder, self.config, self.device, datasets)
+            return self._own_data(datasets)
         data = self._checked(sources)
         if "test" in sources.splits or self.config.data.limit != self.folder.config().data.limit:
             seed = derive_seed(self.config.data.split_seed, "limit")
@@ -88,6 +89,11 @@ class TrainedRun:
     def score(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Scores:
         return score(self.classify, batches, self.normalise, len(self.classes), self.device)
 
+    def _own_data(self, datasets: Datasets | None = None) -> Data:
+        if self.config.data.group_column != self.folder.config().data.group_column:
+            raise InputError("data.group_column can change only for other images: the run's own are split. Remove it.")
+        return stored_data(self.folder, self.config, self.device, datasets)
+
     def _held_out_part_of(self, sources: Sources) -> bool:
         labels = sources.splits["train"].labels
         if self.config.data.name != "custom" or self.facts.get("has_test_split"):
@@ -96,16 +102,31 @@ class TrainedRun:
             return self.facts["fingerprint"] == fingerprint(labels)
         return sum(self.facts["images"].values()) == len(labels)
 
+    def _are_trained(self, sources: Sources, workers: int) -> np.ndarray:
+        """Which images the run trained on, or on others of their group."""
+        inventory, (name, source) = Inventory.read(self.folder.index_file), next(iter(sources.splits.items()))
+        copies, count = inventory.are_trained(source, workers), len(source.labels)
+        if copies.all():
+            raise InputError(f"The run trained on all {count:,} of these images. Give others to score.")
+        if copies.any():
+            log.warning(f"The run trained on {copies.sum():,} of these {count:,} images, so only the rest are scored.")
+        related = np.isin(sources.groups.get(name, -1), inventory.trained_groups()) & ~copies
+        shared = (
+            f"{related.sum():,} of these {count:,} images share their '{sources.group_column}' with training images"
+        )
+        mend = "If the same values mean other groups here, set data.group_column=false."
+        if (copies | related).all():
+            raise InputError(f"{shared}, which leaves none to score. Give those of other groups. {mend}")
+        if related.any():
+            log.warning(f"{shared}, and are left out. {mend}")
+        return copies | related
+
     def _checked(self, sources: Sources) -> Data:
         split, workers = Split.whole(next(iter(sources.splits.values()))), workers_for(self.config)
         check_split(split, self.config.data)
         tell(sources.notes)
-        are_trained = Inventory.read(self.folder.index_file).are_trained(split.source, workers)
-        if are_trained.all():
-            raise InputError(f"The run trained on all {len(split):,} of these images. Give others to score.")
-        if trained := int(are_trained.sum()):
-            log.warning(f"The run trained on {trained:,} of these {len(split):,} images, so only the rest are scored.")
-        self.trained_images, split = trained, split.subset(~are_trained)
+        are_trained = self._are_trained(sources, workers)
+        self.trained_images, split = int(are_trained.sum()), split.subset(~are_trained)
         data = Data(self.config.data, sources.classes, {"test": split}, self.device, workers)
         for _, images, _ in data.load(split, [loading.Job(permutation(0, len(split))[:SCORING_BATCH])], workers=0):
             if len(images) and (warning := scale_warning(self.normalise(images))):

@@ -36,8 +36,8 @@ def evaluate(
     """Scores in percent, overall and under `classes`, on the run's test split.
 
     `data`, which is anything that `data.root` may be, or `datasets`, as `run` takes them, are scored instead:
-    their test split if they have one, and else all of them. Images that the run trained on are left out, and
-    counted as `trained_images`.
+    their test split if they have one, and else all of them. Images that the run trained on, and others of their
+    groups, are left out and counted as `trained_images`.
     """
     trained = TrainedRun(run, overrides)
     images = trained.test_data(data, datasets)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -268,6 +269,39 @@ def test_scoring_the_images_that_a_run_trained_on_leaves_them_out(tmp_path, cli)
     for index in test.indices:
         (root / test.source.name(index)).unlink()
     assert "trained on all 24" in cli("evaluate", found.run, "--data", root, status=2).err
+
+
+@pytest.mark.parametrize("form", ["table", "beside", "folders", "npz", "python"])
+def test_other_images_of_a_trained_group_are_not_scored(form, tmp_path, cli):
+    def images_of(patients, name):
+        """Two of each patient, unlike any others."""
+        root, ids = tmp_path / name, [f"patient_{number}" for number in patients for _ in range(2)]
+        images = np.random.RandomState(zlib.crc32(name.encode())).randint(0, 256, (len(ids), 8, 8), np.uint8)
+        rows = list(zip(images, ["ab"[int(patient[-1]) % 2] for patient in ids], ids, strict=True))
+        if form == "python":
+            return {"datasets": [dict(zip(("image", "label", "patient_id"), row, strict=True)) for row in rows]}
+        root.mkdir()
+        if form == "npz":
+            np.savez(root / "all.npz", images=images, labels=[row[1] for row in rows], patient_id=ids)
+            return {"data": root}
+        for number, (image, label, patient) in enumerate(rows):
+            folder = root / {"table": "", "beside": label, "folders": f"{label}/{patient}"}[form]
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(folder / f"{number}.png")
+        if form != "folders":
+            lines = [f"{number}.png,{label},{patient}" for number, (_, label, patient) in enumerate(rows)]
+            (root / "labels.csv").write_text("\n".join(["file,label,patient_id", *lines]))
+        return {"data": root}
+
+    own, run = images_of(range(10), "own"), tmp_path / "run"
+    root = [f"data.root={own.pop('data')}"] if "data" in own else []
+    nas.train("folder", [*BRIEF, *root], out=run, **own)
+    later = images_of(range(13), "later")
+    result = nas.evaluate(run, **later)
+    assert (result["images"], result["trained_images"]) == (2 * (2 + 3), 2 * 8)
+    assert nas.evaluate(run, ["data.group_column=false"], **later)["images"] == 26
+    with pytest.raises(nas.InputError, match="only for other images"):
+        nas.evaluate(run, ["data.group_column=false"], **own)
 
 
 def test_a_studys_later_trials_split_the_images_that_it_began_with(tmp_path, cli):

@@ -56,12 +56,12 @@ def cell_key(value: Any) -> int:
 def with_groups(sources: Sources, columns: Mapping[str, np.ndarray], data: DataConfig, origin: object) -> Sources:
     """Each of the `columns` has a `cell_key` for every image of `sources`, split after split."""
     ends = np.cumsum([len(source.labels) for source in sources.splits.values()])
-    groups = {name: np.where(keys, np.unique(keys, return_inverse=True)[1], -1) for name, keys in columns.items()}
+    groups = {name: np.where(keys, keys & (2**63 - 1), -1) for name, keys in columns.items()}
     if data.group_column is None:
         groups = {name: own for name, own in groups.items() if _holds_groups(name, own, sources)}
     if not groups:
         return sources
-    best = max(groups, key=lambda name: (kind_of(name)[0], -groups[name].max()))
+    best = max(groups, key=lambda name: (kind_of(name)[0], -len(np.unique(groups[name][groups[name] >= 0]))))
     whole = np.where(groups[best] < 0, -1 - np.arange(ends[-1]), groups[best])  # an empty cell is a group of one
     for name, own in groups.items():
         # A lesser kind, such as a patient's visit, may count from 1 in each group. It matters only outside them.

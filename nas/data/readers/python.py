@@ -69,13 +69,13 @@ def dataset_sources(datasets: Datasets, data: DataConfig) -> Sources:
 
 def scored_dataset(datasets: Datasets, data: DataConfig, classes: list[str]) -> Sources:
     """Only the most held-out split that has labels, numbered as a run's `classes` are."""
-    given, data = given_splits(datasets), data.model_copy(update={"group_column": False})
+    given = given_splits(datasets)
     for split in (split for split in reversed(SPLITS) if split in given):
         source = DatasetSource(given[split], _TITLES[split] if len(given) > 1 else "given", data)
         if source.has_labels:
             source.match_numbered_classes(classes, prefers_places=data.name == "custom")
             source.number_labels(classes)
-            return Sources(classes, {split: source})
+            return with_groups(Sources(classes, {split: source}), source.groups, data, source.origin)
     raise InputError("datasets has no labelled data.")
 
 
@@ -111,7 +111,7 @@ class DatasetSource:
         self.image_key, self.label_key, group_keys = self._keys(data)
         with seeded(0):
             self.written, *groups = self._read_columns(group_keys)  # None where an item cannot be read
-        self.groups = {key: list(map(cell_key, cells)) for key, cells in zip(group_keys, groups, strict=True)}
+        self.groups = {key: np.array([*map(cell_key, own)]) for key, own in zip(group_keys, groups, strict=True)}
         self.labels = np.zeros(0, np.int64)
 
     @property

@@ -32,8 +32,8 @@ def read_root(root: Path, data: DataConfig, known: list[str] | None = None) -> t
 
     With the `known` classes of a trained run, there need be no training split.
     """
-    if known is not None:  # these name columns of the run's own data
-        data = data.model_copy(update={"group_column": False, "split_column": data.split_column and None})
+    if known is not None:  # it names a column of the run's own data
+        data = data.model_copy(update={"split_column": data.split_column and None})
     packed, is_folder = [], root.is_dir() or (root.is_file() and root.suffix.lower() == ".tar")
     if is_folder and not (packed := _packed_files(top := top_folder(root))):
         top = top if top.has_images else top_folder(root, frozenset({".npy"}))
@@ -84,7 +84,8 @@ def _image_sources(layout: FolderLayout, data: DataConfig) -> Sources:
 
 def _scored_sources(layout: FolderLayout, data: DataConfig, known: list[str]) -> Sources:
     names = {name for part in layout.parts.values() for name in part.names}
+    tables, finder = nearby_tables(layout), Finder(layout.trail[0])
     if not names or not names <= set(known):
         with suppress(NotLabels):
-            return nearby_table_sources(nearby_tables(layout), Finder(layout.trail[0]), data, for_scoring=True)
-    return held_out_sources(layout, data)
+            return with_groups_beside(nearby_table_sources(tables, finder, data, True), tables, finder, data)
+    return with_groups_beside(held_out_sources(layout, data), tables, finder, data)
