@@ -6,6 +6,9 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from nas.errors import InputError
 from nas.layers.arguments import odd_square
@@ -16,6 +19,12 @@ from nas.layers.optimal import OptimalSeparableConv2d
 # `deepcopy`'s memo, from an object's id to its copy. A replacement entered there takes the original's place
 # wherever that is referred to, so shared layers stay shared, and the root needs no special case.
 Copies = dict[int, Any]
+
+_HOOKS = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_backward_pre_hooks", "_backward_hooks"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+)
+_MAKES_WEIGHT = (WeightNorm, SpectralNorm, BasePruningMethod)  # hooks whose work a folded weight already holds
 
 
 def convert_convolutions(
@@ -35,7 +44,7 @@ def convert_convolutions(
     Layers with an odd square kernel of 3 or more are converted, if `where(name, layer)` agrees. Left as they
     are: other shapes, other subclasses of `nn.Conv2d`, reparametrised weights, optimal separable layers and,
     for the optimal kind, grouped layers. `kernel_size` resizes the kernels and keeps the output sizes.
-    Biases carry over, and so do weights whose shape stays.
+    Biases and hooks carry over, and so do weights whose shape stays.
     """
     factory = ConvFactory(kind, layout, depth, internal_width, spatially_separable, internal_norm)
     size = None if kernel_size is None else odd_square("kernel_size", kernel_size)
@@ -46,11 +55,21 @@ def convert_convolutions(
 
 
 def copy_of(model: nn.Module, copies: Copies) -> nn.Module:
-    """`deepcopy` alone refuses the computed tensors that a module keeps, such as `weight_norm`'s weight."""
+    """A module that `copies` replaces hands on its hooks."""
+    replaced = [module for module in model.modules() if id(module) in copies]
+    # `deepcopy` alone refuses the computed tensors that a module keeps, such as `weight_norm`'s weight.
     for value in (value for module in model.modules() for value in vars(module).values()):
         if isinstance(value, torch.Tensor) and not value.is_leaf:
             copies.setdefault(id(value), value.detach().clone())
-    return deepcopy(model, copies)
+    copy = deepcopy(model, copies)
+    for old in replaced:
+        new = copies[id(old)]
+        for kind in _HOOKS:
+            hooks = {key: hook for key, hook in getattr(old, kind).items() if not isinstance(hook, _MAKES_WEIGHT)}
+            getattr(new, kind).update(deepcopy(hooks, copies))
+        if old._backward_hooks:
+            new._is_full_backward_hook = old._is_full_backward_hook
+    return copy
 
 
 def convertible_layers(

@@ -96,3 +96,16 @@ def test_a_budget_holds_against_them(tmp_path):
     )
     result = nas.search("quickstart", [*for_family("rows"), f"search.max_macs={GATE}"], out=tmp_path)
     assert (nas.load_genotype(tmp_path).choices, result["macs"]) == ({"layer": "rnn"}, GATE)
+
+
+def test_a_hook_goes_wherever_its_layer_is_replaced(tmp_path):
+    def build(classes, channels):
+        layers = nn.Conv2d(channels, 2, 3, 4), nn.Flatten(), nn.Linear(98, classes)
+        layers[0].register_forward_hook(lambda layer, inputs, keywords, output: 0 * output, with_kwargs=True)
+        return nn.Sequential(*layers)
+
+    nas.register_network("masked")(lambda *task: nas.with_kernel_choices(build(*task)))
+    nas.train("quickstart", for_family("masked"), genotype="masked:0=circular", out=tmp_path)
+    converted = [nas.convert_convolutions(build(10, 1), kind) for kind in ("circular", "optimal")]
+    for model in (*converted, nas.fold_convolutions(converted[0]), nas.load_model(tmp_path)):
+        assert model(torch.randn(1, 1, 28, 28))[0].equal(model[2].bias)
