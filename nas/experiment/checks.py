@@ -5,6 +5,7 @@ import torch
 from nas.config import Config
 from nas.errors import InputError
 from nas.experiment.memory import check_supernet_fits, check_training_fits
+from nas.experiment.redrawing import check_nothing_is_redrawn
 from nas.experiment.resolving import Experiment
 from nas.spaces.families import check_genotype, space_of
 from nas.store.checkpoints import stage_is_finished
@@ -27,6 +28,8 @@ def check_experiment(experiment: Experiment, config: Config, device: torch.devic
         return
     if config.train.from_trial and experiment.trains and not searches and not Ledger.read(folder).candidates:
         raise InputError(f"{folder.path} holds no trial of this network to start from. Set train.from_trial=false.")
+    if config.train.init_from and experiment.trains:
+        check_nothing_is_redrawn(config, genotypes[0])
     if "search" not in begun and any(setup.strategy.supernet_stage for setup in searches):
         check_supernet_fits(config, device)
     if experiment.trains or any(setup.trains_trials for setup in searches):

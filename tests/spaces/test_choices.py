@@ -236,6 +236,15 @@ def test_a_random_tensor_outside_the_checkpoint_is_the_same_when_loaded(brief, t
     assert nas.evaluate(tmp_path)["loss"] == pytest.approx(metrics(tmp_path)[-1]["test_loss"], rel=1e-5)
 
 
+def test_fine_tuning_never_draws_it_anew(tmp_path, cli):
+    settings = registered(lambda *task: around(Projection())(*task))
+    nas.train("quickstart", [*settings, "seed=1"], out=tmp_path / "source")
+    command = ["train", "quickstart", *settings, f"train.init_from={tmp_path / 'source'}", "--out", tmp_path / "run"]
+    assert "'1.scale' is random" in cli(*command, status=2).err
+    cli(*command, "seed=1")
+    assert nas.load_model(tmp_path / "run")[1].scale.equal(nas.load_model(tmp_path / "source")[1].scale)
+
+
 def test_it_is_the_same_in_every_rung_and_in_a_retraining_from_the_trial(tmp_path, monkeypatch):
     def build(*task):
         return nas.with_kernel_choices(around(Projection(), nn.Conv2d(4, 4, 3))(*task))
