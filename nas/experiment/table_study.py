@@ -31,7 +31,7 @@ class TableJudge:
                 "steers them flatters them."
             )
         if name == steering:
-            log.warning(f"'{name}' both steers the searches and judges them. Set study.table_column to another.")
+            log.warning(f"'{name}' both steers the searches and judges them, which flatters them.")
         self.name, self.scores = name, self.table.column(name, "study.table_column")
 
     def group(self, name: str, found: Mapping[int, AnyGenotype | None], pool: Pool) -> Group:

@@ -9,10 +9,13 @@ import tempfile
 from collections.abc import Collection
 from functools import lru_cache
 from importlib.util import find_spec
+from io import BytesIO
 from itertools import pairwise
 from pathlib import Path
 
 import graphviz
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from nas.common.files import write_atomically, writing_output
 from nas.errors import DrawingFailed, InputError, suggest
@@ -100,7 +103,16 @@ def draw_cell(genotype: AnyGenotype, kind: str, format: str, highlight: Collecti
     if format not in FORMATS:
         raise InputError(f"Cannot draw in the format '{format}'. {suggest(format.lower(), FORMATS)}")
     source = cell_dot(genotype, kind, highlight).encode()
-    return source if format == "dot" else _run_graphviz(source, format)
+    return source if format == "dot" else _marked(_run_graphviz(source, format), format)
+
+
+def _marked(picture: bytes, format: str) -> bytes:
+    """So that it is known as one that may be replaced. The text formats are known by their list of fonts."""
+    if format == "png":
+        (notes := PngInfo()).add_text("Software", "nas render")
+        Image.open(BytesIO(picture)).save(marked := BytesIO(), "png", pnginfo=notes)
+        return marked.getvalue()
+    return picture.replace(b"\nstartxref", b"\n% nas render\nstartxref") if format == "pdf" else picture
 
 
 def render_cells(genotype: AnyGenotype, out: Path, format: str = "svg", highlight: Collection[str] = ()) -> list[Path]:

@@ -24,5 +24,5 @@ def robustness_plot(result: dict[str, Any]) -> bytes:
     for label in axes.legend(lines, [group["name"] for group in groups]).get_texts():
         label.set_parse_math(False)  # a run's name may hold dollar signs
     buffer = BytesIO()
-    figure.savefig(buffer, format="png")
+    figure.savefig(buffer, format="png", metadata={"Software": "nas robustness"})
     return buffer.getvalue()

@@ -19,6 +19,8 @@ _MARKS = {  # by which each kind of output is known
     "latency": rb'"closed": (true|false)\s',
     "model": rb'"preprocessing\\?": \{',
     "kernel-points": rb"nas kernels",
+    "diagram": rb"nas render|Helvetica,Arial,Liberation Sans,DejaVu Sans",
+    "robustness": rb'\A\{\n(  "version": \d+,\n)?  "angles": \[|nas robustness',
 }
 
 

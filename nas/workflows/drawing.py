@@ -21,7 +21,10 @@ def render(
 ) -> list[Path]:
     """Draw the cells, blocks or choices into the folder `out`, as svg, png, pdf or dot. `highlight` names ops."""
     ops = [highlight] if isinstance(highlight, str) else highlight
-    return render_cells(load_genotype(genotype), Path(out).expanduser(), format, ops)
+    cells, folder = load_genotype(genotype), Path(out).expanduser()
+    for kind in cells.graphs():
+        check_replaceable(folder / f"{kind}.{format}", "diagram")
+    return render_cells(cells, folder, format, ops)
 
 
 def report(runs: Paths, *, out: PathLike | None = None) -> list[Path]:

@@ -24,7 +24,7 @@ from nas.errors import InputError
 from nas.experiment.trained_run import TrainedRun
 from nas.reporting.comparison import distinct_names
 from nas.reporting.robustness_plot import robustness_plot
-from nas.store.outputs import check_file_apart_from_data
+from nas.store.outputs import check_file_apart_from_data, check_replaceable
 from nas.training.stored import trained_setup
 
 log = logging.getLogger("nas")
@@ -55,6 +55,8 @@ def robustness(
     folder = Path(out).expanduser() if out else trained[0].folder.path if len(paths) == 1 else Path("robustness")
     for run in trained:
         check_file_apart_from_data(folder / "robustness.png", run.config.data)
+    for name in ("robustness.json", "robustness.png") if folder != trained[0].folder.path else ():
+        check_replaceable(folder / name, "robustness")
     with writing_output():
         folder.mkdir(parents=True, exist_ok=True)
     names = distinct_names([run.folder for run in trained])

@@ -218,3 +218,15 @@ def test_an_op_that_onnx_lacks_is_named_with_the_mend(tmp_path, cli):
     assert "export as pt2" in done.err
     assert not done.out
     assert np.isfinite(torch.export.load(nas.export(tmp_path, "pt2")).module()(torch.ones(2, 1, 28, 28)).sum().item())
+
+
+@pytest.mark.parametrize("name", ["normal.png", "reduce.svg", "normal.pdf", "robustness.json", "robustness.png"])
+def test_a_command_that_fills_a_folder_replaces_only_its_own_files(name, finished_run, tmp_path, cli):
+    command = ["render", "darts_v2", "--format", name[-3:], "--out", tmp_path]
+    if name.startswith("robustness"):
+        command = ["robustness", finished_run, "data.limit=10", "--repeats", "1", "--out", tmp_path]
+    cli(*command)
+    cli(*command)
+    (tmp_path / name).write_text("mine")
+    assert "would replace it" in cli(*command, status=2).err
+    assert (tmp_path / name).read_text() == "mine"
