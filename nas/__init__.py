@@ -7,7 +7,7 @@ __version__ = "0.2.0"
 
 # Imported at first use, so that `nas --help` and reading a genotype do not load torch.
 _EXPORTS = {
-    "common.hooks": ("Hook", "register_hook"),
+    "common.hooks": ("Hook", "Stop", "register_hook"),
     "config": ("Config", "load_config"),
     "errors": ("InputError", "NasError", "Paused", "RunError"),
     "experiment.library": ("build_network", "build_supernet", "load_supernet"),
@@ -25,6 +25,8 @@ _EXPORTS = {
     "searching.proxies": ("register_proxy",),
     "searching.strategies": ("Strategy", "register_strategy"),
     "ops": ("OpContext", "register_op"),
+    "training.losses": ("Outputs", "register_loss"),
+    "training.optimisers": ("register_optimizer",),
     "training.stored": ("load_model",),
     "workflows.benchmarking": ("bench",),
     "workflows.costing": ("cost",),
@@ -46,7 +48,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)
 
 if TYPE_CHECKING:
-    from nas.common.hooks import Hook, register_hook
+    from nas.common.hooks import Hook, Stop, register_hook
     from nas.config import Config, load_config
     from nas.errors import InputError, NasError, Paused, RunError
     from nas.experiment.library import build_network, build_supernet, load_supernet
@@ -68,6 +70,8 @@ if TYPE_CHECKING:
     from nas.spaces.module.choice import Choice
     from nas.spaces.module.kernel_choices import with_kernel_choices
     from nas.spaces.module.space import register_network
+    from nas.training.losses import Outputs, register_loss
+    from nas.training.optimisers import register_optimizer
     from nas.training.stored import load_model
     from nas.workflows.benchmarking import bench
     from nas.workflows.costing import cost

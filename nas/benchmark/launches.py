@@ -81,7 +81,7 @@ def _preparation(job: Job, size: int | None = None) -> Callable[[], Tensor]:
     """From a batch's bytes to the network's input."""
     data, size = Data(job.config.data, [], {}, _META), size or job.batch_size
     images = torch.empty(size, *job.space.task.input_shape, dtype=torch.uint8, device=_META)
-    augment = data.augmentation(job.config.train if job.stage == "train" else None)
+    augment = data.augmentation(None if job.stage == "score" else job.settings)
     if job.stage == "score":
         return partial(augment.normalise, images)
     return partial(augment, images, augment.draws(0, np.arange(size)))

@@ -17,6 +17,7 @@ from nas.runtime.graphs import Replayer
 from nas.runtime.precision import precision_name
 from nas.runtime.ranks import Ranks
 from nas.selfcheck.verdicts import Check, Verdict
+from nas.training.losses import is_replayable
 
 log = logging.getLogger("nas")
 
@@ -107,6 +108,10 @@ class Chooser:
         if job.changes_path:
             if asked is True:
                 log.info("Steps run eagerly: each takes another path, which a CUDA graph cannot.")
+            return False
+        if not is_replayable(job.settings):
+            if Replayer.works_on(self.device):
+                log.info("Steps run eagerly: your loss is not registered with cuda_graphs=True.")
             return False
         if not job.space.is_portable:
             if Replayer.works_on(self.device):

@@ -134,11 +134,9 @@ def doctor(
 
 @command("list", rich_help_panel=_PANEL)
 def list_names(
-    kind: Annotated[
-        str | None, typer.Argument(help="recipes, genotypes, families, spaces, ops, methods or proxies.")
-    ] = None,
+    kind: Annotated[str | None, typer.Argument(help="One of the lists, such as recipes or ops.")] = None,
 ) -> None:
-    """List the recipes, genotypes, families, spaces, ops, methods and proxies."""
+    """List the recipes, genotypes, families, spaces, ops, methods, strategies, proxies, losses and optimizers."""
     from nas.workflows.listing import LISTS
 
     if kind is not None and kind not in LISTS:

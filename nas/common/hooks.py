@@ -12,6 +12,10 @@ from nas.errors import InputError
 log = logging.getLogger("nas")
 
 
+class Stop(Exception):
+    """Raise it in a hook to pause the run. The command then raises `Paused`, and the same command continues."""
+
+
 class Hook:
     """Override what you need. Only the leading rank calls it."""
 
@@ -51,6 +55,7 @@ class Hooks:
             if not isinstance(hook, Hook):
                 raise InputError(f"`hooks` takes instances of nas.Hook, and {hook!r:.80} is none.")
             _check(type(hook))
+        self.want_stop = False
         self._listening: list[Hook] = []
         self._failed: set[tuple[int, str]] = set()
 
@@ -63,6 +68,9 @@ class Hooks:
         for number, hook in enumerate(self._listening):
             try:
                 getattr(hook, event)(*copy.deepcopy(arguments))
+            except Stop as stop:
+                self.want_stop = True
+                log.info(f"{type(hook).__name__}.{event} asks for a pause{f': {stop}' if str(stop) else '.'}")
             except Exception as error:
                 if (number, event) not in self._failed:
                     self._failed.add((number, event))

@@ -55,6 +55,21 @@ def _flag_or_auto(value: Any) -> Any:
         raise ValueError("should be auto, true or false") from None
 
 
+def _name_with_options(value: Any) -> Any:
+    if isinstance(value, dict) and len(value) == 1:
+        ((name, options),) = value.items()
+        if options is None or options is True or isinstance(options, dict):
+            return value if isinstance(options, dict) and options else name
+    if not isinstance(value, str):
+        raise ValueError("should be a name, or a mapping from one name to its options")
+    return value
+
+
+def name_and_options(value: "NameWithOptions") -> tuple[str, dict[str, Any]]:
+    return (value, {}) if isinstance(value, str) else next(iter(value.items()))
+
+
+NameWithOptions = Annotated[str | dict[str, dict[str, Any]], BeforeValidator(_name_with_options)]
 FlagOrAuto = Annotated[bool | Literal["auto"], BeforeValidator(_flag_or_auto)]
 OneOrMore = BeforeValidator(_as_list)
 Real = Annotated[float, BeforeValidator(_not_a_flag)]

@@ -164,6 +164,8 @@ class _Layers:
             inner = holder.get(name)
             if path[:2] == ("search", "methods") and isinstance(inner, str | list):
                 inner = dict.fromkeys(map(str, inner if isinstance(inner, list) else [inner]))
+            if path[1:2] == (name,) and name in ("loss", "optimizer") and isinstance(inner, dict):
+                inner = {key: options for key, options in inner.items() if key == path[2]}  # there can be only one
             holder[name] = dict(inner) if isinstance(inner, dict) else {}
             holder = holder[name]
         holder[path[-1]] = value

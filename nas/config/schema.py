@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter, ValidationError, field_validator, model_validator
 
@@ -18,6 +18,7 @@ from nas.config.fields import (
     FlagOrAuto,
     Fraction,
     Key,
+    NameWithOptions,
     NonNegative,
     OneOrMore,
     Positive,
@@ -156,6 +157,8 @@ class RuntimeConfig(Section):
 class StageConfig(Section):
     """What the search and the retraining both have."""
 
+    stage: ClassVar[Stage]
+
     engine: Annotated[Engine, Key.ROUNDING] = "fused"
     """`fused` is fast; `plain` is the textbook form of the same function."""
     epochs: Annotated[Count, Field(le=10**6), Key.CHOOSABLE] = 50
@@ -164,6 +167,12 @@ class StageConfig(Section):
     """Images in a step, over all ranks."""
     accumulation: Annotated[Count, Key.ROUNDING | Key.STEP] = 1
     """Each rank takes its share of a batch in this many pieces, to save memory."""
+    loss: Annotated[NameWithOptions, Key.STEP] = "cross_entropy"
+    """Or one of your own: its name, or a mapping from that to its options."""
+    label_smoothing: Fraction = 0.0
+    """The share of each label that is spread over all classes."""
+    optimizer: Annotated[NameWithOptions, Key.STEP] = "sgd"
+    """Of the weights: `sgd`, `adamw`, `muon`, or one of your own, given as a loss is."""
     lr: Positive = 0.025
     """The weights' learning rate, before the schedule."""
     min_lr: NonNegative = 0.0
@@ -175,13 +184,27 @@ class StageConfig(Section):
     ramp_epochs: Whole = 0
     """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1."""
     momentum: Fraction = 0.9
-    """SGD's momentum."""
+    """The optimiser's momentum, which is AdamW's first beta."""
     nesterov: bool = False
     """Use Nesterov's form of it."""
     weight_decay: NonNegative = 3e-4
-    """L2 decay on all weights."""
+    """L2 decay under `sgd`, and decoupled decay under `adamw`. `muon` decays all but the convolutions."""
+    decay_norms_and_biases: bool = True
+    """False spares the parameters of one dimension from `weight_decay`."""
     grad_clip: Positive | None = 5.0
     """The greatest norm of the weights' gradient. Null does not clip."""
+    mixup: Annotated[NonNegative, Field(le=1000), Key.STEP] = 0.0
+    """Blend each image with another, by a share drawn from Beta(this, this). 0 is off."""
+    cutmix: Annotated[NonNegative, Field(le=1000), Key.STEP] = 0.0
+    """Paste a box of another image into each, with a share of the area drawn likewise. 0 is off."""
+    trivial_augment: bool = False
+    """Make one of TrivialAugment's 14 changes to each image, at a random strength."""
+    cutout: Whole = 0
+    """Side of the square cut out of each training image."""
+    color_jitter: bool = False
+    """Vary brightness, contrast and saturation by up to 0.4, and hue by up to 0.2."""
+    drop_path: Annotated[Fraction, Key.FAMILY | Key.STEP] = 0.0
+    """The probability towards which drop-path rises, in the `cells` family."""
 
     @property
     def length(self) -> int:
@@ -189,13 +212,17 @@ class StageConfig(Section):
         return self.epochs
 
     @model_validator(mode="after")
-    def _rate_falls(self) -> Self:
+    def _update_is_possible(self) -> Self:
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) exceeds lr ({self.lr}). Lower min_lr")
+        if self.nesterov and self.optimizer == "adamw":
+            raise ValueError("nesterov is a form of SGD and of Muon. Set it to false, or optimizer to sgd or muon")
         return self
 
 
 class SearchConfig(StageConfig):
+    stage = "search"
+
     strategy: str = "gradient"
     """What proposes networks: `gradient`, `single_path`, `random`, `evolution`, `guided` or one of your own."""
     trials: Annotated[Whole, Field(le=limits.TRIALS), Key.CHOOSABLE] = 0
@@ -258,6 +285,8 @@ class SearchConfig(StageConfig):
     """The share of each class that trains the weights, of the supernet and of each trial."""
     arch_fraction: Annotated[Share, Key.CHOOSABLE] = 0.5
     """The share of each class that trains α and β, and scores the trials."""
+    init_from: str | None = None
+    """A search whose supernet and α start this one."""
     recompute: Annotated[bool, Key.ROUNDING | Key.STEP] = False
     """Recompute each cell's activations in the backward pass, to save memory."""
     methods: Annotated[dict[str, dict[str, Any]], Key.STEP] = Field(default_factory=dict)
@@ -390,10 +419,8 @@ class ModelConfig(Section):
 
 
 class TrainConfig(StageConfig):
-    optimizer: Annotated[Literal["sgd", "adamw", "muon"], Key.STEP] = "sgd"
-    """For `adamw` and `muon`, `momentum` is the first beta, and `weight_decay` is decoupled."""
-    decay_norms_and_biases: bool = True
-    """False spares the parameters of one dimension from `weight_decay`."""
+    stage = "train"
+
     ramp_epochs: Annotated[Whole, Key.CHOOSABLE] = 0
     """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1."""
     per_step_schedule: bool = False
@@ -404,22 +431,8 @@ class TrainConfig(StageConfig):
     """After the last epoch, take BN's statistics anew from the final weights, on training images."""
     balance_classes: bool = False
     """Draw all classes equally often. Trials are then judged by balanced accuracy."""
-    mixup: Annotated[NonNegative, Field(le=1000), Key.STEP] = 0.0
-    """Blend each image with another, by a share drawn from Beta(this, this). 0 is off."""
-    cutmix: Annotated[NonNegative, Field(le=1000), Key.STEP] = 0.0
-    """Paste a box of another image into each, with a share of the area drawn likewise. 0 is off."""
-    trivial_augment: bool = False
-    """Make one of TrivialAugment's 14 changes to each image, at a random strength."""
-    cutout: Whole = 0
-    """Side of the square cut out of each training image."""
-    color_jitter: bool = False
-    """Vary brightness, contrast and saturation by up to 0.4, and hue by up to 0.2."""
     auxiliary_weight: Annotated[NonNegative, Key.FAMILY] = 0.0
     """Weight of the auxiliary head's loss, in the `cells` family. 0 builds no head."""
-    drop_path: Annotated[Fraction, Key.FAMILY | Key.STEP] = 0.0
-    """The probability towards which drop-path rises, in the `cells` family."""
-    label_smoothing: Fraction = 0.0
-    """Applied to both losses."""
     test_every: Annotated[Whole | None, Key.FREE] = 1
     """Score the test split every so many epochs, for the curves. 0 does so only after the last; null, never."""
     baseline: Annotated[bool, Key.FREE | Key.FINAL] = False
@@ -445,8 +458,6 @@ class TrainConfig(StageConfig):
     def _possible(self) -> Self:
         if self.from_trial and self.init_from:
             raise ValueError("from_trial and init_from both give the first weights. Remove one")
-        if self.nesterov and self.optimizer == "adamw":
-            raise ValueError("nesterov is a form of SGD and of Muon. Set it to false, or optimizer to sgd or muon")
         if self.baseline and self.test_every is None:
             raise ValueError("baseline compares test scores, and test_every is null. Set that to 0")
         return self

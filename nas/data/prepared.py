@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nas.common.progress import progress_bar
 from nas.common.seeds import permutation
-from nas.config import DataConfig, TrainConfig
+from nas.config import DataConfig, StageConfig
 from nas.data import unreadable
 from nas.data.augmentation import Augmentation, Normalisation, alike
 from nas.data.decoding import Decoder
@@ -59,10 +59,10 @@ class Data:
         workers = self.workers if workers is None else workers
         return load(split, jobs, Decoder.of(self.config), self.device, workers, skip, self.remark)
 
-    def augmentation(self, train: TrainConfig | None = None) -> Augmentation:
-        """A supernet gets only the data's own crop and flip."""
+    def augmentation(self, stage: StageConfig | None = None) -> Augmentation:
+        """Without a stage's settings, only the data's own crop and flip."""
         padding = self.config.padding if self.config.crop == "pad" else 0
-        more = (train.color_jitter, train.cutout, train.trivial_augment) if train else ()
+        more = (stage.color_jitter, stage.cutout, stage.trivial_augment) if stage else ()
         return Augmentation(Normalisation(self.config, self.device), padding or 0, self.config.flip is True, *more)
 
     def streams(self) -> bool:

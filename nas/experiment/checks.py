@@ -4,6 +4,7 @@ import torch
 
 from nas.config import Config
 from nas.errors import InputError
+from nas.experiment.going_on import check_source_supernet
 from nas.experiment.memory import check_supernet_fits, check_training_fits
 from nas.experiment.redrawing import check_nothing_is_redrawn
 from nas.experiment.resolving import Experiment
@@ -32,6 +33,8 @@ def check_experiment(experiment: Experiment, config: Config, device: torch.devic
         check_nothing_is_redrawn(config, genotypes[0])
     if "search" not in begun and any(setup.strategy.supernet_stage for setup in searches):
         check_supernet_fits(config, device)
+        if config.search.init_from:
+            check_source_supernet(config)
     if experiment.trains or any(setup.trains_trials for setup in searches):
         for genotype in genotypes:
             check_training_fits(config, genotype, device)

@@ -44,7 +44,7 @@ def open_session(experiment: Experiment, hooks: Hooks) -> Iterator[Session]:
         hardware.memory_advice(),
         ExitStack() as stack,
     ):
-        stopper = Stopper(runtime, ranks)
+        stopper = Stopper(runtime, ranks, hooks)
 
         def set_up() -> tuple[Config, RunFolder]:
             nonlocal data

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from nas.config import Config
+from nas.config import Config, StageConfig
 from nas.config.unused import refuse_unused
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.experiment import settings
+from nas.experiment.going_on import with_source_supernet
 from nas.genotype import AnyGenotype
 from nas.runtime.ranks import launched_ranks
 from nas.searching.search_space import SearchSpace
@@ -20,6 +21,8 @@ from nas.spaces.families import space_of
 from nas.spaces.genotypes import GenotypeSource
 from nas.store.outputs import check_run_apart_from_data
 from nas.store.run_folder import RunFolder
+from nas.training.building import check_stage
+from nas.training.losses import smooths_labels
 
 log = logging.getLogger("nas")
 
@@ -48,6 +51,13 @@ class Experiment:
     def needs_images(self) -> bool:
         return self.trains or self.datasets is not None or any(setup.needs_images for setup in self.searches)
 
+    @property
+    def stages(self) -> list[StageConfig]:
+        """The settings of those in which it takes steps."""
+        has_supernet = any(setup.strategy.supernet_stage for setup in self.searches)
+        has_training = self.trains or any(setup.trains_trials for setup in self.searches)
+        return [*[self.config.search] * has_supernet, *[self.config.train] * has_training]
+
     def searches_in(self, space: Space) -> list[SearchSetup]:
         """A user's network shows only on the data whether it has choices."""
         if not self.searches or (self.command == "study" and not space.has_decisions):
@@ -67,7 +77,9 @@ def resolve(
     config = asked = settings.with_datasets(settings.with_whole_paths(config), datasets)
     if command == "train":
         config = settings.with_source_model(config, folder, *given)
-    config = settings.checked(settings.continued(config, folder), searching, is_new)
+    elif searching:
+        config = with_source_supernet(config, folder)
+    config = settings.checked(settings.continued(config, folder, command), searching, is_new)
     check_run_apart_from_data(folder, config.data)
     _check_command(command, config)
 
@@ -83,6 +95,8 @@ def resolve(
     experiment = Experiment(command, config, folder, datasets, genotypes, searches)
     if space.is_settled and experiment.searches_in(space):
         SearchSpace(space)  # refuses unknown ops and methods
+    for stage in experiment.stages:
+        check_stage(stage)
     if is_new:
         refuse_unused(config, _unused_keys(experiment))
     for warning in dict.fromkeys(warning for setup in searches for warning in setup.warnings()):
@@ -112,6 +126,8 @@ def _check_command(command: Command, config: Config) -> None:
             "A study trains from scratch and tests its winner. Remove train.init_from, train.from_trial and "
             "train.test_every."
         )
+    if config.search.init_from:
+        raise InputError("A study's searches are independent, so none can start from another. Remove search.init_from.")
     if config.time_limit_minutes:
         raise InputError("time_limit_minutes sizes one run, and a study's must all be alike. Set its epochs instead.")
     if config.study.table_column and not config.search.table:
@@ -123,6 +139,11 @@ def _unused_keys(experiment: Experiment) -> dict[str, str]:
     config, searches, reasons = experiment.config, experiment.searches, {}
     if searches and not any(setup.proxies for setup in searches) and config.search.proxies:
         reasons["search.proxies"] = f"by the strategy '{searches[0].settings.strategy}'"
+    if searches and config.search not in experiment.stages:
+        for key in ("init_from", "loss", "optimizer"):
+            reasons[f"search.{key}"] = f"by the strategy '{searches[0].settings.strategy}', which has no supernet"
+    for stage in (stage for stage in experiment.stages if not smooths_labels(stage)):
+        reasons[f"{stage.stage}.label_smoothing"] = f"by {stage.stage}.loss, which has no parameter of that name"
     if searches and not any(setup.scores for setup in searches):
         reasons["search.table_better"] = "since no trial is looked up in a search.table"
     if not any(setup.trains_trials for setup in searches) and experiment.command != "train":

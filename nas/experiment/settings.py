@@ -16,6 +16,7 @@ from nas.data.catalog import NAMED_SETS, with_facts, with_stored_choices
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets, given_splits
 from nas.errors import InputError
+from nas.experiment.going_on import way_to_go_on
 from nas.experiment.shared_weights import heir_settings, supernet_source
 from nas.genotype import AnyGenotype
 from nas.searching.search_space import SearchSpace
@@ -63,7 +64,7 @@ def _refuse_ignored(config: Config, space: Space, searching: bool) -> None:
     refuse_unused(config, reasons | unused_keys(config))
 
 
-def continued(config: Config, folder: RunFolder) -> Config:
+def continued(config: Config, folder: RunFolder, command: str = "") -> Config:
     """What a recipe or a default gives yields to the run's stored settings. What the user wrote must match them."""
     if not (begun := folder.stages_begun()):
         return config
@@ -81,7 +82,7 @@ def continued(config: Config, folder: RunFolder) -> Config:
     if refused := [change for change in refused_changes(stored, config, begun) if change.key not in kept]:
         raise InputError(
             f"{folder.path} holds a run with other settings: {'; '.join(map(str, refused))}. "
-            "Restore them to continue it, or choose another --out."
+            f"Restore them to continue it, or choose another --out.{way_to_go_on(folder, refused, command)}"
         )
     if listed := [
         f"{key}={value}" for key, value in kept.items() if key not in (*stored.open_keys, "time_limit_chooses")

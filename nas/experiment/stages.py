@@ -12,6 +12,7 @@ from nas.common.hooks import Hooks
 from nas.common.seeds import derive_seed
 from nas.errors import Diverged, DrawingFailed, Paused
 from nas.experiment.baseline import baseline_config
+from nas.experiment.going_on import search_donor
 from nas.experiment.latency import accepted_genotype
 from nas.experiment.opening import record_settings
 from nas.experiment.results import conclude
@@ -97,7 +98,7 @@ def _train_supernet(session: Session, chooser: Chooser, setup: SearchSetup) -> N
     if ranks.from_leader(lambda: is_finished(checkpoint)):  # a kill may have come before its last metrics
         ranks.from_leader(lambda: folder.write_metrics("search", read_position(checkpoint)[0].history))
     else:
-        run_stage(stage(session, _choose_for_supernet(session, chooser)), session)
+        run_stage(stage(session, _choose_for_supernet(session, chooser), search_donor(session)), session)
         gc.collect()  # the supernet and its graphs lie in reference cycles
 
 

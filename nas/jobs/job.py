@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +29,7 @@ from nas.spaces.decisions import Decisions
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import stored_genotype
 from nas.training.building import EveryOption, build_network
+from nas.training.mixing import mixed_batch
 from nas.training.scoring import SCORING_BATCH, classifier
 from nas.training.trainer import Trainer
 
@@ -157,7 +158,8 @@ class Job:
             supernet = paths.supernet
             return Workload(supernet.network, [lambda: paths.step(training, next(steps), settings.lr)], supernet.engine)
         searcher = Searcher(search_space, config.seed, compute, progression=last_progression(search_space))
-        held_out = self.batch(compute.device)
+        mixed = partial(mixed_batch, settings=settings, classes=self.space.task.classes)
+        training, held_out = mixed(training), mixed(self.batch(compute.device))
         halves: Halves = [
             lambda: searcher.architecture.step(searcher.architecture_gradient(training, held_out, settings.lr)[0]),
             lambda: searcher.step(training, None, settings.lr),

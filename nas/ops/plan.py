@@ -66,6 +66,7 @@ class Mixing(NamedTuple):
     ops: Tensor  # (edges, candidates)
     edges: Tensor | None = None  # (edges,), under edge normalisation
     running: Running | None = None  # by default, all
+    keep: Tensor | None = None  # drop-path's factor for each edge and image
 
     def columns(self, edge: int) -> Sequence[int]:
         """The candidates that run on an edge."""
@@ -83,7 +84,7 @@ class Factors(NamedTuple):
         if not isinstance(argument, Mixing):
             return cls(keep=argument)
         table = F.pad(argument.ops, (0, 1), value=1.0)
-        return cls(mix=(table if argument.edges is None else table * argument.edges[:, None]).flatten())
+        return cls((table if argument.edges is None else table * argument.edges[:, None]).flatten(), argument.keep)
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +165,7 @@ class Fusible(nn.Module):
     """A cell or a block whose `forward` takes its inputs and then one argument, and which has a plan of the same."""
 
     mixing_shape: tuple[int, int] | None = None  # of `Mixing.ops`, if its argument is that
-    droppable_edges = 0  # the rows of drop-path's factors, if its argument may be those
+    droppable_edges = 0  # the rows of drop-path's factors, if its argument may hold those
 
     def plan(self) -> Plan:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Saving and resuming a stage, on all its ranks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from nas.common.tensor_files import read_tensors
 from nas.config import Stage
 from nas.errors import Diverged, InputError, RunError
 from nas.runtime.session import Session
-from nas.store.checkpoints import Position, position_in, restore, write_checkpoint
+from nas.store.checkpoints import OPTIMISER, Position, position_in, restore, write_checkpoint
 
 
 class Checkpointer:
@@ -22,7 +22,7 @@ class Checkpointer:
         # What starts infinite, such as an attention mask, says nothing of divergence.
         self.masks = {name for name, tensor in state().items() if tensor.isinf().any()}
 
-    def resume(self) -> Position:
+    def resume(self, load_optimiser: Callable[[Mapping[str, Tensor]], None]) -> Position:
         if not self.session.ranks.from_leader(self.path.exists):
             return Position()
         tensors, facts = read_tensors(self.path)
@@ -32,7 +32,8 @@ class Checkpointer:
                 f"The data has changed: an epoch had {facts['steps_per_epoch']} steps, and now has "
                 f"{self.steps_per_epoch}. Restore the data, or choose another --out."
             )
-        restore(self.state(), tensors, self.path)
+        restore({name: own for name, own in self.state().items() if not name.startswith(OPTIMISER)}, tensors, self.path)
+        load_optimiser(tensors)
         self.session.data.skipped.update(facts["skipped"])
         self.saved_step = at.step
         if self.session.ranks.leads:

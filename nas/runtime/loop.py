@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any, Protocol
 
@@ -35,6 +35,9 @@ class StageWork(Protocol):
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
 
+    def load_optimiser(self, stored: Mapping[str, Tensor]) -> None:
+        """For a user's, whose state is not in live tensors."""
+
     def steps(self, first_step: int) -> Generator[Tensor]:
         """Takes the steps from `first_step` on, and yields each one's (summed loss, correct, images) rows."""
 
@@ -49,7 +52,7 @@ def run_stage(stage: StageWork, session: Session, quietly: bool = False) -> None
     """
     sums = torch.zeros(len(stage.scored), 3, dtype=torch.float64, device=session.device)
     checkpoints = Checkpointer(session, stage.name, stage.steps_per_epoch, lambda: stage.state() | {"sums": sums})
-    at = checkpoints.resume()
+    at = checkpoints.resume(stage.load_optimiser)
     epochs, total = stage.settings.epochs, stage.settings.epochs * stage.steps_per_epoch
     if at.step and not at.finished and not quietly:
         log.info(f"Continuing the {stage.name} stage at step {at.step:,} of {total:,}")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from nas.common.hooks import Hooks
 from nas.config.schema import RuntimeConfig
 from nas.errors import Paused
 from nas.runtime.ranks import Ranks
@@ -14,12 +15,12 @@ from nas.runtime.ranks import Ranks
 PARENT = "NAS_PARENT_PID"  # set for processes that we start, which stop when their parent is gone
 
 _BUSY = 1  # below the signals that stop a run
-_OUT_OF_TIME, _OUT_OF_EPOCHS = 1000, 1001  # beyond any signal's number
+_OUT_OF_TIME, _OUT_OF_EPOCHS, _BY_HOOK = 1000, 1001, 1002  # beyond any signal's number
 
 
 class Stopper:
-    def __init__(self, settings: RuntimeConfig, ranks: Ranks) -> None:
-        self.settings, self.ranks = settings, ranks
+    def __init__(self, settings: RuntimeConfig, ranks: Ranks, hooks: Hooks | None = None) -> None:
+        self.settings, self.ranks, self.hooks = settings, ranks, hooks or Hooks()
         self.started = time.monotonic()
         self.epochs = 0
         self.signal = 0
@@ -44,6 +45,8 @@ class Stopper:
 
     def _any_is_busy(self, own_state: int) -> bool:
         reason = self.ranks.greatest(self._reason() or own_state)
+        if reason == _BY_HOOK:
+            raise Paused("Paused by a hook")
         if reason >= _OUT_OF_TIME:
             unit = "minutes" if reason == _OUT_OF_TIME else "epochs"
             raise Paused(f"Paused by runtime.pause_after_{unit}")
@@ -57,6 +60,8 @@ class Stopper:
             return self.signal
         if os.environ.get(PARENT, str(os.getppid())) != str(os.getppid()):
             return signal.SIGTERM
+        if self.hooks.want_stop:
+            return _BY_HOOK
         if minutes and time.monotonic() - self.started >= 60 * minutes:
             return _OUT_OF_TIME
         return _OUT_OF_EPOCHS if epochs and self.epochs >= epochs else 0

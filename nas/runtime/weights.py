@@ -32,8 +32,11 @@ class FlatWeights:
 
     def used_by(self, gradient: Tensor) -> Tensor:
         """True for each number of a parameter whose gradient is not all zero."""
-        magnitudes = torch.segment_reduce(gradient.abs(), "sum", lengths=self._lengths, unsafe=True)
-        return (magnitudes != 0).index_select(0, self._owners)
+        return self.users_of(gradient).index_select(0, self._owners)
+
+    def users_of(self, gradient: Tensor) -> Tensor:
+        """True for each such parameter."""
+        return torch.segment_reduce(gradient.abs(), "sum", lengths=self._lengths, unsafe=True) != 0
 
     @cached_property
     def _lengths(self) -> Tensor:

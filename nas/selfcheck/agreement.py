@@ -83,14 +83,15 @@ def _samples(network: FusibleNetwork, images: Tensor, dropping: bool, pruning: b
     samples: dict[tuple, _Sample] = {}
 
     def argument_of(cell: Fusible) -> Mixing | Tensor | None:
+        keep = None
+        if dropping and cell.droppable_edges:
+            keep = (torch.rand(cell.droppable_edges, len(images), device=images.device) > 0.3) / 0.7
         if cell.mixing_shape:
             edges, candidates = cell.mixing_shape
             weights = torch.rand(edges, candidates + 1, device=images.device) + 0.1
             running = tuple(tuple(range(candidates - 1 - edge % min(candidates, 2), -1, -2)) for edge in range(edges))
-            return Mixing(weights[:, 1:] / weights.shape[1], weights[:, 0], running if pruning else None)
-        if dropping and cell.droppable_edges:
-            return (torch.rand(cell.droppable_edges, len(images), device=images.device) > 0.3) / 0.7
-        return None
+            return Mixing(weights[:, 1:] / weights.shape[1], weights[:, 0], running if pruning else None, keep)
+        return keep
 
     def recording_engine(cell: Fusible, *given: Any) -> Tensor:
         (*inputs, argument), output = given, cell(*given)

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from nas.common.plugins import load_plugins
+from nas.config.fields import name_and_options
 from nas.engine.dispatch import switch_backend
 from nas.jobs import Halves, Job, Workload
 from nas.ops import OpContext, op_names, register_op
@@ -29,6 +30,8 @@ from nas.searching.methods.base import registered_methods
 from nas.searching.search_space import SearchSpace
 from nas.selfcheck.agreement import disagreement, images_to_compare
 from nas.selfcheck.replaying import ComparingReplayer, replays_scoring, step_findings
+from nas.training.losses import LOSSES
+from nas.training.optimisers import OPTIMISERS
 
 Tell = Callable[..., None]
 
@@ -113,7 +116,13 @@ def _with_stand_ins(job: Job, ops: dict[str, list[str]]) -> tuple[Job, list[str]
         register_op(name)(partial(_stand_in, ops[name]))
     methods = job.config.search.methods if job.stage == "search" else {}
     known = {name: options for name, options in methods.items() if name in registered_methods()}
-    return replace(job, config=job.config.updated({"search.methods": known})), [*strangers, *methods.keys() - known]
+    changes: dict[str, Any] = {"search.methods": known}
+    if not LOSSES.knows(job.settings.loss):
+        changes[f"{job.settings.stage}.loss"] = "cross_entropy"
+        strangers.append(name_and_options(job.settings.loss)[0])
+    if not OPTIMISERS.knows(job.settings.optimizer):  # it is never captured
+        changes[f"{job.settings.stage}.optimizer"] = "sgd"
+    return replace(job, config=job.config.updated(changes)), [*strangers, *methods.keys() - known]
 
 
 def _stand_in(parts: list[str], channels: int, stride: int, context: OpContext) -> nn.Module:
@@ -128,9 +137,10 @@ def _compare(job: Job, network: nn.Module, compute: Compute, tell: Tell) -> str 
     seed_generators(0, compute.device)
     count = images_to_compare(job.batch_size // (job.ranks * job.settings.accumulation))
     images = torch.randn(count, *job.space.task.input_shape, device=compute.device)
-    problem = disagreement(network, images, compute, job.stage == "train" and job.config.train.drop_path > 0, tell)
+    dropping = job.stage != "score" and job.settings.drop_path > 0
+    problem = disagreement(network, images, compute, dropping, tell)
     if not problem and job.stage == "search" and SearchSpace(job.space).progressive:
-        return disagreement(network, images, compute, False, tell, pruning=True)
+        return disagreement(network, images, compute, dropping, tell, pruning=True)
     return problem
 
 

@@ -168,6 +168,10 @@ class Space:
         runs = (part if isinstance(part, nn.Sequential | nn.ModuleList) else [part] for part in network.children())
         return [block for run in runs for block in run if next(block.parameters(), None) is not None]
 
+    def blocks(self, network: nn.Module) -> list[nn.Module]:
+        """Those whose outputs are a loss's `features`, in a network or supernet that has no cells for an engine."""
+        return self.feature_blocks(network)
+
     @property
     def channels_last(self) -> bool:
         """Whether its networks take images in that layout."""

@@ -65,7 +65,8 @@ def mixed_branches(edges: Sequence[MixedOp], targets: Mapping[int, int]) -> list
 
     # The channel shuffle is only where results land: piece p of the channels goes to p, p + divisor, …
     def sinks(column: int, piece: int = 0) -> list[Sink]:
-        return [Sink(target, piece, divisor, edge * (len(names) + 1) + column) for edge, target in targets.items()]
+        row = len(names) + 1
+        return [Sink(target, piece, divisor, edge * row + column, keep=edge) for edge, target in targets.items()]
 
     branches = []
     for column, name in enumerate(names):

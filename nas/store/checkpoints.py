@@ -16,6 +16,7 @@ from nas.store.run_folder import LEDGER_FILE, RunFolder
 
 # How its tensors' names start.
 WEIGHTS, AVERAGE, MOMENTUM, LOSS_SCALE = "weights/", "average/", "momentum/", "loss_scale/"
+OPTIMISER = "optimizer/"  # a user's, which has no live tensors to restore until it has loaded them
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """What a training starts from: its seed, or the weights of another run or of a trial."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -15,13 +15,14 @@ from nas.config import TrainConfig
 from nas.data.augmentation import Normalisation
 from nas.data.loading import Job
 from nas.data.prepared import Data
-from nas.genotype import AnyGenotype
 from nas.runtime.session import Session
 from nas.spaces.base import Space
 from nas.store.checkpoints import AVERAGE, WEIGHTS, restore
 from nas.store.run_folder import RunFolder
 
 log = logging.getLogger("nas")
+
+Rebuild = Callable[[Space], nn.Module]  # the same network, in a space of other classes
 
 
 _FITTED_IMAGES = 256
@@ -61,13 +62,17 @@ class Donor:
     order: list[int] | None  # for each of our classes, its place among the donor's. None if they are other classes
     weights: Mapping[str, Tensor] | None = None  # what was made of the checkpoint, if it does not hold them as they are
 
-    def fill(self, network: nn.Module, space: Space, genotype: AnyGenotype | None) -> None:
-        """The heads are taken too if the classes are the same, in whatever order."""
-        live, heads = network.state_dict(), space.head_names(genotype)
+    def fill(self, network: nn.Module, space: Space, rebuild: Rebuild, heads: tuple[str, ...] | None = None) -> None:
+        """The heads are taken too if the classes are the same, in whatever order.
+
+        `heads` is how their names start. By default they are the tensors that grow with the classes.
+        """
+        live = network.state_dict()
+        heads = tuple(name for name, _ in _axes_of_classes(live, space, rebuild)) if heads is None else heads
         stored = dict(self.weights or trained_weights(self.checkpoint))
         kept = {name for name in live if self.order and name in stored and stored[name].shape == live[name].shape}
         if self.order and self.order != sorted(self.order):
-            for name, axis in _axes_of_classes(live, space, genotype):
+            for name, axis in _axes_of_classes(live, space, rebuild):
                 if name in kept and stored[name].shape[axis] == len(self.order):
                     stored[name] = stored[name].index_select(axis, torch.tensor(self.order))
                 else:
@@ -99,11 +104,11 @@ def class_order(source: RunFolder, classes: list[str]) -> list[int] | None:
     return list(map(theirs.index, classes)) if is_same else None
 
 
-def _axes_of_classes(live: dict[str, Tensor], space: Space, genotype: AnyGenotype | None) -> Iterator[tuple[str, int]]:
+def _axes_of_classes(live: dict[str, Tensor], space: Space, rebuild: Rebuild) -> Iterator[tuple[str, int]]:
     """Those that grow with the number of classes."""
     wider = type(space)(space.model, space.search, replace(space.task, classes=space.task.classes + 1))
     with torch.random.fork_rng(devices=[]):
-        grown = wider.network(genotype, auxiliary=True).state_dict()
+        grown = rebuild(wider).state_dict()
     for name in live.keys() & grown.keys():
         sizes = zip(live[name].shape, grown[name].shape, strict=True)
         yield from ((name, axis) for axis, (ours, theirs) in enumerate(sizes) if ours != theirs)

@@ -6,8 +6,15 @@ from scipy.special import betaincinv
 from torch import Tensor
 
 from nas.common.seeds import derive_seed, uniform_draws
-from nas.data.batches import Piece
+from nas.config import StageConfig
+from nas.data.batches import Batch, Piece
 from nas.data.transfer import to_device
+
+
+def mixed_batch(batch: Batch, settings: StageConfig, classes: int) -> Batch:
+    if not (settings.mixup or settings.cutmix):
+        return batch
+    return batch._replace(pieces=[mixed(piece, classes, settings.mixup, settings.cutmix) for piece in batch.pieces])
 
 
 def mixed(piece: Piece, classes: int, mixup: float, cutmix: float) -> Piece:

@@ -1,6 +1,6 @@
 """Training as a stage of a run."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -45,6 +45,9 @@ class TrainStage:
 
     def state(self) -> dict[str, Tensor]:
         return self.trainer.state()
+
+    def load_optimiser(self, stored: Mapping[str, Tensor]) -> None:
+        self.trainer.model.optimiser.load(stored)
 
     def steps(self, first_step: int) -> Generator[Tensor]:
         with closing(self.stream.batches(first_step, self.settings.epochs * self.steps_per_epoch)) as batches:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nas.common.seeds import derive_seed, uniform_draws
@@ -12,7 +13,7 @@ from nas.data.transfer import to_device
 from nas.engine import PLAIN, build_engine
 from nas.genotype import AnyGenotype
 from nas.layers import IntegratedConv2d
-from nas.ops.plan import FixedNetwork
+from nas.ops.plan import Engine, FixedNetwork
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import Gradient, Objective
 from nas.runtime.schedule import learning_rate
@@ -20,8 +21,7 @@ from nas.spaces.base import Space
 from nas.training.average import MovingAverage
 from nas.training.building import build_model
 from nas.training.first_weights import Donor, weights_seed
-from nas.training.losses import Outputs
-from nas.training.mixing import mixed
+from nas.training.mixing import mixed_batch
 
 
 def training_stream(data: Data, settings: TrainConfig, seed: int, sharing: Sharing) -> Stream:
@@ -60,9 +60,8 @@ class Trainer:
 
     def step(self, batch: Batch, step: int, epoch: float, rate: float | None = None) -> Tensor:
         """At the epoch's learning rate, unless another is given."""
-        if self.settings.mixup or self.settings.cutmix:
-            how = self.classes, self.settings.mixup, self.settings.cutmix
-            batch = batch._replace(pieces=[mixed(piece, *how) for piece in batch.pieces])
+        batch = mixed_batch(batch, self.settings, self.classes)
+        self.model.progress.fill_(epoch / self.settings.epochs)
         if self.drop_path is not None:
             self.drop_path.fill_(self.settings.drop_path * epoch / self.settings.epochs)
         if len(self.choices):
@@ -79,9 +78,18 @@ class Trainer:
         return self.model.state() | average
 
     def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        images = images.to(memory_format=self.model.image_layout)
-        if isinstance(self.network, FixedNetwork):
-            logits, auxiliary_logits = self.network.training_logits(images, self.engine, self.drop_path)
-        else:
-            logits, auxiliary_logits = self.network(images), None
-        return self.model.loss(Outputs(logits, labels, auxiliary_logits)), logits
+        settings, auxiliary = self.settings, None
+
+        def forward(images: Tensor, engine: Engine) -> Tensor:
+            nonlocal auxiliary
+            if not isinstance(self.network, FixedNetwork):
+                return self.network(images)
+            logits, auxiliary = self.network.training_logits(images, engine, self.drop_path)
+            return logits
+
+        outputs = self.model.outputs(forward, self.engine, images, labels)
+        loss = self.model.loss(outputs)
+        if auxiliary is not None:
+            extra = F.cross_entropy(auxiliary, labels, label_smoothing=settings.label_smoothing)
+            loss = loss + settings.auxiliary_weight * extra
+        return loss, outputs.logits

@@ -110,6 +110,8 @@ def _perturb(
     with tuned_for(config.runtime, device):
         data = stored_data(folder, config, device, datasets)
         data.hold_in_memory(["train"])
+        config = config.updated({"search.optimizer": "sgd"})  # for which the tuning's rate is meant
+        search_space = SearchSpace(space_of(config))
         compute = Chooser(device).compute(Job("search", config))
         searcher = PerturbedSearcher(search_space, config.seed, compute, stored_progression(search_space, checkpoint))
         restore(searcher.state(), read_tensors(checkpoint)[0], checkpoint)

@@ -51,6 +51,18 @@ def _proxies() -> dict[str, str]:
     return _summaries(registered_proxies())
 
 
+def _losses() -> dict[str, str]:
+    from nas.training.losses import LOSSES
+
+    return dict.fromkeys(LOSSES.built_in, "") | _summaries(LOSSES.functions)
+
+
+def _optimizers() -> dict[str, str]:
+    from nas.training.optimisers import OPTIMISERS
+
+    return dict.fromkeys(OPTIMISERS.built_in, "") | _summaries(OPTIMISERS.functions)
+
+
 def _summaries(registry: Mapping[str, object]) -> dict[str, str]:
     return {name: (entry.__doc__ or "").strip().partition("\n")[0] for name, entry in registry.items()}
 
@@ -70,4 +82,6 @@ LISTS = {
     "methods": _methods,
     "strategies": _strategies,
     "proxies": _proxies,
+    "losses": _losses,
+    "optimizers": _optimizers,
 }

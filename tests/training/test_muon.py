@@ -13,8 +13,8 @@ from nas.config import TrainConfig
 from nas.runtime.graphs import Replayer
 from nas.runtime.precision import LossScale
 from nas.runtime.weights import FlatWeights, with_gaps
-from nas.training.muon import orthogonalised
 from nas.training.optimisers import build_optimiser
+from nas.training.optimisers.muon import orthogonalised
 
 MUON = ["train.optimizer=muon", "train.lr=0.05", "train.momentum=0.6", "train.nesterov=true"]
 

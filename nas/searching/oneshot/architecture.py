@@ -1,6 +1,6 @@
 """α and β, with their optimiser."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -53,6 +53,11 @@ class Architecture:
         self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
         # Adam reads its count on the host, unless the device decides whether a step is taken.
         self.steps = torch.zeros((), device=like.device) if loss_scale else torch.zeros((), dtype=torch.float64)
+
+    def start_from(self, stored: Mapping[str, Tensor]) -> None:
+        """Another search's checkpoint. That of a single-path search has no α."""
+        for name, tensor in zip(("alpha", "beta"), self.parameters, strict=False):
+            tensor.detach().copy_(stored.get(name, tensor.detach()))
 
     def logits(self) -> Tensor:
         """α as everything but its optimiser sees it."""

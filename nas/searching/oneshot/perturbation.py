@@ -31,6 +31,7 @@ class PerturbedSearcher(Searcher):
     ) -> None:
         super().__init__(search_space, seed, compute, progression=progression)
         self.takes_paths = False  # a decided edge's op need not be the one that was drawn
+        self.drop_path = 0  # it would blur the damage that is measured
         self.seed = derive_seed(seed, "perturbation")
         self.op_mask = torch.ones_like(self.architecture.alpha)
         self.edge_mask = torch.ones_like(self.op_mask[..., 0])
@@ -38,7 +39,7 @@ class PerturbedSearcher(Searcher):
 
     def mixing(self) -> list[Mixing]:
         cells, count = [], self.decisions.shape[2]
-        for kind, (ops, edges, running) in enumerate(super().mixing()):
+        for kind, (ops, edges, running, _) in enumerate(super().mixing()):
             learnt = torch.where(self.decided[kind], 1, ops[:, :count]) * self.op_mask[kind]
             kept = self.edge_mask[kind] * (1 if edges is None else edges)
             cells.append(Mixing(torch.cat([learnt, ops[:, count:]], dim=1), kept, running))

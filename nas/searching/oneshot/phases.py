@@ -11,6 +11,7 @@ from nas.common.seeds import derive_seed, uniform_draws
 from nas.common.tensor_files import read_tensors
 from nas.searching.oneshot.searcher import PROGRESSION, Progression, Searcher
 from nas.searching.search_space import SearchSpace
+from nas.store.checkpoints import OPTIMISER
 
 
 def stored_progression(search_space: SearchSpace, checkpoint: Path) -> Progression | None:
@@ -40,7 +41,8 @@ def next_searcher(searcher: Searcher) -> Searcher:
     successor = Searcher(search_space, searcher.seed, searcher.compute, searcher.progress.dtype, at)
     if not search_space.progressive.restart:
         seed = derive_seed(searcher.seed, "widening", at.phase)
-        _inherit(successor.weights.state(), searcher.weights.state(), seed)
+        live = {name: own for name, own in successor.model.state().items() if not name.startswith(OPTIMISER)}
+        _inherit(live, searcher.model.state(), seed)
         _inherit(successor.architecture.state(), searcher.architecture.state(), seed)
     return successor
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nas.common.seeds import derive_seed
+from nas.common.tensor_files import read_tensors
 from nas.data.batches import Batch
 from nas.engine import PLAIN, build_engine
 from nas.genotype import AnyGenotype
@@ -23,11 +24,12 @@ from nas.searching.methods.base import ABSENT
 from nas.searching.methods.gdas import GumbelSampling
 from nas.searching.methods.smoothing import Smoothing
 from nas.searching.oneshot.architecture import Architecture, op_scores
+from nas.searching.oneshot.drop_path import dropping_edges
 from nas.searching.oneshot.expected_cost import ExpectedCost
 from nas.searching.search_space import SearchSpace
 from nas.spaces.mixed_edges import drop_out_skips
 from nas.training.building import EveryOption, build_model
-from nas.training.losses import Outputs
+from nas.training.first_weights import Donor
 
 PROGRESSION = "progression/"  # how the names of its tensors start, in a checkpoint
 
@@ -53,24 +55,27 @@ class Searcher:
         compute: Compute,
         dtype: torch.dtype = torch.float32,
         progression: Progression | None = None,
+        donor: Donor | None = None,
     ) -> None:
         self.search_space, self.seed, self.compute = search_space, seed, compute
         self.settings = settings = search_space.settings
         self.decisions, self.methods = search_space.decisions, search_space.methods
         self.progression = (progression or Progression.first(search_space)) if search_space.progressive else None
-        self.progress = torch.zeros((), dtype=dtype, device=compute.device)  # epoch / epochs
-        self.skip_dropout = torch.zeros_like(self.progress)
         self.step_number = 0  # seeds what is drawn once for a whole batch
 
         phase, pruned = self.progression or (0, None)
         progressive, space = search_space.progressive, search_space.space_in(phase)
         supernet = EveryOption(self.decisions, search_space.has_extra_skip)
         weights_seed = derive_seed(seed, "search", "weights", *[phase] * (phase > 0))
-        self.model = build_model(space, supernet, settings, weights_seed, compute, dtype=dtype)
-        self.network, self.weights = self.model.network, self.model.weights
+        self.model = build_model(space, supernet, settings, weights_seed, compute, donor, dtype)
+        self.network, self.weights, self.progress = self.model.network, self.model.weights, self.model.progress
+        self.skip_dropout = torch.zeros_like(self.progress)
+        self.drop_path = settings.drop_path
         if progressive and progressive.phases[phase].skip_dropout:
             drop_out_skips(self.network, self.decisions.ops, self.skip_dropout)
         self.architecture = Architecture(settings, self.decisions, self.progress, compute.loss_scale, pruned)
+        if donor:
+            self.architecture.start_from(read_tensors(donor.checkpoint)[0])
         self.expected_cost = (
             ExpectedCost(search_space.budgets, self.decisions, self.progress) if search_space.budgets else None
         )
@@ -138,9 +143,10 @@ class Searcher:
         """`all_ops` also runs those that were not drawn, for their gates' gradients."""
         mixing, is_path = self.mixing(), self.takes_paths and not all_ops
         mixing = list(map(self._drawn_path, mixing)) if is_path else mixing
+        engine = dropping_edges(engine, self.drop_path, self.progress)
         engine = self._offsetting_cells(engine, mixing[0]) if self.alignment else engine
-        logits = self.network(images.to(memory_format=self.model.image_layout), mixing, engine)
-        loss = self.model.loss(Outputs(logits, labels))
+        outputs = self.model.outputs(lambda x, watched: self.network(x, mixing, watched), engine, images, labels)
+        loss, logits = self.model.loss(outputs), outputs.logits
         return loss + 0 * mixing[0].ops.sum() if is_path else loss, logits  # α has a gradient even if no path is whole
 
     def _op_weights(self) -> Tensor:
@@ -199,16 +205,12 @@ class Searcher:
 
     def _unrolled_gradient(self, training: Batch, held_out: Batch, rate: float) -> tuple[Tensor, Tensor]:
         """The gradient of the held-out loss after one virtual step of the weights."""
-        settings, weights = self.settings, self.weights
+        settings, weights, optimiser = self.settings, self.weights, self.model.optimiser
         descent = self.weight_gradient(training)[0]
-        velocity = settings.momentum * weights.momentum + descent + settings.weight_decay * weights.values
-        reach = rate  # by which the step follows the gradient
-        if settings.nesterov:
-            velocity = settings.momentum * velocity + descent + settings.weight_decay * weights.values
-            reach *= 1 + settings.momentum
-        with self._moved(-rate * velocity):
+        with self._moved(optimiser.virtual_step(descent, rate)):
             joint, scores = self.joint_gradient(held_out)
-        direction, direct = joint.split([len(weights.values), len(self.architecture.values)])
+        slope, direct = joint.split([len(weights.values), len(self.architecture.values)])
+        direction, reach = optimiser.pulled_back(descent, rate, slope)
         epsilon = settings.probe / direction.norm().clamp(min=1e-30)
         with self._moved(epsilon * direction):
             ahead = self.probe_gradient(training)[0]
@@ -216,7 +218,7 @@ class Searcher:
             behind = self.probe_gradient(training)[0]
         gradient = direct - reach * (ahead - behind) / (2 * epsilon)
         if self.compute.loss_scale:  # an overflow in either pass must reach the optimiser, which then skips the step
-            gradient = gradient + 0 * (descent.sum() + direction.sum())
+            gradient = gradient + 0 * (descent.sum() + slope.sum())
         return gradient, scores
 
     @contextmanager

@@ -1,7 +1,7 @@
 """Single-path one-shot (Guo et al., 2020): a supernet that is trained, and then asked, one genotype at a time."""
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ from nas.data.prepared import Data
 from nas.engine import build_engine
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
-from nas.ops.plan import Mixing
+from nas.ops.plan import Engine, Mixing
 from nas.runtime.compute import Compute
 from nas.runtime.gradients import Gradient
 from nas.runtime.hardware import seed_generators
@@ -27,6 +27,7 @@ from nas.runtime.logbook import Logbook
 from nas.runtime.precision import full_float32
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
+from nas.searching.oneshot.drop_path import dropping_edges
 from nas.searching.oneshot.recalibration import Recalibration
 from nas.searching.oneshot.stage import search_streams
 from nas.searching.search_space import SearchSpace
@@ -34,7 +35,8 @@ from nas.spaces.decisions import Decisions, Pick
 from nas.spaces.derivation import best_picks
 from nas.store.checkpoints import WEIGHTS, restore
 from nas.training.building import EveryOption, build_model
-from nas.training.losses import Outputs
+from nas.training.first_weights import Donor
+from nas.training.mixing import mixed_batch
 from nas.training.scoring import SCORING_BATCH
 
 log = logging.getLogger("nas")
@@ -54,11 +56,16 @@ class PathSupernet:
     """A supernet without α, of which one path runs. Partial channels would save it nothing, so it has none."""
 
     def __init__(
-        self, search_space: SearchSpace, seed: int, compute: Compute, dtype: torch.dtype = torch.float32
+        self,
+        search_space: SearchSpace,
+        seed: int,
+        compute: Compute,
+        dtype: torch.dtype = torch.float32,
+        donor: Donor | None = None,
     ) -> None:
         self.space, self.decisions = search_space.space, search_space.decisions
         space, seed = self.space.searching_with(channel_divisor=1), derive_seed(seed, "search", "weights")
-        self.model = build_model(space, EveryOption(self.decisions), space.search, seed, compute, dtype=dtype)
+        self.model = build_model(space, EveryOption(self.decisions), space.search, seed, compute, donor, dtype)
         self.network = self.model.network
         self.engine = build_engine(compute.backend, search_space.settings.recompute)
         self.ones = torch.ones(self.decisions.shape[1:], dtype=dtype, device=compute.device)
@@ -68,15 +75,23 @@ class PathSupernet:
         self.mixing = path_mixing(path, self.decisions, self.ones)
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self.network(images.to(memory_format=self.model.image_layout), self.mixing, self.engine)
+        return self.forward(images.to(memory_format=self.model.image_layout), self.engine)
+
+    def forward(self, images: Tensor, engine: Engine) -> Tensor:
+        return self.network(images, self.mixing, engine)
 
 
 class PathTrainer:
     def __init__(
-        self, search_space: SearchSpace, seed: int, compute: Compute, dtype: torch.dtype = torch.float32
+        self,
+        search_space: SearchSpace,
+        seed: int,
+        compute: Compute,
+        dtype: torch.dtype = torch.float32,
+        donor: Donor | None = None,
     ) -> None:
         self.search_space, self.seed, self.compute = search_space, seed, compute
-        self.supernet = PathSupernet(search_space, seed, compute, dtype)
+        self.supernet = PathSupernet(search_space, seed, compute, dtype, donor)
         self.model, weights = self.supernet.model, self.supernet.model.weights
         self.gradient = Gradient(self._loss, weights.parameters, replace(compute, replayer=None), gaps=weights.gaps)
 
@@ -93,7 +108,8 @@ class PathTrainer:
 
     def step(self, batch: Batch, step: int, rate: float) -> Tensor:
         self.supernet.follow(self.path(step))
-        gradient, scores = self.gradient(batch)
+        space = self.search_space.space
+        gradient, scores = self.gradient(mixed_batch(batch, space.search, space.task.classes))
         self.model.optimiser.step_where_used(gradient, rate)
         return scores[None]
 
@@ -101,29 +117,35 @@ class PathTrainer:
         return self.model.state()
 
     def _loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.supernet(images)
-        return self.model.loss(Outputs(logits, labels)), logits
+        engine = dropping_edges(self.supernet.engine, self.search_space.settings.drop_path, self.model.progress)
+        outputs = self.model.outputs(self.supernet.forward, engine, images, labels)
+        return self.model.loss(outputs), outputs.logits
 
 
 class SinglePathStage:
     name: Stage = "search"
     scored: tuple[str, ...] = ("",)
 
-    def __init__(self, session: Session, compute: Compute) -> None:
+    def __init__(self, session: Session, compute: Compute, donor: Donor | None = None) -> None:
         self.settings, seed = session.config.search, session.config.seed
         self.training, _ = search_streams(self.settings, seed, session.data, session.sharing(self.settings))
         self.steps_per_epoch = self.training.steps_per_pass
-        self.trainer = PathTrainer(SearchSpace(session.space), seed, compute)
+        self.trainer = PathTrainer(SearchSpace(session.space), seed, compute, donor=donor)
         for warning in session.space.warnings_before_search(self.trainer.search_space.decisions):
             log.warning(warning)
 
     def state(self) -> dict[str, Tensor]:
         return self.trainer.state()
 
+    def load_optimiser(self, stored: Mapping[str, Tensor]) -> None:
+        self.trainer.model.optimiser.load(stored)
+
     def steps(self, first_step: int) -> Generator[Tensor]:
         with closing(self.training.batches(first_step, self.settings.epochs * self.steps_per_epoch)) as batches:
             for step, batch in enumerate(batches, first_step):
-                yield self.trainer.step(batch, step, learning_rate(self.settings, step // self.steps_per_epoch))
+                epoch = step // self.steps_per_epoch
+                self.trainer.model.progress.fill_(epoch / self.settings.epochs)
+                yield self.trainer.step(batch, step, learning_rate(self.settings, epoch))
 
     def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
         return {}

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,8 @@ from nas.searching.oneshot.eigenvalue import largest_eigenvalue
 from nas.searching.oneshot.phases import next_searcher, stored_progression
 from nas.searching.oneshot.searcher import Searcher
 from nas.searching.search_space import SearchSpace
+from nas.training.first_weights import Donor
+from nas.training.mixing import mixed_batch
 
 log = logging.getLogger("nas")
 
@@ -36,7 +38,7 @@ def search_streams(settings: SearchConfig, run_seed: int, data: Data, sharing: S
     seed = partial(derive_seed, run_seed, "search")
     halves = data.splits["train"].halves(settings.weight_fraction, settings.arch_fraction, seed("halves"))
     training, held_out = (
-        Stream(data, half, settings.batch_size, seed(number), data.augmentation(), sharing)
+        Stream(data, half, settings.batch_size, seed(number), data.augmentation(settings), sharing)
         for number, half in enumerate(halves)
     )
     return training, held_out
@@ -52,7 +54,7 @@ class SearchStage:
     name: Stage = "search"
     scored: tuple[str, ...] = ("", "val_")
 
-    def __init__(self, session: Session, compute: Compute) -> None:
+    def __init__(self, session: Session, compute: Compute, donor: Donor | None = None) -> None:
         self.session, self.settings = session, session.config.search
         seed, sharing = session.config.seed, session.sharing(self.settings)
         self.training, self.held_out = search_streams(self.settings, seed, session.data, sharing)
@@ -65,7 +67,7 @@ class SearchStage:
             if self.progressive
             else None
         )
-        self.searcher = Searcher(search_space, seed, compute, progression=at)
+        self.searcher = Searcher(search_space, seed, compute, progression=at, donor=donor)
         self.collapse_reported = False
         for warning in session.space.warnings_before_search(self.searcher.decisions):
             log.warning(warning)
@@ -77,8 +79,12 @@ class SearchStage:
     def phase(self) -> int:
         return self.searcher.progression.phase if self.searcher.progression else 0
 
+    def load_optimiser(self, stored: Mapping[str, Tensor]) -> None:
+        self.searcher.model.optimiser.load(stored)
+
     def steps(self, first_step: int) -> Generator[Tensor]:
         total = self.settings.epochs * self.steps_per_epoch
+        mixed = partial(mixed_batch, settings=self.settings, classes=self.session.space.task.classes)
         with (
             closing(self.training.batches(first_step, total)) as training,
             closing(self.held_out.batches(self._searched_steps(first_step), self._searched_steps(total))) as held_out,
@@ -90,7 +96,7 @@ class SearchStage:
                 self.searcher.enter_epoch(epoch)
                 self.searcher.step_number = step
                 is_warm = self._searched_epochs(epoch) > 0
-                yield self.searcher.step(batch, next(held_out) if is_warm else None, self._rate(epoch))
+                yield self.searcher.step(mixed(batch), mixed(next(held_out)) if is_warm else None, self._rate(epoch))
 
     def _searched_epochs(self, epoch: int) -> int:
         """Since its phase's warm-up ended, and with this one."""

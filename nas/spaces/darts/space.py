@@ -36,7 +36,7 @@ class DartsSpace(Space):
     model_keys = ("genotype", "channels", "cells", "stem")
     search_keys = (
         *("space", "channels", "cells", "nodes", "stem"),
-        *("channel_divisor", "edge_normalization", "target_channels", "pool_norm"),
+        *("channel_divisor", "edge_normalization", "target_channels", "pool_norm", "drop_path"),
     )
     train_keys = ("auxiliary_weight", "drop_path")
 

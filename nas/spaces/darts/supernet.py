@@ -39,6 +39,7 @@ class SearchCell(Cell):
             for _, source in cell_edges(space.nodes)
         )
         self.mixing_shape = len(self.edges), len(space.candidates)
+        self.droppable_edges = len(self.edges)
 
     def forward(self, older: Tensor, newer: Tensor, mixing: Mixing) -> Tensor:
         states = [self.pre0(older), self.pre1(newer)]
@@ -48,6 +49,8 @@ class SearchCell(Cell):
             for state in states:
                 if columns := mixing.columns(edge):
                     output = self.edges[edge](state, mixing.ops[edge], columns)
+                    if mixing.keep is not None:
+                        output = output * mixing.keep[edge].view(-1, 1, 1, 1).to(output.dtype)
                     incoming.append(output if mixing.edges is None else mixing.edges[edge] * output)
                 edge += 1
             states.append(added(incoming))

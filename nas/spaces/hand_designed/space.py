@@ -22,6 +22,10 @@ class HandDesigned(Space):
         optimal = ("model.optimal_depth", "model.internal_width", "model.internal_norm", "model.spatially_separable")
         return [key for key in super().unread_keys() if self.model.kernel != "optimal" or key not in optimal]
 
+    def blocks(self, network: nn.Module) -> list[nn.Module]:
+        runs = (part for name, part in network.named_children() if name.startswith(("blocks", "layer")))
+        return [block for run in runs for block in run.children()]
+
     def arguments(self) -> dict[str, Any]:
         model = self.model
         optimal = model.optimal_depth, model.internal_width, model.spatially_separable, model.internal_norm

@@ -113,6 +113,9 @@ class ModuleSpace(Space):
         options = dict(zip(self.survey.options, decisions.options, strict=True))
         return ChoiceSupernet(build(_BUILDERS[self.family], self.task), options)
 
+    def blocks(self, network: nn.Module) -> list[nn.Module]:
+        return self.feature_blocks(network.network if isinstance(network, ChoiceSupernet) else network)
+
     def shared_weights(self, supernet: Any, picks: list[Pick], decisions: Decisions) -> dict[str, Tensor]:
         return decided(supernet.network, self.genotype_of(picks, decisions).choices).state_dict()
 

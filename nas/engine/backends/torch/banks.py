@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nas.engine.backends.torch.modules import channels_last
+from nas.engine.backends.torch.modules import ModuleCell, channels_last
 from nas.engine.weights import StageWeights, has_filters
 from nas.ops.plan import Branch, Factors, Plan
 from nas.ops.structure import Chain, KernelStage, Kind
@@ -32,6 +32,8 @@ class BankedCell:
 
     def __call__(self, inputs: Sequence[Tensor], factors: Factors) -> Tensor:
         assert factors.mix is not None
+        if factors.keep is not None:
+            return ModuleCell(self.plan)(inputs, factors)
         weights = iter(factors.mix.index_select(0, self.index).split(self.sizes))
         states = [self.plan.states[index].branches[0].module(channels_last(x)) for index, x in enumerate(inputs)]
         # Both hold (N, H, W, nodes not yet complete, channels).

@@ -1,0 +1,118 @@
+"""A user's `torch.optim.Optimizer`. It is never captured in a graph, so it may keep any state and read any value."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nas.common.seeds import derive_seed
+from nas.config import StageConfig
+from nas.config.fields import name_and_options
+from nas.errors import InputError
+from nas.runtime.hardware import seed_generators
+from nas.runtime.weights import FlatWeights
+from nas.store.checkpoints import OPTIMISER
+from nas.training.optimisers.base import Optimiser
+
+_LAYOUT = f"{OPTIMISER}layout"
+
+
+class Registered(Optimiser):
+    vectors = 2  # at least
+
+    def __init__(self, weights: FlatWeights, settings: StageConfig, build: Callable[..., Any], seed: int) -> None:
+        super().__init__(weights, settings)
+        self.name, self.seed, self.steps = name_and_options(settings.optimizer)[0], seed, 0
+        self.optimiser = optimiser = build(list(weights.named.items()), settings)
+        if not isinstance(optimiser, torch.optim.Optimizer):
+            raise InputError(f"The optimiser '{self.name}' returned {optimiser!r:.80}, not a torch.optim.Optimizer.")
+        try:
+            inspect.signature(optimiser.step).bind()
+        except TypeError:
+            raise InputError(f"The optimiser '{self.name}' needs a closure, and `step` is given none.") from None
+        self.shares = [float(group.get("lr", 0)) / settings.lr for group in optimiser.param_groups]
+        self.gradient = torch.zeros_like(weights.values)
+        views = weights.views(weights.values).values(), weights.views(self.gradient).values()
+        self.places = list(zip(weights.parameters, *views, strict=True))
+        self.spares_unused = False
+
+    def step_where_used(self, gradient: Tensor, rate: float) -> None:
+        self.spares_unused = True
+        self.step(gradient, rate)
+
+    def update(self, gradient: Tensor, rate: float, skipping: dict[str, Any]) -> None:
+        if skipping and skipping["found_inf"]:
+            return
+        self.gradient.copy_(gradient)
+        used = self.weights.users_of(gradient).tolist() if self.spares_unused else [True] * len(self.places)
+        for (weight, _, slope), is_used in zip(self.places, used, strict=True):
+            weight.grad = slope if is_used else None
+        for group, share in zip(self.optimiser.param_groups, self.shares, strict=True):
+            if "lr" in group:
+                group["lr"] = share * rate
+        self.steps += 1
+        seed_generators(derive_seed(self.seed, "optimiser", self.steps), gradient.device)  # alike on all ranks
+        self.optimiser.step()
+        for weight, place, _ in self.places:
+            if weight.data_ptr() != place.data_ptr():  # it has set `.data`, and the kernels read the old memory
+                weight.data = place.copy_(weight.data)
+
+    def state(self) -> dict[str, Tensor]:
+        """Its state dict's tensors, and all else as JSON. Numbers and tensors among its attributes count too."""
+        plain = {name: value for name, value in vars(self.optimiser).items() if isinstance(value, int | float | Tensor)}
+        tensors: dict[str, Tensor] = {}
+        layout = json.dumps(self._packed([self.steps, plain, self.optimiser.state_dict()], tensors))
+        text = torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8)
+        return tensors | {_LAYOUT: text}
+
+    def load(self, stored: Mapping[str, Tensor]) -> None:
+        self.steps, plain, state = self._unpacked(json.loads(stored[_LAYOUT].numpy().tobytes()), stored)
+        try:
+            self.optimiser.load_state_dict(state)
+        except ValueError as error:
+            raise InputError(f"The optimiser '{self.name}' has changed since the run began: {error}.") from None
+        vars(self.optimiser).update(plain)
+        # PyTorch has cast the state's tensors, counters too, to the weights' type.
+        weights = [weight for group in self.optimiser.param_groups for weight in group["params"]]
+        for number, entries in state.get("state", {}).items():
+            if isinstance(number, int):
+                self.optimiser.state[weights[number]].update(entries)
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        before = {name: tensor.clone() for name, tensor in self.state().items()}
+        try:
+            with super()._undone():
+                yield
+        finally:
+            self.load(before)
+
+    def _packed(self, value: Any, tensors: dict[str, Tensor]) -> Any:
+        if isinstance(value, Tensor):
+            tensors[name := f"{OPTIMISER}{len(tensors)}"] = value
+            return {"on_host" if value.device != self.gradient.device else "tensor": name}
+        if isinstance(value, dict):
+            return {"dict": [self._packed(list(pair), tensors) for pair in value.items()]}
+        if isinstance(value, list | tuple):
+            items = [self._packed(item, tensors) for item in value]
+            return items if isinstance(value, list) else {"tuple": items}
+        if value is None or isinstance(value, int | float | str):
+            return value
+        raise InputError(
+            f"The optimiser '{self.name}' has a {type(value).__name__} in its state dict, which no checkpoint can "
+            "hold. Keep to tensors, numbers, text, lists, tuples and dicts."
+        )
+
+    def _unpacked(self, value: Any, tensors: Mapping[str, Tensor]) -> Any:
+        if isinstance(value, list):
+            return [self._unpacked(item, tensors) for item in value]
+        if not isinstance(value, dict):
+            return value
+        ((kind, content),) = value.items()
+        if kind in ("dict", "tuple"):
+            return (dict if kind == "dict" else tuple)(self._unpacked(content, tensors))
+        return tensors[content].to("cpu" if kind == "on_host" else self.gradient.device, copy=True)
