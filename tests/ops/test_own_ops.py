@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from typing import ClassVar
 
 import pytest
 import torch
@@ -122,6 +123,90 @@ def test_what_a_hook_keeps_of_an_op_can_serve_a_loss():
         (model(IMAGES).sum() + kept[0].square().sum()).backward()
         results.append(flat(weight.grad for weight in model.parameters()))
     assert distance(*results) < 1e-8
+
+
+class Keeping(nn.Module):
+    """It keeps its input, a view, its result and a running sum, and reads a weight that is not its own."""
+
+    kept: ClassVar[list] = []
+    total, outside = 0, 1
+
+    def __init__(self, channels):
+        super().__init__()
+        self.gain = nn.Parameter(torch.linspace(1, 2, channels))
+
+    def forward(self, x):
+        gate = (x.mean(dim=(2, 3)) * self.gain * Keeping.outside).sigmoid()
+        self.result = x * gate[:, :, None, None]
+        Keeping.kept += [x, gate[:, 0], self.result]
+        Keeping.total += 0 if x.is_meta else gate.square().sum()
+        return self.result
+
+
+class Adding(nn.Module):
+    def __init__(self, earlier):
+        super().__init__()
+        self.earlier = [earlier]
+
+    def forward(self, x):
+        return torch.cat([x, self.earlier[0].result]).unflatten(0, (2, -1)).prod(0)
+
+
+def keeping(channels, stride, context):
+    parts = [context.op("dil_conv_3x3", channels, stride), Keeping(channels), context.op("dil_conv_3x3", channels, 1)]
+    return nn.Sequential(*parts, Adding(parts[1]))
+
+
+def pass_that_keeps(model):
+    Keeping.total = 0
+    with torch.no_grad():
+        model(IMAGES)  # the first pass also probes the op's shapes
+    Keeping.kept, Keeping.total = [], 0
+    Keeping.outside = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+    return model(IMAGES), Keeping.total + sum(tensor.sin().sum() for tensor in Keeping.kept)
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [
+        *(("network", "cpp"), ("supernet", "cpp")),
+        *(
+            pytest.param(kind, "triton", marks=[needs_interpreter, pytest.mark.slow])
+            for kind in ("network", "supernet")
+        ),
+    ],
+)
+def test_what_an_op_keeps_or_reads_from_elsewhere_carries_its_gradient(kind, backend):
+    registry._OPS["keeping"], Keeping.total, results = keeping, 0, []
+    ours, plain = pair(kind, ["keeping"], backend)
+    for model in (ours, plain):
+        logits, extra = pass_that_keeps(model)
+        wanted = [Keeping.outside, *model.parameters()]
+        alone = torch.autograd.grad(extra, wanted, retain_graph=True, materialize_grads=True)
+        results.append(flat([*alone, *torch.autograd.grad(logits.square().sum() + extra, wanted)]))
+    assert distance(*results) < 1e-9
+    assert ran_on(ours) == {backend}
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (None, "no double backward"),
+        (lambda self, x: x * Doubling.apply(self.earlier[0].result), "cannot follow"),
+        (lambda self, x: x + self.earlier[0].result.mul_(2), "changes in place"),
+    ],
+)
+def test_what_the_kernels_cannot_follow_is_refused(forward, reason, monkeypatch):
+    registry._OPS["keeping"], Keeping.total = keeping, 0
+    network = next(pair("network", ["keeping"], "cpp"))
+    monkeypatch.setattr(Adding, "forward", forward or Adding.forward)
+    with pytest.raises(nas.InputError, match=reason):
+        torch.autograd.grad(pass_that_keeps(network)[1], Keeping.outside, create_graph=True)
 
 
 def test_an_error_in_an_op_reaches_the_caller(monkeypatch):

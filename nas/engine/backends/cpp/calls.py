@@ -1,4 +1,4 @@
-"""Users' modules inside one program: the kernels call back for each, and it runs under an autograd of its own."""
+"""Users' modules inside one program: the kernels call back for each."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from nas.engine.backends.cpp.graph import Size
+from nas.engine.called import ModuleCalls
 from nas.engine.splitting import reordered
 from nas.ops.plan import Branch, Plan, State
 from nas.ops.structure import identity
@@ -44,35 +44,16 @@ class Calls:
 
     def __init__(self, called: Mapping[int, Called], sizes: Sequence[Size], like: Tensor) -> None:
         self.called, self.sizes, self.images, self.dtype = called, sizes, len(like), like.dtype
-        self.learns = torch.is_grad_enabled()
-        self.weights = {
-            state: [weight for weight in call.branch.module.parameters() if weight.requires_grad]
-            for state, call in called.items()
-        }
-        self.graphs: dict[int, tuple[Tensor, Tensor]] = {}  # each module's input and result
-        self.gradients: dict[int, Sequence[Tensor | None]] = {}
+        self.modules = ModuleCalls()
 
     def forward(self, state: int, source: int, source_step: int, target: int, target_step: int) -> None:
-        # The hooks keep the module's graph out of a surrounding checkpoint, which would rerun the cell for each.
-        with torch.set_grad_enabled(self.learns), saved_tensors_hooks(Tensor.detach, lambda x: x):
-            x = self._argument(state, source, source_step).detach().requires_grad_(self.learns)
-            result = self.called[state].branch.module(x.clone(memory_format=torch.contiguous_format))
-        self._result(state, target, target_step).copy_(result)
-        if self.learns:
-            self.graphs[state] = x, result
+        x, result = self._argument(state, source, source_step), self._result(state, target, target_step)
+        self.modules.forward(state, self.called[state].branch.module, x, torch.contiguous_format, result)
 
     def backward(self, state: int, source: int | None, source_step: int, target: int | None, target_step: int) -> None:
-        (x, result), weights = self.graphs[state], self.weights[state]
-        self.gradients[state] = [None] * len(weights)
-        if source and result.requires_grad and (wanted := weights + [x] * bool(target)):
-            upstream = self._result(state, source, source_step)
-            found = torch.autograd.grad(result, wanted, upstream, retain_graph=True, allow_unused=True)
-            if target and found[-1] is not None:
-                self._argument(state, target, target_step).add_(found[-1])
-            # One may be a view of `upstream`, whose memory is the kernels'.
-            self.gradients[state] = [
-                gradient if gradient is None else gradient.clone() for gradient in found[: len(weights)]
-            ]
+        upstream = self._result(state, source, source_step) if source else None
+        if (found := self.modules.backward(state, upstream, bool(target))) is not None and target:
+            self._argument(state, target, target_step).add_(found)
 
     @contextmanager
     def guarded(self, function: Callable[..., None]) -> Iterator[Callable[..., None]]:

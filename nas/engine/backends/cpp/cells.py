@@ -13,7 +13,7 @@ from nas.ops.plan import Branch, Factors, Plan, State, weighted
 
 
 def runner(plan: Plan) -> Callable[[Sequence[Tensor], Factors], Tensor]:
-    # Ops without built-in parts stay in the caller's autograd, where their inner tensors can serve a loss too.
+    # Ops without built-in parts stay in the caller's autograd at no extra cost.
     is_whole = all(branch.chain for branch in plan.branches) or any(branch.segments for branch in plan.branches)
     cell = WholeCell(plan) if is_whole else StateByState(plan)
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +20,13 @@ _WEIGHTS = ("spatial", "pointwise", "scale", "shift")
 
 # The fields of `StageTensors` in stage.h. A table holds these addresses for each stage in turn.
 TENSORS = (*_WEIGHTS, *(f"{name}_gradient" for name in _WEIGHTS), "running_mean", "running_variance", "batches_tracked")
+
+
+class _Forward(NamedTuple):
+    calls: Calls
+    table: np.ndarray
+    output: Tensor
+    saved: Tensor
 
 
 class Program:
@@ -46,12 +52,23 @@ class Program:
         graph, weights = self.graphs[key], [stack.tensor() for stack in self.stacks]
         needs_batch = any(norm.training or not norm.track_running_stats for norm in self.norms.values())
         if torch.is_grad_enabled() or needs_batch or self.called:
-            calls = Calls(self.called, sizes, inputs[0])
-            return _Run.apply(self, graph, calls, *factors, *inputs, *weights, *chain(*calls.weights.values()))
+            done = self._forward(graph, Calls(self.called, sizes, inputs[0]), inputs, weights, factors)
+            return _Run.apply(self, graph, done, *factors, *inputs, *weights, *done.calls.modules.inputs)[0]
         output = inputs[0].new_empty(len(inputs[0]), *graph.output_shape)
         norms = inputs[0].new_empty(graph.saved_size(0))
         graph.run("infer", self.table(weights), inputs, output=output, saved=norms, **factors._asdict())
         return output
+
+    @torch.no_grad()
+    def _forward(
+        self, graph: Graph, calls: Calls, inputs: Sequence[Tensor], weights: Sequence[Tensor], factors: Factors
+    ) -> _Forward:
+        """Before the node is made, whose inputs depend on what the modules read."""
+        like, table = inputs[0], self.table(weights)
+        output, saved = like.new_empty(len(like), *graph.output_shape), _workspace(like, graph.saved_size(len(like)))
+        with calls.guarded(calls.forward) as module:
+            graph.run("forward", table, inputs, module=module, output=output, saved=saved, **factors._asdict())
+        return _Forward(calls, table, output, saved)
 
     def table(self, weights: Sequence[Tensor]) -> np.ndarray:
         table = np.zeros(len(self.stages) * len(TENSORS), np.int64)
@@ -71,35 +88,32 @@ class _Run(torch.autograd.Function):
         ctx: Any,
         program: Program,
         graph: Graph,
-        calls: Calls,
+        done: _Forward,
         mix: Tensor | None,
         keep: Tensor | None,
         *tensors: Tensor,
-    ) -> Tensor:
-        tensors = tensors[: program.inputs + len(program.stacks)]  # the rest are the called modules' weights
-        inputs, weights = tensors[: program.inputs], tensors[program.inputs :]
-        images = len(inputs[0])
-        output, saved = (
-            inputs[0].new_empty(images, *graph.output_shape),
-            _workspace(inputs[0], graph.saved_size(images)),
-        )
-        ctx.program, ctx.graph, ctx.table = program, graph, program.table(weights)
-        ctx.calls = calls
-        with calls.guarded(calls.forward) as module:
-            graph.run("forward", ctx.table, inputs, module=module, output=output, saved=saved, mix=mix, keep=keep)
+    ) -> tuple[Tensor, ...]:
+        tensors = tensors[: program.inputs + len(program.stacks)]  # the rest are what the called modules read
+        ctx.program, ctx.graph, (ctx.calls, ctx.table, output, saved) = program, graph, done
         # A user's op may change its input in place, so the output is kept only if a branch here has read it.
         is_read = any(program.states[index].branches for index in program.outputs)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(output if is_read else None, saved, mix, keep, *tensors)
-        return output
+        return output, *ctx.calls.modules.further_outputs()
+
+    @staticmethod
+    def backward(ctx: Any, output_gradient: Tensor | None, *further: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not ctx.calls.modules.begin_backward(further) and output_gradient is None:
+            return (None,) * len(ctx.needs_input_grad)  # a double backward has gone past the kernels
+        return _Run.gradients(ctx, output_gradient)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, output_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if output_gradient is None:  # a double backward has gone past the kernels
-            return (None,) * len(ctx.needs_input_grad)
+    def gradients(ctx: Any, output_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         program: Program = ctx.program
         output, saved, mix, keep, *tensors = ctx.saved_tensors
+        if output_gradient is None:
+            output_gradient = saved.new_zeros(len(tensors[0]), *ctx.graph.output_shape)
         _, _, _, mix_needed, _, *needed = ctx.needs_input_grad
         calls, needed, modules_learn = ctx.calls, needed[: len(tensors)], any(needed[len(tensors) :])
         inputs, weights = tensors[: program.inputs], tensors[program.inputs :]
@@ -126,8 +140,7 @@ class _Run(torch.autograd.Function):
         weight_gradients: list[Tensor | None] = [None] * len(weights)
         for i, piece in zip(wanted, sums.sum(dim=0).split(sizes), strict=True):
             weight_gradients[i] = piece.view_as(weights[i])
-        of_modules = chain(*(calls.gradients.pop(state) for state in calls.weights))
-        return None, None, None, mix_gradient, None, *input_gradients, *weight_gradients, *of_modules
+        return None, None, None, mix_gradient, None, *input_gradients, *weight_gradients, *calls.modules.end_backward()
 
 
 def _addresses(stack: Tensor, count: int) -> range:

@@ -105,11 +105,13 @@ class Backward(Schedule):
             self._filters(windows)
         for windows in Windows.of(self, (unit for unit in units if unit.is_pool)):
             self._pools(windows)
+        calls = []
         for unit in units:
             if unit.is_called:
-                self.steps.append(partial(call_backward, unit, self._target(unit)))
+                calls.append(partial(call_backward, unit, self._target(unit)))
             elif unit.stage.kind == Kind.IDENTITY:
                 self._share(unit, self._from_sinks(unit))
+        self.steps += reversed(calls)  # one may have read what an earlier one kept
 
     def _from_sinks(self, unit: Unit) -> list[Fields]:
         """The reads that make up the gradient of a unit's results, after its BN."""

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nas.engine.backends.triton.backward import Backward, gradient_buffer
-from nas.engine.backends.triton.calls import Graphs, trained_parameters
 from nas.engine.backends.triton.forward import Forward
 from nas.engine.backends.triton.launching import Buffers
 from nas.engine.backends.triton.placement import Placement, Rows
 from nas.engine.backends.triton.tiles import tiles_for
 from nas.engine.backends.triton.vector import WeightVector
 from nas.engine.backends.triton.wanted import Wanted
+from nas.engine.called import ModuleCalls
 from nas.ops.plan import Factors, Plan
 
 
@@ -39,9 +39,10 @@ class TritonCell:
         forward, weights = self.forwards[key], self.vector()
         # An absent factor is never read, but a kernel needs some tensor for it.
         mix, keep = (self.vector.constants if f is None else f.to(weights.dtype).contiguous() for f in factors)
-        called = [weight for unit in forward.placement.called for weight in trained_parameters(unit)]
-        graphs: Graphs | None = {} if torch.is_grad_enabled() else None
-        return _Run.apply(weights, mix, keep, self, forward, graphs, *inputs, *called)
+        calls = ModuleCalls()
+        with torch.no_grad():  # before the node is made, whose inputs depend on what the modules read
+            saved = forward(inputs, {"weights": weights, "mix": mix, "keep": keep, "calls": calls})
+        return _Run.apply(weights, mix, self, forward, saved, *inputs, *calls.inputs)[0]
 
     def backward(self, forward: Forward, wanted: Wanted, mix_size: int) -> Backward:
         if (forward, wanted) not in self.backwards:
@@ -56,37 +57,41 @@ class _Run(torch.autograd.Function):
         ctx: Any,
         weights: Tensor,
         mix: Tensor,
-        keep: Tensor,
         cell: TritonCell,
         forward: Forward,
-        graphs: Graphs | None,
-        *tensors: Tensor,  # the inputs, then the weights of the modules that are called
-    ) -> Tensor:
-        saved = forward(tensors[: cell.plan.inputs], {"weights": weights, "mix": mix, "keep": keep, "graphs": graphs})
-        ctx.cell, ctx.forward_pass, ctx.graphs, ctx.names = cell, forward, saved.pop("graphs"), list(saved)
+        saved: Buffers,
+        *tensors: Tensor,  # the inputs, then what the called modules read
+    ) -> tuple[Tensor, ...]:
+        ctx.cell, ctx.forward_pass, ctx.calls, ctx.names = cell, forward, saved.pop("calls"), list(saved)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved.values())
-        return forward.placement.output.as_images(saved["values"])
+        return forward.placement.output.as_images(saved["values"]), *ctx.calls.further_outputs()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, output_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if output_gradient is None:  # a double backward has gone past the kernels
-            return (None,) * len(ctx.needs_input_grad)
-        saved: Buffers = dict(zip(ctx.names, ctx.saved_tensors, strict=True), graphs=ctx.graphs, called_gradients={})
-        plan, (weights, mix, _, _, _, _, *others) = ctx.cell.plan, ctx.needs_input_grad
-        inputs, called = others[: plan.inputs], others[plan.inputs :]
-        wanted = Wanted.of(plan, inputs, weights or bool(called), mix)
-        backward = ctx.cell.backward(ctx.forward_pass, wanted, len(saved["mix"]))
-        buffers, placement = backward(saved, output_gradient), backward.placement
+    def backward(ctx: Any, output_gradient: Tensor | None, *further: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not (has_further := ctx.calls.begin_backward(further)) and output_gradient is None:
+            return (None,) * len(ctx.needs_input_grad)  # a double backward has gone past the kernels
+        return _gradients(ctx, output_gradient, has_further)
 
-        def gradient_of(rows: Rows) -> Tensor:
-            return rows.as_images(buffers[gradient_buffer(rows.buffer)])
 
-        return (
-            buffers["weight_gradient"] if weights else None,
-            buffers["mix_gradient"] if mix else None,
-            *[None] * 4,
-            *(gradient_of(placement.states[index]) if needed else None for index, needed in enumerate(inputs)),
-            *(gradient for unit in placement.called for gradient in buffers["called_gradients"].get(unit, ())),
-        )
+@once_differentiable
+def _gradients(ctx: Any, output_gradient: Tensor | None, has_further: bool) -> tuple[Tensor | None, ...]:
+    saved: Buffers = dict(zip(ctx.names, ctx.saved_tensors, strict=True), calls=ctx.calls)
+    if output_gradient is None:
+        output_gradient = torch.zeros_like(ctx.forward_pass.placement.output.as_images(saved["values"]))
+    plan, (weights, mix, _, _, _, *others) = ctx.cell.plan, ctx.needs_input_grad
+    inputs, called = others[: plan.inputs], others[plan.inputs :]
+    wanted = Wanted.of(plan, inputs, weights or bool(called) or has_further, mix)
+    backward = ctx.cell.backward(ctx.forward_pass, wanted, len(saved["mix"]))
+    buffers, placement = backward(saved, output_gradient), backward.placement
+
+    def gradient_of(rows: Rows) -> Tensor:
+        return rows.as_images(buffers[gradient_buffer(rows.buffer)])
+
+    return (
+        buffers["weight_gradient"] if weights else None,
+        buffers["mix_gradient"] if mix else None,
+        *[None] * 3,
+        *(gradient_of(placement.states[index]) if needed else None for index, needed in enumerate(inputs)),
+        *ctx.calls.end_backward(),
+    )
