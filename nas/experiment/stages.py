@@ -110,7 +110,7 @@ def _try_candidates(session: Session, chooser: Chooser, setup: SearchSetup) -> N
     try:
         # One rank alone can stop anywhere, and so need not finish a proxy or a self-check first.
         with session.stopper.listening() if ranks.size > 1 else nullcontext():
-            halving = Halving(session, ledger, _executor(session, chooser, pool)) if setup.trains_trials else None
+            halving = Halving(session, ledger, trial_executor(session, chooser, pool)) if setup.trains_trials else None
             genotype = find_best(setup, estimator, session.config.seed, halving)
     except Paused as pause:
         ledger.save()
@@ -157,7 +157,7 @@ def _supply_winners_weights(session: Session, chooser: Chooser, genotype: AnyGen
     ranks.from_leader(keep)
 
 
-def _executor(session: Session, chooser: Chooser, pool: Pool) -> OnRanks:
+def trial_executor(session: Session, chooser: Chooser, pool: Pool) -> OnRanks:
     """One check, of a network with every op, serves all candidates."""
     checked = session.space.with_every_op(pool.decisions)
     job = Job("train", brief_config(session.config, 1), checked, shared=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -388,3 +389,15 @@ def test_a_run_keeps_the_recipe_that_it_began_with(recipe, tmp_path, cli):
     said = " ".join(cli("run", recipe, *written, "--out", tmp_path / "run").err.split())
     assert "stored settings stand" in said and "search.trials=0" in said
     assert_same_bits(tmp_path / "whole", tmp_path / "run")
+
+
+def test_the_ranking_script_measures_each_way_and_correlates_within_seeds(tmp_path, monkeypatch, capsys):
+    script = runpy.run_path(str(ROOT / "scripts" / "trial_ranking.py"))
+    (row,) = script["measure"](nas.load_config("quickstart", [*TRIALS, "data.validation_fraction=0.25"]), 1, tmp_path)
+    histories = [metrics(tmp_path / f"0-{kind}") for kind in range(4)]
+    assert list(map(len, histories)) == [1, 2, 3, 2]
+    assert list(row.values()) == [history[-1]["val_top1"] for history in histories]
+
+    rows = [{"first rung": n % 2, "continued": n, "fresh": -n, "full": n} for n in range(20)]
+    script["report"]([rows, [row | {"full": row["full"] - 100} for row in rows]])
+    assert "continued - fresh: +2.00" in capsys.readouterr().out
