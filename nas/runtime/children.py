@@ -4,10 +4,9 @@ import os
 import signal
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -20,7 +19,7 @@ from nas.genotype import AnyGenotype
 from nas.runtime.cards import card_count
 from nas.runtime.processes import child_environment, python_module
 from nas.runtime.ranks import RENDEZVOUS
-from nas.runtime.stopping import PARENT
+from nas.runtime.stopping import PARENT, on_stop_signals
 from nas.store.run_folder import RunFolder
 
 _POLL_SECONDS = 0.05
@@ -58,7 +57,7 @@ class Children:
     def all_ended(self) -> bool:
         return None not in [process.poll() for process in self.processes]
 
-    def forward(self, number: int, *_: object) -> None:
+    def forward(self, number: int) -> None:
         self.signal = number
         for process in self.processes:
             process.send_signal(number)
@@ -66,13 +65,11 @@ class Children:
 
 @contextmanager
 def children(share_of_cores: int) -> Iterator[Children]:
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as undo:
+    with tempfile.TemporaryDirectory() as scratch:
         group = Children(Path(scratch), share_of_cores)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                undo.callback(signal.signal, number, signal.signal(number, group.forward))
         try:
-            yield group
+            with on_stop_signals(group.forward):
+                yield group
         finally:
             for process in group.processes:
                 process.kill()

@@ -4,8 +4,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from nas.common.hooks import Hooks
 from nas.config.schema import RuntimeConfig
@@ -18,6 +18,15 @@ _BUSY = 1  # below the signals that stop a run
 _OUT_OF_TIME, _OUT_OF_EPOCHS, _BY_HOOK = 1000, 1001, 1002  # beyond any signal's number
 
 
+@contextmanager
+def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                undo.callback(signal.signal, number, signal.signal(number, lambda number, _: handle(number)))
+        yield
+
+
 class Stopper:
     def __init__(self, settings: RuntimeConfig, ranks: Ranks, hooks: Hooks | None = None) -> None:
         self.settings, self.ranks, self.hooks = settings, ranks, hooks or Hooks()
@@ -25,14 +34,8 @@ class Stopper:
         self.epochs = 0
         self.signal = 0
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    before = signal.signal(number, lambda number, _: setattr(self, "signal", number))
-                    undo.callback(signal.signal, number, before)
-            yield
+    def listening(self) -> AbstractContextManager[None]:
+        return on_stop_signals(lambda number: setattr(self, "signal", number))
 
     def check(self) -> None:
         """Raises `Paused` on every rank, if any has a reason. All ranks must call it together."""

@@ -19,10 +19,6 @@ from nas.trials.trial import Trial
 
 
 class Executor(Protocol):
-    @property
-    def slots(self) -> int:
-        """How many trials it runs at once."""
-
     def run(self, trials: Iterable[Trial]) -> None:
         """One that diverges is marked so. A stop raises `Paused`."""
 
@@ -35,12 +31,8 @@ class OnRanks:
     compute: Compute
     replayable: frozenset[str]  # the ops whose replay as a graph has passed its check
 
-    @property
-    def slots(self) -> int:
-        return self.session.ranks.size
-
     def run(self, trials: Iterable[Trial]) -> None:
-        for trial in islice(trials, self.session.ranks.rank, None, self.slots):
+        for trial in islice(trials, self.session.ranks.rank, None, self.session.ranks.size):
             self._train(trial)
             gc.collect()  # its network and graphs lie in reference cycles
         self.session.stopper.wait_for_all()
@@ -63,23 +55,20 @@ class InChildren:
 
     devices: Sequence[str]
 
-    @property
-    def slots(self) -> int:
-        return len(self.devices)
-
     def run(self, trials: Iterable[Trial]) -> None:
         """Once one ends unfinished, no other starts. Those under way still finish."""
         busy: dict[int, tuple[Trial, subprocess.Popen]] = {}
+        slots = len(self.devices)
 
         def ended() -> list[int]:
             return [slot for slot, (_, process) in busy.items() if process.poll() is not None]
 
-        with children(self.slots) as group:
+        with children(slots) as group:
             for trial in trials:
-                slot = min({*range(self.slots)} - busy.keys())
+                slot = min({*range(slots)} - busy.keys())
                 config = trial.config.updated({"device": self.devices[slot]})
                 busy[slot] = trial, group.start(trial.stage, config, trial.genotype, trial.folder)
-                group.wait_until(lambda: len(busy) < self.slots or bool(ended()))
+                group.wait_until(lambda: len(busy) < slots or bool(ended()))
                 freed = ended()
                 if group.signal or not all(busy[slot][0].is_done() for slot in freed):
                     break

@@ -50,7 +50,7 @@ class Rungs:
 
 
 class Halving:
-    """Trains the candidates of a ledger. All ranks call it together."""
+    """Trains the candidates of a ledger, one for each rank at a time. All ranks call it together."""
 
     def __init__(self, session: Session, ledger: Ledger, executor: Executor) -> None:
         self.session, self.ledger, self.executor = session, ledger, executor
@@ -58,7 +58,7 @@ class Halving:
 
     def room(self) -> int:
         """How many new candidates it can take now."""
-        room = min(self.settings.trials - len(self.ledger.candidates), self.executor.slots)
+        room = min(self.settings.trials - len(self.ledger.candidates), self.session.ranks.size)
         return room if self.session.ranks.from_leader(self._has_time) else 0
 
     def try_new(self) -> None:
@@ -82,7 +82,7 @@ class Halving:
             raise Diverged(f"Every trial {reasons}. Lower train.lr, or for memory, raise train.accumulation.")
 
     def _advance(self, numbers: list[int], rung: int) -> None:
-        ledger, slots = self.ledger, self.executor.slots
+        ledger, slots = self.ledger, self.session.ranks.size
         waiting = [number for number in numbers if len(ledger.candidates[number].outcomes) == rung]
         for start in range(0, len(waiting), slots):
             trials = {number: self._trial(number, rung) for number in waiting[start : start + slots]}
@@ -122,7 +122,7 @@ class Halving:
 
     def _has_time(self) -> bool:
         """For one more turn of candidates, and for the longer trials that would follow."""
-        candidates, minutes, slots = self.ledger.candidates, self.settings.trial_minutes, self.executor.slots
+        candidates, minutes, slots = self.ledger.candidates, self.settings.trial_minutes, self.session.ranks.size
         if not (minutes and candidates):
             return True
         done = len(candidates) * self.rungs.epochs[0]
