@@ -17,7 +17,6 @@ from nas.experiment.results import conclude
 from nas.experiment.stages import search, train, train_baseline
 from nas.experiment.stopping import continuable
 from nas.runtime.children import local_ranks, run_on_ranks
-from nas.spaces.families import space_of
 from nas.spaces.genotypes import GenotypeSource
 from nas.store.checkpoints import stage_is_finished
 from nas.store.run_folder import RunFolder
@@ -54,8 +53,7 @@ def run_experiment(
 def _run_on_ranks(experiment: Experiment, ranks: int, hooks: Hooks) -> dict[str, Any]:
     """Each is a process that runs the same command."""
     command, config, folder = experiment.command, experiment.config, experiment.folder
-    if experiment.datasets is not None or not space_of(config).is_portable:
-        what = "Datasets" if experiment.datasets is not None else "a network that is in no plugin"
+    if what := experiment.unportable:
         raise InputError(f"runtime.ranks cannot pass {what} to new processes. Start your script with torchrun.")
     if hooks.given:
         raise InputError("runtime.ranks cannot pass `hooks` to new processes. Register them in a plugin.")

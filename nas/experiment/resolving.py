@@ -58,6 +58,13 @@ class Experiment:
         has_training = self.trains or any(setup.trains_trials for setup in self.searches)
         return [*[self.config.search] * has_supernet, *[self.config.train] * has_training]
 
+    @property
+    def unportable(self) -> str | None:
+        """What no other process can be given, if there is such a thing."""
+        if self.datasets is not None:
+            return "`datasets`"
+        return None if space_of(self.config).is_portable else "a network that is in no plugin"
+
     def searches_in(self, space: Space) -> list[SearchSetup]:
         """A user's network shows only on the data whether it has choices."""
         if not self.searches or (self.command == "study" and not space.has_decisions):

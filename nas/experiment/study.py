@@ -19,7 +19,7 @@ from nas.experiment.baseline import baseline_config
 from nas.experiment.opening import open_session
 from nas.experiment.resolving import Experiment, resolve, strategy_configs
 from nas.experiment.stopping import continuable
-from nas.experiment.study_record import Group, StudyRecord, effort, verdict
+from nas.experiment.study_record import Group, Round, StudyRecord, verdict
 from nas.experiment.study_runs import StudyRuns, executor_for
 from nas.experiment.table_study import TableJudge
 from nas.genotype import AnyGenotype
@@ -50,7 +50,7 @@ def run_study(
             raise InputError(f"{folder.path} holds a study of other genotypes. Give the same, or choose another --out.")
 
         with open_session(experiment, Hooks()) as session:
-            study = Study(experiment, session)
+            study = Study(experiment, session, described)
             if not experiment.searches_in(session.space):  # a network with nothing to decide is repeated as it is
                 study.compare_genotypes([name for name, _ in given] or [session.space.family], experiment.genotypes)
             elif judge:
@@ -63,36 +63,31 @@ def run_study(
 
 
 class Study:
-    def __init__(self, experiment: Experiment, session: Session) -> None:
+    def __init__(self, experiment: Experiment, session: Session, described: list[dict[str, Any]]) -> None:
         self.session, self.folder, self.settings = session, session.folder, session.config.study
         self.config = config = session.config.updated({"train.baseline": False})  # the study has one for all
         self.seeds = range(config.seed, config.seed + self.settings.searches)
-        self.runs = StudyRuns(self.folder, config, executor_for(config, experiment.datasets))
-        self.record = StudyRecord(self.folder, config, experiment.genotypes)
+        self.runs = StudyRuns(self.folder, config, executor_for(experiment))
+        self.record = StudyRecord(self.folder, config, described)
+        self.searches: list[Trial] = []
         self.record.save()
 
     def search_and_choose(self) -> None:
         """The searches do not see the held-out images that judge their cells, and only the winner is tested."""
-        config, settings, record = self.config, self.settings, self.record
+        config, settings = self.config, self.settings
         fraction = config.data.validation_fraction or settings.validation_fraction
         held_out = config.updated({"data.validation_fraction": fraction})
-        searches = self._search("search", held_out)
-        rivals = self._search_as_long(held_out, searches) if settings.random_search else []
-
-        brief = self._brief(held_out)
-        rounds = {
-            "searched": self._trials("searched", brief, _found(searches)),
-            "random": self._trials("random", brief, self._random_cells()),
-            **({"random search": self._trials("random-searched", brief, _found(rivals))} if rivals else {}),
-        }
-        self.runs.finish(everyone := list(chain(*rounds.values())))
-        efforts = {"searched": searches, "random search": rivals}
-        record.compare([record.group(name, rounds[name], "val") | effort(efforts.get(name, [])) for name in rounds])
-        winner = self._choose([trial for trial in everyone if not trial.has_diverged()])
+        searches, brief = self._search("search", held_out), self._brief(held_out)
+        rounds = [self._retraining("searched", "searched", brief, searches), self._random_round("random", brief)]
+        if settings.random_search:
+            rivals = self._search_as_long(held_out, searches)
+            rounds.append(self._retraining("random search", "random-searched", brief, rivals))
+        self.record.compare(self._finish(rounds, "val"))
+        winner = self._choose([trial for round in rounds for trial in round.trials if not trial.has_diverged()])
 
         role = self._role("winner", lambda folder: folder.genotype() in (None, winner))
-        self.runs.finish(finals := self._trials(role, config, self._for_each_seed(winner)))
-        record.groups.append(final := record.group("winner", finals, "test"))
+        (final,) = self._finish([self._repeating("winner", role, winner)])
+        self.record.content["groups"].append(final)
         self._conclude(final, headline=final)
 
     def compare_strategies(self) -> None:
@@ -101,24 +96,19 @@ class Study:
         searches = {name: self._search(f"search{number}", config) for number, (name, config) in configs}
         if self.settings.random_search:
             searches["random, same time"] = self._search_as_long(self.config, next(iter(searches.values())))
-        rounds = {
-            name: self._trials(f"found{number}", self.config, _found(searches[name]))
+        rounds = [
+            self._retraining(name, f"found{number}", self.config, searches[name])
             for number, name in enumerate(searches, 1)
-        }
-        rounds["no search"] = self._trials("random", self.config, self._random_cells())
-        self.runs.finish(list(chain(*rounds.values())))
-        groups = [self.record.group(name, rounds[name], "test") | effort(searches.get(name, [])) for name in rounds]
-        self.record.compare(groups)
+        ]
+        self.record.compare(groups := self._finish([*rounds, self._random_round("no search", self.config)]))
         self._conclude(groups[0], headline=None)
 
     def compare_genotypes(self, names: Sequence[str], genotypes: Sequence[AnyGenotype | None]) -> None:
         rounds = [
-            self._trials(f"genotype{number}" if genotype else "seed", self.config, self._for_each_seed(genotype))
-            for number, genotype in enumerate(genotypes or [None], 1)
+            self._repeating(name, f"genotype{number}" if genotype else "seed", genotype)
+            for number, (name, genotype) in enumerate(zip(names, genotypes or [None], strict=True), 1)
         ]
-        self.runs.finish(list(chain(*rounds)))
-        groups = [self.record.group(name, trials, "test") for name, trials in zip(names, rounds, strict=True)]
-        self.record.compare(groups)
+        self.record.compare(groups := self._finish(rounds))
         self._conclude(groups[0], headline=groups[0] if len(groups) == 1 else None)
 
     def judge_by_table(self, judge: TableJudge) -> None:
@@ -127,11 +117,11 @@ class Study:
         for number, (name, config) in enumerate(strategy_configs(self.config).items(), 1):
             if SearchSetup(config.search).needs_images:
                 searches = self._search(f"search{number}", config)
-                groups.append(judge.group(name, _found(searches), self._pool) | effort(searches))
+                groups.append(judge.group(name, _found(searches), self._pool, searches))
             else:
                 groups.append(judge.searched_in_memory(name, self.session.with_config(config), self.seeds))
         self.record.compare([*groups, judge.group("no search", self._random_cells(), self._pool)])
-        self.record.finish(None, self.runs.diverged)
+        self.record.finish(None, self.searches)
 
     def _search(self, role: str, config: Config) -> list[Trial]:
         return self._searched(self._trials(role, config, dict.fromkeys(self.seeds), "search"))
@@ -139,7 +129,7 @@ class Study:
     def _search_as_long(self, config: Config, searches: list[Trial]) -> list[Trial]:
         """At random, for the time that the search of each seed took, its supernet and proxies included."""
         rivals = []
-        for search in searches:
+        for search in (search for search in searches if not search.has_diverged()):
             minutes = search.folder.read("result.json")["search_seconds"] / 60 or 1e-4
             timed = config.updated(_RANDOM_SEARCH | {"search.trials": limits.TRIALS, "search.trial_minutes": minutes})
             rivals += self._trials("random-search", timed, {search.config.seed: None}, "search")
@@ -147,8 +137,22 @@ class Study:
 
     def _searched(self, searches: list[Trial]) -> list[Trial]:
         self.runs.finish(searches)
-        self.record.searches += (searches := [search for search in searches if not search.has_diverged()])
+        self.searches += searches
         return searches
+
+    def _retraining(self, name: str, role: str, config: Config, searches: list[Trial]) -> Round:
+        return Round(name, self._trials(role, config, _found(searches)), searches)
+
+    def _random_round(self, name: str, config: Config) -> Round:
+        return Round(name, self._trials("random", config, self._random_cells()))
+
+    def _repeating(self, name: str, role: str, genotype: AnyGenotype | None) -> Round:
+        seeds = range(self.config.seed, self.config.seed + self.settings.seeds)
+        return Round(name, self._trials(role, self.config, dict.fromkeys(seeds, genotype)))
+
+    def _finish(self, rounds: list[Round], split: str = "test") -> list[Group]:
+        self.runs.finish([trial for round in rounds for trial in round.trials])
+        return [self.record.group(*round, split) for round in rounds]
 
     def _brief(self, config: Config) -> Config:
         """A round that has begun goes on as it began, so that all its trials are alike."""
@@ -168,8 +172,8 @@ class Study:
             ledger.candidates.append(Candidate(trial.genotype, result["parameters"], result["macs"], [outcome]))
         ledger.save()
         winner = ledger.best_first()[0]
-        self.record.winner = name = trials[ledger.candidates.index(winner)].folder.path.name
-        self.record.verdicts.append(f"The winner on the held-out images is {name}.")
+        name = trials[ledger.candidates.index(winner)].folder.path.name
+        self.record.say(f"The winner on the held-out images is {name}.", winner=name)
         winner.genotype.save(self.folder.genotype_file, chosen_from=name)
         try_to_render_cells(winner.genotype, self.folder.path / "cells")
         self.record.save()
@@ -183,21 +187,17 @@ class Study:
             role = self._role("resnet", lambda folder: folder.config().model == config.model)
             resnets = self._trials(role, config, {row["seed"]: None for row in group["trials"]})
             try:
-                self.runs.finish(resnets)
-                self.record.baseline = self.record.group(f"ResNet-{config.model.depth}", resnets, "test")
-                self.record.verdicts.append(verdict(group, self.record.baseline))
+                (baseline,) = self._finish([Round(f"ResNet-{config.model.depth}", resnets)])
+                self.record.say(verdict(group, baseline), baseline=baseline)
             except Diverged:
-                self.record.verdicts.append("Every ResNet diverged, so there is no baseline.")
-        self.record.finish(headline, self.runs.diverged)
+                self.record.say("Every ResNet diverged, so there is no baseline.")
+        self.record.finish(headline, self.searches)
 
     def _trials(self, role: str, config: Config, networks: Networks, stage: Stage = "train") -> list[Trial]:
         return [
             Trial(self._folder(role, seed), config.updated({"seed": seed}), genotype, stage=stage)
             for seed, genotype in networks.items()
         ]
-
-    def _for_each_seed(self, genotype: AnyGenotype | None) -> Networks:
-        return dict.fromkeys(range(self.config.seed, self.config.seed + self.settings.seeds), genotype)
 
     def _random_cells(self) -> Networks:
         """One that is stored stands."""
@@ -226,4 +226,4 @@ class Study:
 
 
 def _found(searches: list[Trial]) -> Networks:
-    return {search.config.seed: search.folder.genotype() for search in searches}
+    return {search.config.seed: search.folder.genotype() for search in searches if not search.has_diverged()}

@@ -13,8 +13,8 @@ from nas.config.schema import Origin
 from nas.data.readers.python import Datasets
 from nas.errors import Diverged, Paused
 from nas.experiment.pipeline import run_experiment
+from nas.experiment.resolving import Experiment
 from nas.runtime.cards import card_count
-from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder
 from nas.trials.executors import Executor, InChildren
 from nas.trials.ledger import Ledger
@@ -26,7 +26,6 @@ log = logging.getLogger("nas")
 @dataclass(frozen=True)
 class InThisProcess:
     datasets: Datasets | None
-    slots: int = 1
 
     def run(self, trials: Iterable[Trial]) -> None:
         for trial in trials:
@@ -35,16 +34,16 @@ class InThisProcess:
                 run_experiment(trial.stage, trial.config, trial.folder.path, self.datasets, Hooks(), given)
 
 
-def executor_for(config: Config, datasets: Datasets | None) -> Executor:
+def executor_for(experiment: Experiment) -> Executor:
+    config = experiment.config
     cards = card_count(config.device) if config.device in ("auto", "cuda") else 0
     places = [f"cuda:{card}" for card in range(cards)] or [config.device]
     devices = [places[slot % len(places)] for slot in range(config.study.parallel or len(places))]
-    if len(devices) > 1 and datasets is None and space_of(config).is_portable:
+    if len(devices) > 1 and not experiment.unportable:
         return InChildren(devices)
     if len(devices) > 1:
-        what = "`datasets`" if datasets is not None else "a network that is in no plugin"
-        log.warning(f"The trials run one at a time, since {what} cannot be passed to other processes.")
-    return InThisProcess(datasets)
+        log.warning(f"The trials run one at a time, since {experiment.unportable} cannot be passed to other processes.")
+    return InThisProcess(experiment.datasets)
 
 
 class StudyRuns:
@@ -53,7 +52,6 @@ class StudyRuns:
     def __init__(self, folder: RunFolder, config: Config, executor: Executor) -> None:
         self.folder, self.config, self.executor = folder, config, executor
         self.started, self.epochs_before = time.monotonic(), self._epochs_done()
-        self.diverged: list[str] = []
 
     def finish(self, trials: list[Trial]) -> None:
         """One that diverges is marked so, and stays so. If all do, the same command tries them again."""
@@ -70,8 +68,7 @@ class StudyRuns:
                 (folder.path / "diverged.json").unlink()
             raise Diverged(f"Every trial diverged. {reason}")
         for folder in diverged:
-            log.warning(f"The trial {folder.path.name} diverged, and the study goes on without it.")
-            self.diverged.append(folder.path.name)
+            log.warning(f"The trial {folder.path.name} diverged, and the study goes on.")
 
     def _until_a_pause(self, trials: Iterable[Trial]) -> Iterator[Trial]:
         """Each is given what is left when its turn comes."""

@@ -1,7 +1,7 @@
 """A study that a table judges. Where the searches need no images either, they run in memory, hundreds in a minute."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nas.common.progress import progress_bar
@@ -17,6 +17,7 @@ from nas.searching.setup import SearchSetup
 from nas.searching.table import read_table
 from nas.store.run_folder import RunFolder
 from nas.trials.ledger import Ledger
+from nas.trials.trial import Trial
 
 log = logging.getLogger("nas")
 
@@ -34,9 +35,14 @@ class TableJudge:
             log.warning(f"'{name}' both steers the searches and judges them, which flatters them.")
         self.name, self.scores = name, self.table.column(name, "study.table_column")
 
-    def group(self, name: str, found: Mapping[int, AnyGenotype | None], pool: Pool) -> Group:
+    def group(
+        self, name: str, found: Mapping[int, AnyGenotype | None], pool: Pool, searches: Sequence[Trial] = ()
+    ) -> Group:
         rows = [self._row(seed, genotype, pool) for seed, genotype in found.items() if genotype]
-        return group_of(name, self.name, None, rows)
+        merits = self.table.proxies([self.name])[self.name]
+        worst = self.scores[min(merits, key=merits.__getitem__)]
+        about = {"name": name, "split": self.name, "metric": "top1", "epochs": None, "chance": worst}
+        return group_of(about, rows, searches)
 
     def searched_in_memory(self, name: str, session: Session, seeds: range) -> Group:
         setup, found, curves, seconds = SearchSetup(session.config.search), {}, [], 0.0

@@ -72,6 +72,12 @@ def metric_of(group: Result) -> str:
     return group.get("metric", "top1")  # the first releases knew no other
 
 
+def scores_of(group: Result, metric: str | None = None) -> list[float]:
+    """One for each run. One that diverged counts at chance."""
+    scores = [trial[metric or metric_of(group)] for trial in group["trials"]]
+    return scores + [group["chance"] for _ in group.get("diverged", ())]
+
+
 def score_title(study: Result) -> str:
     if (first := study["groups"][0])["epochs"] is None:
         return "score"  # whatever a table's column holds
@@ -81,7 +87,7 @@ def score_title(study: Result) -> str:
 def study_table(study: Result) -> Table:
     header = ("cells", "runs", "epochs", "scored on", score_title(study), "mean parameters", "mean MACs")
     rows = [
-        (g["name"], len(g["trials"]), g["epochs"], g["split"], spread(g["mean"], g["std"]), g["parameters"], g["macs"])
+        (g["name"], len(scores_of(g)), g["epochs"], g["split"], spread(g["mean"], g["std"]), g["parameters"], g["macs"])
         for g in study_groups(study)
     ]
     seconds = [group.get("search_seconds") for group in study_groups(study)]

@@ -153,3 +153,20 @@ def test_a_diverged_cell_cannot_win_and_a_study_of_nothing_else_says_so(tmp_path
     study = json.loads(cli(*STUDY, "--json", "--out", tmp_path / "study").out)
     assert study["winner"].startswith("random")
     assert "every trial of searched diverged" in study["verdicts"][0]
+
+
+def test_a_run_that_diverges_counts_at_chance(tmp_path, monkeypatch):
+    execute = study_runs.run_experiment
+
+    def diverge_some(command, config, out, *others):
+        wild = {"search1-0": {"search.lr": 1e30}, "found1-1": {"train.lr": 1e30}}.get(out.name, {})
+        return execute(command, config.updated(wild), out, *others)
+
+    monkeypatch.setattr(study_runs, "run_experiment", diverge_some)
+    settings = [*TINY, "search.epochs=1", "train.epochs=1", "study.strategies=gradient", "study.searches=3"]
+    study = nas.study("quickstart", settings, out=tmp_path)
+    searched, random = study["groups"]
+    scores = [10, 10, metrics(tmp_path / "trials/found1-2")[-1]["test_top1"]]
+    assert searched["diverged"] == study["diverged"] == ["search1-0", "found1-1"]
+    assert (searched["mean"], searched["std"]) == pytest.approx((np.mean(scores), np.std(scores, ddof=1)))
+    assert f"{np.mean(scores) - random['mean']:+.2f} points" in study["verdicts"][0]
