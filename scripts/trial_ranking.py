@@ -17,6 +17,7 @@ import numpy as np
 from scipy.stats import bootstrap, spearmanr
 
 import nas
+from nas.choosing import Chooser
 from nas.common.files import write_json
 from nas.common.hooks import Hooks
 from nas.config import Config
@@ -24,7 +25,6 @@ from nas.experiment.opening import open_session
 from nas.experiment.resolving import resolve
 from nas.experiment.stages import trial_executor
 from nas.searching.setup import SearchSetup
-from nas.selfcheck import Chooser
 from nas.store.run_folder import RunFolder
 from nas.trials.halving import Rungs
 from nas.trials.trial import Trial, brief_config
