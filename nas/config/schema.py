@@ -143,7 +143,7 @@ class RuntimeConfig(Section):
     backend: Annotated[Literal["auto", "torch", "cpp", "triton", "triton_cublas"], Key.ROUNDING | Key.LOCAL] = "auto"
     """What runs the fused engine's cells and blocks. `auto` is the fastest that agrees with the plain modules."""
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Key.ROUNDING] = "auto"
-    """`auto` is `bfloat16` on cards that have it, `float16` with loss scaling on older ones, else `float32`."""
+    """`auto` is `bfloat16` where that is faster, `float16` with loss scaling on older cards, and else `float32`."""
     deterministic: Annotated[bool, Key.ROUNDING] = False
     """Use only deterministic CUDA algorithms. The CPU is always deterministic."""
     cuda_graphs: Annotated[FlagOrAuto, Key.ROUNDING | Key.LOCAL] = "auto"
@@ -441,6 +441,12 @@ class TrainConfig(StageConfig):
     """`mistakes.html` shows this many of the test images on which the network is furthest off."""
     init_from: Annotated[str | None, Key.FINAL] = None
     """A trained run, or a search, whose weights start this one. Its classifier is kept for the same classes."""
+    teacher: Annotated[str | None, Key.STEP] = None
+    """A trained run that has this data's classes, from which to distil."""
+    teacher_weight: Annotated[Positive, Field(le=1)] = 0.8
+    """The share of the loss that is the divergence from the teacher."""
+    teacher_temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 2.0
+    """Both networks' logits are divided by this, for that divergence."""
     from_trial: Annotated[bool, Key.FINAL] = False
     """Start from the weights of the search's winning trial."""
     trial_epochs: Annotated[Count | None, Key.FINAL] = None

@@ -26,6 +26,8 @@ def unused_keys(config: Config) -> dict[str, str]:
             reasons[f"{stage}.milestones"] = f"by {stage}.schedule={schedule}, as only `step` has them"
         if schedule not in ("cosine", "linear"):
             reasons[f"{stage}.min_lr"] = f"by {stage}.schedule={schedule}"
+    if not config.train.teacher:
+        reasons |= dict.fromkeys(("train.teacher_weight", "train.teacher_temperature"), "without train.teacher")
     if search.order == 1:
         reasons["search.probe"] = "without search.order=2"
     if not search.max_latency_ms:

@@ -25,6 +25,7 @@ class Piece(NamedTuple):
     labels: Tensor
     share: float  # of the whole batch
     seed: int  # for the network's own draws
+    targets: tuple[Tensor, ...] = ()  # what the loss takes beside the labels
 
 
 class Batch(NamedTuple):

@@ -52,12 +52,12 @@ def open_data(
     if kept.arrays and not is_checked:
         check_unchanged(sources, kept, config.data, workers)
     _check_sources(config, sources, fixed)
-    is_benchmark = _is_benchmark(config.data, sources)
-    seeks_copies = config.data.edition != 1 and not is_benchmark
+    is_published = is_benchmark(config.data, sources)
+    seeks_copies = config.data.edition != 1 and not is_published
     if not kept.arrays and config.data.name != "fashion_mnist":  # which is part of the package
         kept = Inventory.of(sources, config.data, visited)
         if seeks_copies or (index and not fixed):
-            kept.add_digests(sources, workers, _BENCHMARK_SAMPLE if is_benchmark else None)
+            kept.add_digests(sources, workers, _BENCHMARK_SAMPLE if is_published else None)
     splits = divided(config.data, sources, (kept.of_splits("digests") or None) if seeks_copies else None)
     if not fixed:
         kept.note_training(splits["train"])
@@ -124,7 +124,7 @@ def _check_sources(config: Config, sources: Sources, fixed: bool) -> None:
         )
 
 
-def _is_benchmark(data: DataConfig, sources: Sources) -> bool:
+def is_benchmark(data: DataConfig, sources: Sources) -> bool:
     """Its scores are compared with published ones, so it stays as it is, copies and all."""
     return data.name in NAMED_SETS or (data.name.startswith(TORCHVISION) and "test" in sources.splits)
 

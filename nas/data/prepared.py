@@ -45,6 +45,7 @@ class Data:
     remarks: set[str] = field(default_factory=set)  # what has been said of images that were read with a loss
     from_python: dict[str, Any] = field(default_factory=dict)  # what `data.json` keeps of such data
     inventory: Inventory = field(default_factory=Inventory)
+    known_to_teacher: dict[str, np.ndarray] = field(default_factory=dict)  # of each split's images, in its order
 
     def load(
         self, split: Split, jobs: Iterable[Job], workers: int | None = None, lost: dict[int, str] | None = None

@@ -27,6 +27,7 @@ from nas.runtime.session import Session
 from nas.runtime.stopping import Stopper
 from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder
+from nas.training.exposure import checked_exposure
 
 log = logging.getLogger("nas")
 
@@ -58,6 +59,8 @@ def open_session(experiment: Experiment, hooks: Hooks) -> Iterator[Session]:
         workers, index = hardware.workers_for(config), folder.index_file
         data = data or open_data(config, device, workers, index, True, experiment.datasets, is_checked=True)[1]
         data.workers = workers
+        if config.train.teacher:
+            data.known_to_teacher = ranks.from_leader(lambda: data.known_to_teacher)
         yield Session(config, space_of(config), folder, data, device, ranks, stopper, hooks)
 
 
@@ -85,6 +88,8 @@ def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple
     if has_begun:
         check_as_recorded(data, folder)
     check_experiment(experiment, config, device)
+    if config.train.teacher and experiment.needs_teacher:
+        data.known_to_teacher = checked_exposure(config, data)
     if not fixed:
         replace(data, skipped=set()).check_training_images()
     if not fixed and config.train.test_every is not None:

@@ -19,6 +19,7 @@ from nas.searching.strategies.base import strategy_named
 from nas.spaces.base import Space
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import GenotypeSource
+from nas.store.checkpoints import is_finished
 from nas.store.outputs import check_run_apart_from_data
 from nas.store.run_folder import RunFolder
 from nas.training.building import check_stage
@@ -64,6 +65,12 @@ class Experiment:
         if self.datasets is not None:
             return "`datasets`"
         return None if space_of(self.config).is_portable else "a network that is in no plugin"
+
+    @property
+    def needs_teacher(self) -> bool:
+        """One that has done its work may be gone."""
+        is_done = is_finished(self.folder.checkpoint("train")) and not self.config.train.baseline
+        return self.config.train in self.stages and not is_done
 
     def searches_in(self, space: Space) -> list[SearchSetup]:
         """A user's network shows only on the data whether it has choices."""

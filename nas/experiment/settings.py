@@ -36,6 +36,7 @@ def prepare_config(source: ConfigSource, overrides: Overrides, searching: bool =
 
 def with_whole_paths(config: Config) -> Config:
     paths = {"search.table": config.search.table, "search.latency_table": config.search.latency_table}
+    paths["train.teacher"] = config.train.teacher
     return config.updated({key: os.path.abspath(os.path.expanduser(path)) for key, path in paths.items() if path})
 
 

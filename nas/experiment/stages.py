@@ -33,6 +33,7 @@ from nas.searching.pool import Pool
 from nas.searching.setup import SearchSetup
 from nas.store.checkpoints import is_finished, read_position, stage_is_finished
 from nas.store.run_folder import RunFolder
+from nas.training.exposure import tell_of_trials
 from nas.trials.executors import OnRanks
 from nas.trials.halving import Halving, longest_trial
 from nas.trials.ledger import Ledger
@@ -162,7 +163,9 @@ def trial_executor(session: Session, chooser: Chooser, pool: Pool) -> OnRanks:
     checked = session.space.with_every_op(pool.decisions)
     job = Job("train", brief_config(session.config, 1), checked, shared=True)
     ops = checked.ops.union(*(stand_in.ops for stand_in in job.stand_ins))
-    return OnRanks(replace(session, data=search_halves(session)), _choose(session, chooser, "trials", job), ops)
+    if (halves := search_halves(session)).known_to_teacher and session.ranks.leads:
+        tell_of_trials(halves.known_to_teacher["validation"])
+    return OnRanks(replace(session, data=halves), _choose(session, chooser, "trials", job), ops)
 
 
 def _choose_for_supernet(session: Session, chooser: Chooser) -> Compute:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from nas.experiment.reopening import stored_config, stored_data
 from nas.jobs import Job
 from nas.runtime.hardware import workers_for
 from nas.store.run_folder import RunFolder
+from nas.training.exposure import lineage
 from nas.training.scoring import SCORING_BATCH, Classifier, Scores, classifier, score
 from nas.training.stored import load_model, trained_setup
 
@@ -103,9 +105,11 @@ class TrainedRun:
         return sum(self.facts["images"].values()) == len(labels)
 
     def _are_trained(self, sources: Sources, workers: int) -> np.ndarray:
-        """Which images the run trained on, or on others of their group."""
+        """Which images the run or its teacher trained on, or the run on others of their group."""
         inventory, (name, source) = Inventory.read(self.folder.index_file), next(iter(sources.splits.items()))
         copies, count = inventory.are_trained(source, workers), len(source.labels)
+        for earlier in islice(lineage(self.folder), 1, None) if self.config.train.teacher else ():
+            copies |= Inventory.read(earlier.index_file).are_trained(source, workers)
         if copies.all():
             raise InputError(f"The run trained on all {count:,} of these images. Give others to score.")
         if copies.any():

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nas.common.plugins import loaded_plugins
 from nas.config import Config, Key, StageConfig, keys_marked
@@ -18,7 +18,7 @@ from nas.genotype import AnyGenotype
 from nas.jobs.description import described, plans_of
 from nas.ops.plan import Engine, Plan
 from nas.runtime.compute import Compute
-from nas.runtime.precision import choose_precision
+from nas.runtime.precision import choose_precision, has_fast_bfloat16
 from nas.searching.methods.gdas import GumbelSampling
 from nas.searching.oneshot.phases import last_progression
 from nas.searching.oneshot.searcher import Searcher
@@ -89,7 +89,13 @@ class Job:
         return self.is_single_path or (self.stage == "search" and bool(SearchSpace(self.space).method(GumbelSampling)))
 
     def precision(self, device: torch.device) -> torch.dtype:
-        return torch.float32 if self.stage == "score" else choose_precision(self.config.runtime.precision, device)
+        runtime = self.config.runtime
+        if self.stage == "score":
+            return torch.float32
+        is_open = (device.type, runtime.precision) == ("cpu", "auto") and runtime.backend in ("auto", "torch")
+        if is_open and self.space.gains_from_bfloat16 and has_fast_bfloat16():
+            return torch.bfloat16
+        return choose_precision(runtime.precision, device)
 
     @property
     def shares_statistics(self) -> bool:
@@ -140,6 +146,9 @@ class Job:
         pieces = Sharing(0, self.ranks, self.settings.accumulation).pieces(size)
         return Batch([Piece(images[part].clone(), labels[part], share, seed) for seed, part, share in pieces], size)
 
+    def _stand_in_teacher(self, images: Tensor) -> Tensor:
+        return torch.randn(len(images), self.space.task.classes, device=images.device)
+
     def workload(self, compute: Compute) -> Workload:
         config, settings = self.config, self.settings
         if self.stage == "score":
@@ -150,7 +159,8 @@ class Job:
             return Workload(network, [lambda: classify(images)], engine)
         training = self.batch(compute.device)
         if self.stage == "train":
-            trainer = Trainer(self.space, self.genotype, config.train, config.seed, compute)
+            teacher = self._stand_in_teacher if config.train.teacher else None
+            trainer = Trainer(self.space, self.genotype, config.train, config.seed, compute, teacher=teacher)
             return Workload(trainer.network, [lambda: trainer.step(training, 0, settings.epochs // 2)], trainer.engine)
         search_space = SearchSpace(self.space)
         if self.is_single_path:

@@ -13,7 +13,7 @@ from nas.runtime.hardware import seed_generators
 from nas.runtime.precision import full_float32
 from nas.runtime.weights import with_gaps
 
-Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # images and labels to the mean loss and the logits
+Objective = Callable[..., tuple[Tensor, Tensor]]  # a piece's images, labels and targets to the mean loss and the logits
 
 
 class Gradient:
@@ -44,17 +44,17 @@ class Gradient:
         total: Tensor | None = None
         for piece in batch.pieces:
             seed_generators(piece.seed, self.compute.device)
-            result = self.run(piece.images, piece.labels)
+            result = self.run(piece.images, piece.labels, *piece.targets)
             result = result if piece.share == 1 else result.mul_(piece.share)
             total = result if total is None else total.add_(result)
         assert total is not None
         self.compute.ranks.add_up(total)
         return total[:-3], total[-3:] * batch.size
 
-    def _pass(self, images: Tensor, labels: Tensor) -> Tensor:
+    def _pass(self, images: Tensor, labels: Tensor, *targets: Tensor) -> Tensor:
         with frozen(self.frozen), full_float32(self.compute.device) if self.exact else nullcontext():
             with nullcontext() if self.exact else self.compute.autocast():
-                loss, logits = self.loss(images, labels)
+                loss, logits = self.loss(images, labels, *targets)
             scaled = loss * self.scale.value if self.scale else loss
             found = torch.autograd.grad(scaled, self.wanted, allow_unused=True) if self.wanted else ()
         gradients = [zeros if gradient is None else gradient for gradient, zeros in zip_longest(found, self.zeros)]

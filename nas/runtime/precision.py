@@ -28,6 +28,11 @@ def choose_precision(name: str, device: torch.device) -> torch.dtype:
     return torch.float16 if torch.cuda.get_device_capability(device) >= _FIRST_FAST_FLOAT16 else torch.float32
 
 
+def has_fast_bfloat16() -> bool:
+    """Of this CPU."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
 def precision_name(precision: torch.dtype) -> str:
     return str(precision).removeprefix("torch.")
 

@@ -40,13 +40,13 @@ class ComparingReplayer(Replayer):
         """Images, weights and seed change between passes, as a stale graph must show."""
         replay = super().wrap(function)
 
-        def run(images: Tensor, labels: Tensor) -> Tensor:
+        def run(images: Tensor, *targets: Tensor) -> Tensor:
             if self.mode != "both":
-                return (function if self.mode == "eager" else replay)(images, labels)
+                return (function if self.mode == "eager" else replay)(images, *targets)
             results = []
             for way in (function, replay):
                 seed_generators(len(self.errors), self.device)
-                results.append(way(torch.randn_like(images), labels))
+                results.append(way(torch.randn_like(images), *targets))
             eager, replayed = results
             self.diverged |= not eager.isfinite().all()
             self.errors += [

@@ -52,6 +52,7 @@ class Space:
     knows_skips = True  # whether it has an op that is a skip connection
     # Whether the results of several decisions are added up. If not, the next BN may hide the scale of one.
     sums_decisions = False
+    gains_from_bfloat16 = False  # on a CPU that has it, where `runtime.precision=auto` then takes it
 
     def __init__(self, model: ModelConfig, search: SearchConfig, task: Task | None) -> None:
         self.family, self.model, self.search, self._task = model.family, model, search, task

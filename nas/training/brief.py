@@ -10,6 +10,7 @@ from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
 from nas.runtime.schedule import learning_rate
 from nas.runtime.session import Session
+from nas.training.exposure import unflattered
 from nas.training.first_weights import Donor
 from nas.training.stage import TrainStage
 
@@ -27,7 +28,7 @@ class BriefStage(TrainStage):
         donor: Donor | None = None,
         rung: int = 0,
     ) -> None:
-        super().__init__(session, genotype, compute, donor)
+        super().__init__(unflattered(session), genotype, compute, donor)
         full, seed = session.config.train, session.config.seed
         seed = derive_seed(derive_seed(seed, rung) if rung else seed, "trials")
         self.stream, self.trainer.seed = replace(self.stream, seed=seed), derive_seed(seed, "train")

@@ -21,6 +21,7 @@ from nas.training.first_weights import Donor, fit_to_data
 from nas.training.norms import settle, settling_steps
 from nas.training.review import Review
 from nas.training.scoring import classifier, score
+from nas.training.teacher import Teacher
 from nas.training.trainer import Trainer, training_stream
 
 
@@ -33,7 +34,8 @@ class TrainStage:
     ) -> None:
         self.session, self.settings = session, session.config.train
         data, settings = session.data, self.settings
-        self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute, donor)
+        teacher = Teacher(session.config, data.classes, compute) if settings.teacher else None
+        self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute, donor, teacher)
         if not donor:
             fit_to_data(self.trainer.network, data)
         self.stream = training_stream(data, settings, self.trainer.seed, session.sharing(settings))

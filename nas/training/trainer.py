@@ -1,5 +1,7 @@
 """A training step of any fixed network."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -22,6 +24,7 @@ from nas.training.average import MovingAverage
 from nas.training.building import build_model
 from nas.training.first_weights import Donor, weights_seed
 from nas.training.mixing import mixed_batch
+from nas.training.teacher import with_distillation
 
 
 def training_stream(data: Data, settings: TrainConfig, seed: int, sharing: Sharing) -> Stream:
@@ -40,7 +43,10 @@ class Trainer:
         seed: int,
         compute: Compute,
         donor: Donor | None = None,
+        teacher: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
+        """`teacher` gives the logits of images. It runs outside the pass, and so is never captured."""
+        self.teacher = teacher
         self.settings, self.compute, self.classes = settings, compute, space.task.classes
         self.seed, self.device = derive_seed(seed, "train"), compute.device
         self.model = build_model(space, genotype, settings, weights_seed(seed, settings), compute, donor)
@@ -61,6 +67,9 @@ class Trainer:
     def step(self, batch: Batch, step: int, epoch: float, rate: float | None = None) -> Tensor:
         """At the epoch's learning rate, unless another is given."""
         batch = mixed_batch(batch, self.settings, self.classes)
+        if self.teacher:
+            pieces = [piece._replace(targets=(self.teacher(piece.images),)) for piece in batch.pieces]
+            batch = batch._replace(pieces=pieces)
         self.model.progress.fill_(epoch / self.settings.epochs)
         if self.drop_path is not None:
             self.drop_path.fill_(self.settings.drop_path * epoch / self.settings.epochs)
@@ -77,7 +86,7 @@ class Trainer:
         average = self.average.state() if self.average else {}
         return self.model.state() | average
 
-    def loss(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def loss(self, images: Tensor, labels: Tensor, teachers_logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
         settings, auxiliary = self.settings, None
 
         def forward(images: Tensor, engine: Engine) -> Tensor:
@@ -89,6 +98,8 @@ class Trainer:
 
         outputs = self.model.outputs(forward, self.engine, images, labels)
         loss = self.model.loss(outputs)
+        if teachers_logits is not None:
+            loss = with_distillation(loss, outputs.logits, teachers_logits, settings)
         if auxiliary is not None:
             extra = F.cross_entropy(auxiliary, labels, label_smoothing=settings.label_smoothing)
             loss = loss + settings.auxiliary_weight * extra

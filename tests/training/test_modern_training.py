@@ -18,6 +18,7 @@ from nas.data.batches import Piece
 from nas.data.sources import ArraySource
 from nas.data.splits import Split
 from nas.data.trivial_augment import MOVES, TONES, trivial_augment
+from nas.jobs import Job
 from nas.runtime.precision import LossScale
 from nas.runtime.weights import FlatWeights, with_gaps
 from nas.training.average import MovingAverage
@@ -184,3 +185,19 @@ def test_a_fine_tuned_average_starts_from_the_other_runs_weights(finished_run, t
 def test_nesterov_is_refused_with_adamw(cli, tmp_path):
     message = cli("train", "quickstart", "train.optimizer=adamw", "train.nesterov=true", "--out", tmp_path, status=2)
     assert "nesterov is a form of SGD" in message.err
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "is_fast", "precision"),
+    [
+        ("stack", "runtime.precision=auto", True, torch.bfloat16),
+        ("stack", "runtime.precision=auto", False, torch.float32),
+        ("stack", "runtime.precision=float32", True, torch.float32),
+        ("cells", "runtime.precision=auto", True, torch.float32),
+        ("resnet_cifar", "runtime.precision=auto", True, torch.float32),  # the papers' recipes keep their bits
+    ],
+)
+def test_a_cpu_takes_bfloat16_only_where_it_gains(family, setting, is_fast, precision, monkeypatch):
+    monkeypatch.setattr("nas.jobs.job.has_fast_bfloat16", lambda: is_fast)
+    job = Job("train", nas.load_config("quickstart", [f"model.family={family}", setting]))
+    assert job.precision(torch.device("cpu")) == precision

@@ -47,7 +47,11 @@ def search_streams(settings: SearchConfig, run_seed: int, data: Data, sharing: S
 def search_halves(session: Session) -> Data:
     """The supernet's two shares as a training and a validation split, and no test split."""
     training, held_out = search_streams(session.config.search, session.config.seed, session.data, Sharing())
-    return replace(session.data, splits={"train": training.split, "validation": held_out.split})
+    data, known = session.data, {}
+    if "train" in data.known_to_teacher:
+        seen = data.splits["train"].indices[data.known_to_teacher["train"]]
+        known["validation"] = np.isin(held_out.split.indices, seen)
+    return replace(data, splits={"train": training.split, "validation": held_out.split}, known_to_teacher=known)
 
 
 class SearchStage:

@@ -45,6 +45,7 @@ class StackSpace(Space):
     """A chain of stages, whose ops, widths and depths are searched, with the input's resolution."""
 
     op_lists = _OP_LISTS
+    gains_from_bfloat16 = True
     model_keys = ("genotype", "stem_channels", "whiten")
     search_keys = ("space", "first_guess", *_SIZE_KEYS)
     knows_skips = False
