@@ -9,7 +9,7 @@ import sys
 import onnx
 import pytest
 from manual import blocks
-from support import NAS, ROOT, TINY, candidates, run_process
+from support import NAS, ROOT, TINY, candidates, for_family, run_process
 from typer.main import get_command
 
 import nas
@@ -80,7 +80,7 @@ def test_every_paper_recipe_is_in_the_manual():
 def test_the_example_with_choices_runs_as_its_commands_say(tmp_path):
     (tmp_path / "mine.py").write_text(blocks("own-network.md", "python")[2])
     for command in blocks("own-network.md", "sh")[0].splitlines():
-        run_process(*NAS, *command.split()[1:], *TINY, cwd=tmp_path)
+        run_process(*NAS, *command.split()[1:], *for_family("mine"), cwd=tmp_path)
     assert nas.load_genotype(tmp_path / "runs/mine").choices.keys() == {"first", "second", "activation"}
 
 
