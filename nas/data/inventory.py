@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from nas.common.formats import LISTING
+from nas.common.machine import release_freed_memory
 from nas.common.tensor_files import read_tensors, write_tensors
 from nas.config import DataConfig
 from nas.data.blobs import file_stamp
@@ -21,6 +22,7 @@ from nas.data.readers.root import base_of
 from nas.data.sources import SPLITS, FileSource, Notes, Source, Sources
 from nas.data.splits import Split
 
+LARGE_LISTING = 200_000  # images, from which the memory that was freed on the way is worth returning
 _LISTED = ("paths", "ends", "members")
 
 
@@ -52,6 +54,8 @@ class Inventory:
         if not self.arrays:
             path.unlink(missing_ok=True)  # of other data, from a command that stored nothing else
         elif not self.is_stored:
+            if sum(map(len, self.of_splits("classes").values())) > LARGE_LISTING:
+                release_freed_memory()  # writing holds it twice more
             tensors = {
                 name: torch.from_numpy(np.require(array, requirements="W")) for name, array in self.arrays.items()
             }

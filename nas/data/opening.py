@@ -16,7 +16,7 @@ from nas.data.changes import check_unchanged
 from nas.data.cifar import RELEASES, cifar_sources
 from nas.data.dividing import divided
 from nas.data.folder_groups import with_folder_groups
-from nas.data.inventory import Inventory
+from nas.data.inventory import LARGE_LISTING, Inventory
 from nas.data.mirroring import choose_flip
 from nas.data.packing import choose_packing
 from nas.data.prepared import Data
@@ -48,7 +48,8 @@ def open_data(
     """
     kept = Inventory.read(index if fixed else None)
     sources, visited = _sources(config.data, kept, datasets)
-    release_freed_memory()
+    if sum(len(source.labels) for source in sources.splits.values()) > LARGE_LISTING:
+        release_freed_memory()
     if kept.arrays and not is_checked:
         check_unchanged(sources, kept, config.data, workers)
     _check_sources(config, sources, fixed)
