@@ -74,3 +74,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(name[:100], names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def listed(names: Iterable[object], most: int = 10, total: int | None = None) -> str:
+    """For a message: the first few, and how many more there are of the `total`."""
+    shown = [str(name) if len(str(name)) <= 200 else f"{str(name)[:200]}…" for name in names]
+    more = (len(shown) if total is None else total) - len(shown[:most])
+    return ", ".join(shown[:most]) + (f" and {more:,} more" if more > 0 else "")

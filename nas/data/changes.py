@@ -9,10 +9,9 @@ import numpy as np
 from nas.config import DataConfig
 from nas.data.digests import Digests, digested_again
 from nas.data.inventory import Inventory
-from nas.data.readers.names import listed
 from nas.data.readers.root import read_root
 from nas.data.sources import SPLITS, FileSource, Source, Sources
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 log = logging.getLogger("nas")
 

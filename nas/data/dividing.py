@@ -4,10 +4,9 @@ import numpy as np
 
 from nas.common.seeds import derive_seed
 from nas.config import DataConfig
-from nas.data.readers.names import listed
 from nas.data.sources import SPLITS, Sources
 from nas.data.splits import FEW_GROUPS, Split
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 _NAMED = 3  # images in a note
 _MOST_LEFT_OUT = 0.5  # of the training images; splits that share more may be meant to

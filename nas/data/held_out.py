@@ -9,18 +9,16 @@ from PIL import Image
 from torch import Tensor
 
 from nas.config import DataConfig
-from nas.data.folder_groups import with_folder_groups
-from nas.data.readers.names import listed
 from nas.data.readers.python import as_picture, image_key
 from nas.data.readers.root import read_root
 from nas.data.readers.tree import listing, top_folder
 from nas.data.sources import Picture, Relabelled, Sources
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 
 def labelled_images(root: Path, data: DataConfig, classes: list[str], are_unnamed: bool) -> Sources:
     """The test split of `root`, or else all of it, numbered as the run's `classes` are."""
-    found = with_folder_groups(read_root(root, data, known=classes)[0], data)
+    found, _ = read_root(root, data, known=classes)
     source = found.splits[split := "test" if "test" in found.splits else "train"]
     groups = {"test": found.groups[split]} if split in found.groups else {}
     if split != "test":

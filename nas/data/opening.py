@@ -15,7 +15,6 @@ from nas.data.catalog import NAMED_SETS, with_facts
 from nas.data.changes import check_unchanged
 from nas.data.cifar import RELEASES, cifar_sources
 from nas.data.dividing import divided
-from nas.data.folder_groups import with_folder_groups
 from nas.data.inventory import LARGE_LISTING, Inventory
 from nas.data.mirroring import choose_flip
 from nas.data.packing import choose_packing
@@ -100,8 +99,7 @@ def _sources(data: DataConfig, kept: Inventory, datasets: Datasets | None) -> tu
     root = Path(data.root).expanduser()
     if kept.lists_files:
         return kept.sources(root), []
-    sources, visited = read_root(root, data)
-    return sources if data.edition == 1 else with_folder_groups(sources, data), visited
+    return read_root(root, data)
 
 
 def _check_sources(config: Config, sources: Sources, fixed: bool) -> None:

@@ -20,7 +20,8 @@ from nas.config import DataConfig
 from nas.data.blobs import build_once, cached_path, file_stamp, read_blob
 from nas.data.decoding import CENTRE_SHARE, Decoder
 from nas.data.pictures import Remark, opened, seen_shape
-from nas.data.readers.parquet import ParquetSource
+from nas.data.readers.parquet import Shard
+from nas.data.readers.rows import RowSource
 from nas.data.sources import FileSource, Notes, Picture, Unreadable
 from nas.data.splits import Split
 from nas.errors import InputError
@@ -60,7 +61,8 @@ class PackedSource:
 
 
 def can_pack(split: Split, data: DataConfig) -> bool:
-    return isinstance(split.source, FileSource | ParquetSource) and (data.range, data.pages) == ("bytes", "first")
+    is_parquet = isinstance(split.source, RowSource) and isinstance(split.source.parts[0], Shard)
+    return (isinstance(split.source, FileSource) or is_parquet) and (data.range, data.pages) == ("bytes", "first")
 
 
 def choose_packing(split: Split, data: DataConfig, streams: bool, notes: Notes) -> bool:
@@ -135,7 +137,7 @@ def packed(split: Split, data: DataConfig, threads: int, remark: Callable[[str, 
 
 
 def _stamp(split: Split, index: int) -> object:
-    assert isinstance(split.source, FileSource | ParquetSource)
+    assert isinstance(split.source, FileSource | RowSource)
     return split.source.name(index), file_stamp(split.source.file(index))
 
 

@@ -19,11 +19,10 @@ from nas.data.decoding import Decoder
 from nas.data.inventory import Inventory
 from nas.data.loading import Job, load
 from nas.data.packing import PackedSource, can_pack, packed
-from nas.data.readers.names import listed
 from nas.data.readers.python import DatasetSource
 from nas.data.sources import ArraySource, Notes, Unreadable
 from nas.data.splits import Split
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 log = logging.getLogger("nas")
 
@@ -104,7 +103,7 @@ class Data:
 
     def check_training_images(self) -> None:
         """Likewise for the other splits. They may be huge, so the sample must find half as many as are too many."""
-        for name in ("train", "validation") if self.config.edition != 1 else ():
+        for name in ("train", "validation"):
             if not (split := self.splits.get(name)):
                 continue
             sample = split.subset(unreadable.telling_sample(split.labels, permutation(0, len(split))))

@@ -8,8 +8,8 @@ import numpy as np
 from nas.config import Config
 from nas.data.catalog import NAMED_SETS
 from nas.data.prepared import Data
-from nas.data.readers.names import listed
 from nas.data.sources import SPLITS, Notes
+from nas.errors import listed
 
 log = logging.getLogger("nas")
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from nas.data.readers.names import listed
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 _SHARE, TRAINING_SHARE = 0.05, 0.2
 _SAMPLED = 128  # these miss a twentieth of a set once in 700 times
@@ -22,7 +21,7 @@ def refusal(labels: np.ndarray, is_lost: np.ndarray, classes: list[str], first: 
     lost = [repr(classes[label]) for label in _lost_classes(labels, is_lost)]
     return InputError(
         f"{is_lost.sum():,} of the {len(labels):,} {split} images cannot be read"
-        + (f", among them all of {listed(lost)}" if lost else "")
+        + (f", among them the whole class {listed(lost)}" if lost else "")
         + (", so there is no score" if split == "test" else "")
         + f". The first is {first}. Restore them, or remove them and start a new run."
     )

@@ -325,7 +325,7 @@ TEST_HEAVY = {"train/a": 6, "train/b": 6, "train/c": 6, "test/a": 30, "test/b": 
 @pytest.mark.parametrize("memory", [0, 100])
 @pytest.mark.parametrize(
     ("names", "message"),
-    [([f"test/a/{n}.png" for n in range(20)], "20 of the 61 test images"), (["test/c/0.png"], "all of 'c'")],
+    [([f"test/a/{n}.png" for n in range(20)], "20 of the 61 test images"), (["test/c/0.png"], "whole class 'c'")],
 )
 def test_too_many_unreadable_test_images_give_no_score(names, message, memory, tmp_path, cli):
     root = make_images(tmp_path / "data", TEST_HEAVY)

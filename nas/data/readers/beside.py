@@ -10,12 +10,12 @@ from nas.config import DataConfig
 from nas.data.readers.columns import NotLabels, Row, choose_columns, label_names, refuse_settings
 from nas.data.readers.finder import Finder
 from nas.data.readers.groups import cell_key, determines, group_columns, with_groups
-from nas.data.readers.names import listed, says_labels
+from nas.data.readers.names import says_labels
 from nas.data.readers.nearby import Found, nearby_table_sources, opened_table
 from nas.data.readers.table_text import Table
 from nas.data.readers.tables import found_rows
 from nas.data.sources import FileSource, Sources
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 
 def checked_folders(folders: Sources, tables: Found, finder: Finder, data: DataConfig) -> Sources:

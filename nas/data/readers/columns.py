@@ -11,9 +11,9 @@ from typing import Any
 from nas.config import DataConfig
 from nas.data.readers.groups import group_columns, surely_names_groups
 from nas.data.readers.labels import NOTHING, ONE_LABEL_EACH, tidy
-from nas.data.readers.names import listed, role, without_role, words
+from nas.data.readers.names import role, without_role, words
 from nas.data.sources import SPLITS
-from nas.errors import InputError, suggest
+from nas.errors import InputError, listed, suggest
 
 Row = Sequence[str]
 

@@ -7,26 +7,23 @@ from typing import cast
 import numpy as np
 
 from nas.config import DataConfig
-from nas.data.pictures import opened
-from nas.data.readers.groups import cell_key, group_columns, surely_names_groups, with_groups
+from nas.data.readers.groups import FOLDER, cell_key, group_columns, surely_names_groups, with_groups
 from nas.data.readers.imagenet import devkit_labels
 from nas.data.readers.labels import ONE_LABEL_EACH
 from nas.data.readers.layout import FolderLayout, Part
-from nas.data.readers.names import is_container, is_masks, is_sidecar, is_usual_split, listed, words
+from nas.data.readers.names import is_container, is_masks, is_sidecar, is_usual_split, words
 from nas.data.readers.nearby import held_out_labels
 from nas.data.readers.tree import Folder, listing
-from nas.data.sources import SPLITS, FileSource, Source, Sources, Unreadable
-from nas.errors import InputError
+from nas.data.sources import SPLITS, FileSource, Source, Sources
+from nas.errors import InputError, listed
 
-_TRIED = 50  # of a class's files, for one that can be read
-_LOST = "The class '{}' has no image that can be read ({}). Convert them to PNG, JPEG or TIFF, or move the folder away."
 _TEXT_SUFFIXES = {"", ".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".yaml", ".yml", ".py", ".ipynb", ".html", ".log"}
 
 
 def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
     found = {split: own for split in SPLITS if (own := _labelled(split, layout, data))}
     _check_are_classes(train := layout.parts["train"], data)
-    _check_readable(found["train"][1], classes := found["train"][0])
+    classes = found["train"][0]
     if "validation" in layout.parts and len(found) == 1:
         loose = layout.parts["validation"].trail[0]
         raise InputError(
@@ -44,10 +41,10 @@ def folder_sources(layout: FolderLayout, data: DataConfig) -> Sources:
     places = "; ".join(f"{split}: {layout.parts[split].folder}" for split in found)
     layout.notes.understood.insert(0, f"Each folder is a class ({places}).")
     sources = Sources(classes, splits, layout.notes)
-    if data.labels != "subfolders" or not group_columns(["folder"], data) or not all(each.classes for each in parts):
+    if data.labels != "subfolders" or not group_columns([FOLDER], data) or not all(each.classes for each in parts):
         return sources
     outer = [(folder, cell_key(folder.location.parent.name)) for part in parts for folder in part.classes]
-    return with_groups(sources, {"folder": listing(train.folder.tree, outer).labels}, data, train.folder)
+    return with_groups(sources, {FOLDER: listing(train.folder.tree, outer).labels}, data, train.folder)
 
 
 def held_out_sources(layout: FolderLayout, data: DataConfig) -> Sources:
@@ -123,21 +120,9 @@ def _check_no_class_is_lost(part: Part, layout: FolderLayout) -> None:
         if folder.has_images or is_sidecar(folder.name) or not (kinds := _other_files([folder])):
             continue
         if not kinds.keys() <= _TEXT_SUFFIXES - {""} or part.trail[0] not in layout.trail:
-            raise InputError(_LOST.format(folder.name, f"{folder} holds only {_counted(kinds)}"))
+            mend = "Convert them to PNG, JPEG or TIFF, or move the folder away."
+            raise InputError(f"The class '{folder.name}' has no image: {folder} holds only {_counted(kinds)}. {mend}")
         layout.notes.warnings.append(f"{folder} is no class, as it holds no images: only {_counted(kinds)}.")
-
-
-def _check_readable(files: FileSource, classes: list[str]) -> None:
-    order, counts = np.argsort(files.labels, kind="stable"), np.bincount(files.labels)
-    for name, indices in zip(classes, np.split(order, counts.cumsum()[:-1]), strict=True):
-        for index in indices[:: len(indices) // _TRIED + 1]:
-            try:
-                with opened(files.picture(index), deep=True, all_pages=False):
-                    break
-            except Unreadable as error:
-                problem = f"{files.name(index)}: {error}"
-        else:
-            raise InputError(_LOST.format(name, problem))
 
 
 def _note_left_out(layout: FolderLayout, part: Part) -> None:

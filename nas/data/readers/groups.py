@@ -1,18 +1,21 @@
-"""The column that says which images belong together, such as those of one patient or video."""
+"""The column or the folders that say which images belong together, such as those of one patient or video."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from hashlib import blake2b
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from nas.config import DataConfig
-from nas.data.readers.names import listed, words
-from nas.data.sources import Sources
-from nas.errors import InputError
+from nas.data.readers.names import composed, is_container, words
+from nas.data.sources import FileSource, Sources
+from nas.errors import InputError, listed
 
+FOLDER = "folder"  # the column that folders stand for
 _ID = r" ?(?P<id>u?id|identifier|no|nr|num|number|code|name|key|idx|index|file|filename|path|url)?"
 _KINDS = (  # the likeliest last
     "case|study|series|scan|exam|session|sequence|seq|scene|track|sample|group|plant|eye|volume|folder|.* u?id|[pu]?id"
@@ -22,6 +25,7 @@ _KINDS = (  # the likeliest last
 )
 _CATEGORY = "age|sex|gender|race|ethnic(ity)?|blood|risk|treatment|colou?r|country|language|size|type|class|category"
 _UNKNOWN = {"", "nan", "na", "n/a", "null", "none", "unknown", "-1"}
+_SERIAL = re.compile(r"[\W_]([^\W_]*\d.*|.)$")  # as in `patient_b07` and `patient_A`
 _FEW = 5  # values make a category, such as a sex or a site
 
 
@@ -87,3 +91,30 @@ def determines(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether rows that agree in the `first` agree in the `second` too."""
     _, representatives, inverse = np.unique(first, return_index=True, return_inverse=True)
     return bool((second == second[representatives][inverse]).all())
+
+
+def with_folder_groups(sources: Sources, data: DataConfig) -> Sources:
+    """As in `CLASS/patient_007/1.png`. If no folders are named so, `data.group_column=folder` takes any."""
+    files = [source for source in sources.splits.values() if isinstance(source, FileSource)]
+    if sources.group_column or not files or not group_columns([FOLDER], data):
+        return sources
+    classes = set(sources.classes)
+
+    @cache
+    def keys_of(folder: str) -> tuple[int, int]:
+        """Of the folder that is named as a group, and of the first below the class's, or else the image's own."""
+        names = composed(folder).split("/")
+        kinds = {name: kind_of(_SERIAL.sub("", name))[0] for name in names if name not in classes}
+        numbered = [name for name, kind in kinds.items() if kind > 0 and not name.isalpha()]
+        below = next((names[place + 1 :] for place, name in enumerate(names) if name in classes), names[-1:])
+        first = next((name for name in below if not is_container(name)), below[-1] if below else "")
+        return cell_key(max(numbered, key=kinds.__getitem__, default="")), cell_key(first)
+
+    folders = (name.rpartition("/")[0] for source in files for name in source.names())
+    runs = np.array([(*keys_of(folder), sum(1 for _ in images)) for folder, images in groupby(folders)], np.int64)
+    keys, inner = (column.repeat(runs[:, 2]) for column in runs.T[:2])
+    if determines(np.concatenate([source.labels for source in files])[keys != 0], keys[keys != 0]):  # or there are none
+        if not data.group_column or not inner.any():
+            return sources
+        keys = inner
+    return with_groups(sources, {FOLDER: keys}, data.model_copy(update={"group_column": FOLDER}), data.root)

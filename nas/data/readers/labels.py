@@ -9,9 +9,9 @@ from torch import Tensor
 
 from nas.common import limits
 from nas.config import DataConfig
-from nas.data.readers.names import composed, listed
+from nas.data.readers.names import composed
 from nas.data.sources import Notes
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 EMPTY, MULTIPLE = -1, -2
 ONE_LABEL_EACH = (

@@ -5,10 +5,10 @@ from operator import attrgetter
 
 from nas.config import DataConfig
 from nas.data.readers.labels import spelt
-from nas.data.readers.names import UNLABELLED, is_container, is_only_a_split, is_usual_split, listed, role, without_role
+from nas.data.readers.names import UNLABELLED, is_container, is_only_a_split, is_usual_split, role, without_role
 from nas.data.readers.tree import TABLE_SUFFIXES, Folder
 from nas.data.sources import SPLITS, Notes
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 Division = tuple[dict[str, Folder], list[Folder]]  # the folders that are splits, and the others that have images
 

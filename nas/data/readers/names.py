@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 UNLABELLED = "unlabelled"
@@ -72,9 +71,3 @@ def is_submission(name: str) -> bool:
 def composed(text: str) -> str:
     """macOS and Linux spell accents differently."""
     return text if text.isascii() else unicodedata.normalize("NFC", text)
-
-
-def listed(names: Iterable[object], most: int = 10, total: int | None = None) -> str:
-    shown: Sequence[str] = [str(name) if len(str(name)) <= 200 else f"{str(name)[:200]}…" for name in names]
-    more = (len(shown) if total is None else total) - len(shown[:most])
-    return ", ".join(shown[:most]) + (f" and {more:,} more" if more > 0 else "")

@@ -7,13 +7,13 @@ from nas.config import DataConfig
 from nas.data.readers.columns import NotLabels, choose_columns, label_names
 from nas.data.readers.finder import Finder
 from nas.data.readers.layout import FolderLayout
-from nas.data.readers.names import is_sidecar, is_submission, is_usual_split, listed, role, says_labels, words
+from nas.data.readers.names import is_sidecar, is_submission, is_usual_split, role, says_labels, words
 from nas.data.readers.parquet import Schema
 from nas.data.readers.table_text import CELL, Table, TableText
 from nas.data.readers.tables import Labelling, table_sources
 from nas.data.readers.tree import PARQUET_SUFFIXES, TABLE_SUFFIXES, Folder, Tree
 from nas.data.sources import SPLITS, Sources
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 _KAGGLE_SOLUTION = "LOC_val_solution.csv"
 _MOST_TABLES = 30  # more in one folder are notes on single images

@@ -19,10 +19,10 @@ from nas.data.blobs import build_once, cached_path, file_stamp, read_blob
 from nas.data.deep_files import array_header
 from nas.data.readers.columns import choose_columns, chosen, label_names, names_labels, sampled
 from nas.data.readers.labels import ONE_LABEL_EACH, flat_labels
-from nas.data.readers.names import is_only_a_split, listed, role, without_role
+from nas.data.readers.names import is_only_a_split, role, without_role
 from nas.data.readers.rows import Rows
 from nas.data.sources import SPLITS, Picture, Sources
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 _IN_MEMORY = 2**28  # bytes; a larger array is unpacked into the cache
 _JOINED = re.compile(r"^([xy])(train|test|val|valid)$|^(train|test|val|valid)([xy])$", re.IGNORECASE)  # as in Xtrain

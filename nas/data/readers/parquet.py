@@ -18,19 +18,15 @@ from nas.data.blobs import build_once, cached_path, file_stamp, read_blob
 from nas.data.readers.columns import Columns, Row, choose_columns, chosen, label_names, sampled
 from nas.data.readers.finder import Finder
 from nas.data.readers.labels import ONE_LABEL_EACH
-from nas.data.readers.names import is_only_a_split, is_usual_split, listed, role
-from nas.data.readers.rows import Rows, RowSource
+from nas.data.readers.names import is_only_a_split, is_usual_split, role
+from nas.data.readers.rows import Rows
 from nas.data.readers.table_text import Table, with_image_column
 from nas.data.sources import SPLITS, Notes, Sources, Unreadable
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)")
 _NAMES_A_FILE = b"the file "  # in the cache, in place of a copy that would go stale
 _IMAGES_AT_ONCE = 32
-
-
-class ParquetSource(RowSource):
-    """Its images are the contents of files, and so can be packed."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +96,7 @@ def parquet_sources(files: list[Path], data: DataConfig) -> Sources:
             raise InputError(f"{path} names other classes than the files beside it. Keep one data set in a folder.")
         shard = Shard(path, cached_path(data, "parquet", (file_stamp(path), image, _NAMES_A_FILE)))
         rows.add(shard, columns, split, schema.rows(columns.header))
-    sources = rows.own_images(declared, ParquetSource)
+    sources = rows.own_images(declared)
     needed = [rows.parts[part] for part in np.unique(rows.places(np.flatnonzero(rows.kept))[:, 0])]
     with progress_bar("copying the images out of Parquet", len(needed)) as advance:
         for shard in needed:

@@ -20,9 +20,9 @@ from nas.data.pictures import image_suffixes
 from nas.data.readers.columns import chosen, image_rank, label_names, names_labels, refuse_settings
 from nas.data.readers.groups import cell_key, group_columns, surely_names_groups, with_groups
 from nas.data.readers.labels import ONE_LABEL_EACH, check_class_count, flat_labels, plain_label, spelt
-from nas.data.readers.names import composed, listed, role
+from nas.data.readers.names import composed, role
 from nas.data.sources import SPLITS, Notes, Picture, Source, Sources, Unreadable
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 Datasets = Any  # see `given_splits`
 
@@ -172,9 +172,6 @@ class DatasetSource:
                 return True
         return _is_torchvisions(_innermost(self.dataset, 0)[0])
 
-    def picture(self, index: int, seed: int = 0) -> Picture:
-        return self._picture(self.dataset, index, seed)
-
     def original(self, index: int) -> Picture | None:
         """The item's file, or else its picture before the data set's `transform`. None if neither can be had."""
         dataset, index = _innermost(self.dataset, index)
@@ -186,17 +183,17 @@ class DatasetSource:
         try:
             plain = copy.copy(dataset)
             plain.transform = plain.transforms = None
-            return self._picture(plain, index, 0)
+            return self.picture(index, dataset=plain)
         except Exception:  # a user's class may not work without its transform
             return None
 
     def name(self, index: int) -> str:
         return f"{self.title} item {index}"
 
-    def _picture(self, dataset: Any, index: int, seed: int) -> Picture:
+    def picture(self, index: int, seed: int = 0, dataset: Any = None) -> Picture:
         try:
             with seeded(int(seed)):  # the data set may augment its images itself
-                picture = as_picture(dataset[int(index)][self.image_key])
+                picture = as_picture((self.dataset if dataset is None else dataset)[int(index)][self.image_key])
         except OSError as error:  # as Pillow raises
             raise Unreadable(str(error)) from None
         if picture is None:
@@ -223,10 +220,8 @@ class DatasetSource:
         return image, label, [others[column] for column in group_columns(others, data)]
 
     def _item(self, index: int) -> Any:
-        try:
+        with suppress(OSError):  # then it is None
             return self.dataset[index]
-        except OSError:
-            return None
 
     def _label(self, item: Any) -> Any:
         return None if item is None else self._checked(plain_label(item[self.label_key], self.origin))
@@ -295,11 +290,9 @@ def _own_column(dataset: Any, key: Any, attributes: Sequence[str] = ()) -> list[
     for name in attributes:
         labels = getattr(dataset, name, None)
         if isinstance(labels, list | tuple | np.ndarray | Tensor) and len(labels) == len(dataset):
-            try:
+            with suppress(TypeError, ValueError, LookupError):  # it is something else
                 own = [sample[1] for sample in labels] if name.endswith("samples") else labels
                 return flat_labels(np.asarray(own), "").tolist()
-            except (TypeError, ValueError, LookupError):  # it is something else
-                continue
     return None
 
 

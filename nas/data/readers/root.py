@@ -9,14 +9,14 @@ from nas.data.readers.beside import checked_folders, with_groups_beside
 from nas.data.readers.columns import NotLabels, refuse_settings
 from nas.data.readers.finder import Finder
 from nas.data.readers.folders import folder_sources, has_class_folders, held_out_sources
+from nas.data.readers.groups import with_folder_groups
 from nas.data.readers.layout import FolderLayout, find_layout
-from nas.data.readers.names import listed
-from nas.data.readers.nearby import named_table_sources, nearby_table_sources, nearby_tables
+from nas.data.readers.nearby import Found, named_table_sources, nearby_table_sources, nearby_tables
 from nas.data.readers.npz import npz_sources
 from nas.data.readers.parquet import Schema, parquet_sources
 from nas.data.readers.tree import PARQUET_SUFFIXES, TABLE_SUFFIXES, Folder, Tree, top_folder
 from nas.data.sources import Sources
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 _FORMS = "a folder of images, a labels table (.csv or .tsv), an .npz, Parquet files or an uncompressed .tar"
 _DEEPEST = 3  # folders, in which Parquet and NumPy files are sought
@@ -38,7 +38,9 @@ def read_root(root: Path, data: DataConfig, known: list[str] | None = None) -> t
     if is_folder and not (packed := _packed_files(top := top_folder(root))):
         top = top if top.has_images else top_folder(root, frozenset({".npy"}))
         layout = find_layout(top, data, known)
-        return _scored_sources(layout, data, known) if known else _image_sources(layout, data), top.tree.visited
+        nearby = nearby_tables(layout), Finder(layout.trail[0]), data
+        sources = _scored_sources(layout, *nearby, known) if known else _image_sources(layout, *nearby)
+        return with_folder_groups(with_groups_beside(sources, *nearby), data), top.tree.visited
     refuse_settings(data, [] if known else ["labels"], root)
     files = packed or ([root] if root.is_file() else sorted(map(Path, glob.glob(str(root)))))
     if not files:
@@ -49,8 +51,7 @@ def read_root(root: Path, data: DataConfig, known: list[str] | None = None) -> t
     if suffixes <= set(PARQUET_SUFFIXES) and Schema(files[0]).images:
         return parquet_sources(files, data), []
     if files == [root] and suffixes <= {*TABLE_SUFFIXES, *PARQUET_SUFFIXES}:
-        tree = Tree(root.parent)
-        return named_table_sources(root, data, tree), tree.visited
+        return with_folder_groups(named_table_sources(root, data, tree := Tree(root.parent)), data), tree.visited
     mend = "Save it as .csv" if suffixes & {".xlsx", ".xls", ".ods"} else "If it is an archive, unpack it"
     raise InputError(f"data.root is {root}, which is not {_FORMS}. {mend}.")
 
@@ -69,23 +70,21 @@ def _packed_files(top: Folder) -> list[Path]:
     return parquet or arrays
 
 
-def _image_sources(layout: FolderLayout, data: DataConfig) -> Sources:
-    tables, finder = nearby_tables(layout), Finder(layout.trail[0])
+def _image_sources(layout: FolderLayout, tables: Found, finder: Finder, data: DataConfig) -> Sources:
     if data.labels != "auto" or not tables:
         refuse_settings(data, ["label_column"], f"the reading of {finder.folder} as class folders")
     elif data.label_column or not has_class_folders(layout.parts["train"]):
         try:
-            return with_groups_beside(nearby_table_sources(tables, finder, data), tables, finder, data)
+            return nearby_table_sources(tables, finder, data)
         except NotLabels:
             if data.label_column or len(layout.parts["train"].classes) < 2:
                 raise
-    return with_groups_beside(checked_folders(folder_sources(layout, data), tables, finder, data), tables, finder, data)
+    return checked_folders(folder_sources(layout, data), tables, finder, data)
 
 
-def _scored_sources(layout: FolderLayout, data: DataConfig, known: list[str]) -> Sources:
+def _scored_sources(layout: FolderLayout, tables: Found, finder: Finder, data: DataConfig, known: list[str]) -> Sources:
     names = {name for part in layout.parts.values() for name in part.names}
-    tables, finder = nearby_tables(layout), Finder(layout.trail[0])
     if not names or not names <= set(known):
         with suppress(NotLabels):
-            return with_groups_beside(nearby_table_sources(tables, finder, data, True), tables, finder, data)
-    return with_groups_beside(held_out_sources(layout, data), tables, finder, data)
+            return nearby_table_sources(tables, finder, data, for_scoring=True)
+    return held_out_sources(layout, data)

@@ -13,9 +13,8 @@ from nas.config import DataConfig
 from nas.data.readers.columns import Columns, NotLabels, Row
 from nas.data.readers.groups import cell_key, with_groups
 from nas.data.readers.labels import EMPTY, MULTIPLE, NOTHING, ONE_LABEL_EACH, check_class_count, name_classes, tidy
-from nas.data.readers.names import listed
 from nas.data.sources import SPLITS, Notes, Picture, Source, Sources
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 NO_SPLIT, _UNKNOWN_SPLIT = len(SPLITS), -1  # any other split is its place in `SPLITS`
 
@@ -138,10 +137,10 @@ class Rows:
         self.leave_out(self.splits == _UNKNOWN_SPLIT, "whose split is not train, val or test")
         self.leave_out((self.labels == MULTIPLE) | is_contradicted, "for images with several labels", ONE_LABEL_EACH)
 
-    def own_images(self, declared: list[str] | None = None, kind: type[RowSource] = RowSource) -> Sources:
+    def own_images(self, declared: list[str] | None = None) -> Sources:
         """Where the files hold the images too."""
         self.settle(self.written_splits(), declared)
-        return self.sources(lambda rows, labels: kind(self.parts, self.places(rows), labels))
+        return self.sources(lambda rows, labels: RowSource(self.parts, self.places(rows), labels))
 
     def sources(self, select: Callable[[np.ndarray, np.ndarray], Source], order: np.ndarray | None = None) -> Sources:
         """`select` makes a source of one split's rows and their labels. They come in `order`."""

@@ -14,8 +14,7 @@ from nas.common import limits
 from nas.common.files import read_text
 from nas.data.readers.columns import SAMPLED, NotLabels, Row, chosen, image_rank, names_labels, sampled
 from nas.data.readers.finder import Finder
-from nas.data.readers.names import listed
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 _SEPARATORS = ",;\t| "
 _HEAD_LINES, _HEAD_CHARACTERS, _SAMPLED_CHARACTERS = 200, 4000, 2**20

@@ -11,11 +11,10 @@ from nas.config import DataConfig
 from nas.data.readers.columns import Columns
 from nas.data.readers.finder import MISSING, SEVERAL, Finder
 from nas.data.readers.labels import EMPTY, ONE_LABEL_EACH
-from nas.data.readers.names import listed
 from nas.data.readers.rows import NO_SPLIT, Rows
 from nas.data.readers.table_text import Table
 from nas.data.sources import SPLITS, Sources
-from nas.errors import InputError
+from nas.errors import InputError, listed
 
 Labelling = tuple[Table, Columns]
 
