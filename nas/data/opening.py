@@ -105,7 +105,8 @@ def _sources(data: DataConfig, kept: Inventory, datasets: Datasets | None) -> tu
 def _check_sources(config: Config, sources: Sources, fixed: bool) -> None:
     data = config.data
     if "train" not in sources.splits:
-        raise InputError(f"{data.root} has no training split. Set data.root to the folder that has all splits.")
+        cause = " ".join(sources.notes.warnings) or "Set data.root to the folder that has all splits."
+        raise InputError(f"{data.root} has no training split. {cause}")
     if data.classes not in (None, len(sources.classes)):
         raise InputError(f"data.classes is {data.classes}, but the data has {len(sources.classes)}. Remove it.")
     if len(sources.classes) < 2:

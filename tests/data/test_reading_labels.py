@@ -338,3 +338,8 @@ def test_common_spellings_in_several_cases_are_asked_about(root):
         read(root)
     assert read(root, "data.merge_case=false").classes == ["AABB", "AaBb", "aabb", "wild"]
     assert read(root, "data.merge_case=true").classes == read(root, "data.edition=1").classes == ["AABB", "wild"]
+
+
+def test_training_rows_that_are_called_otherwise_are_named_as_the_cause(root, cli):
+    said = train_on(cli, table(root, {"label": ANIMALS, "split": cycled("learn", "learn", "test")}), status=2).said
+    assert "has no training split" in said and "whose split is not train, val or test" in said
