@@ -32,11 +32,12 @@ _EXPORTS = {
     "workflows.costing": ("cost",),
     "workflows.deriving": ("derive",),
     "workflows.doctoring": ("doctor",),
-    "workflows.drawing": ("draw_kernels", "render", "report"),
+    "workflows.drawing": ("draw_kernels", "render"),
     "workflows.evaluating": ("evaluate", "predict"),
     "workflows.exporting": ("export",),
     "workflows.importing": ("import_checkpoint",),
     "workflows.planning": ("plan",),
+    "workflows.reporting": ("report",),
     "workflows.robustness": ("robustness",),
     "workflows.running": ("run", "search", "train"),
     "workflows.scoring": ("score",),
@@ -77,11 +78,12 @@ if TYPE_CHECKING:
     from nas.workflows.costing import cost
     from nas.workflows.deriving import derive
     from nas.workflows.doctoring import doctor
-    from nas.workflows.drawing import draw_kernels, render, report
+    from nas.workflows.drawing import draw_kernels, render
     from nas.workflows.evaluating import evaluate, predict
     from nas.workflows.exporting import export
     from nas.workflows.importing import import_checkpoint
     from nas.workflows.planning import plan
+    from nas.workflows.reporting import report
     from nas.workflows.robustness import robustness
     from nas.workflows.running import run, search, train
     from nas.workflows.scoring import score

@@ -53,11 +53,17 @@ def render(
 def report(
     runs: RunsArgument,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="By default RUN/report.html, or comparison.html for several.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A .html, .csv, .md or .tex. By default RUN/report.html or comparison.html."),
     ] = None,
+    figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write each chart there, as a PDF.")] = None,
+    json: JsonOption = False,
 ) -> None:
-    """Write the HTML page of a run or a study; or compare several, with a CSV beside the page."""
-    print(*nas.report(runs, out=out), sep="\n")
+    """Write the page of a run or a study; or compare any runs in one table, grouped over their seeds."""
+    from nas.workflows.reporting import report_rows
+
+    files = list(map(str, nas.report(runs, out=out, figures=figures)))
+    print_json({"rows": report_rows(runs), "files": files}) if json else print(*files, sep="\n")
 
 
 @command(rich_help_panel=_PANEL)

@@ -61,12 +61,12 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 @contextmanager
-def writing_output() -> Iterator[None]:
+def writing_output(option: str = "--out") -> Iterator[None]:
     """Around writes to a place that the user named: a failure there is bad input."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot write {error.filename}: {error.strerror}. Choose another --out.") from None
+        raise InputError(f"Cannot write {error.filename}: {error.strerror}. Choose another {option}.") from None
 
 
 def write_json(path: Path, value: Any) -> None:

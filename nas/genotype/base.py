@@ -56,6 +56,10 @@ class AnyGenotype:
         """A name for each row of α, in the search that finds such a genotype."""
         raise NotImplementedError
 
+    def edges_by_node(self) -> dict[str, list[int]]:
+        """The rows of α that lead into each node, and so share a softmax of β."""
+        return {}
+
     def graphs(self) -> dict[str, Graph]:
         """A picture for each kind of cell."""
         raise NotImplementedError

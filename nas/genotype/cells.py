@@ -95,6 +95,10 @@ class Genotype(AnyGenotype):
         names = _node_names(len(self.normal) // 2)
         return [f"{names[source]} → {node}" for node, source in cell_edges(len(self.normal) // 2)]
 
+    def edges_by_node(self) -> dict[str, list[int]]:
+        edges = cell_edges(nodes := len(self.normal) // 2)
+        return {str(node): [row for row, edge in enumerate(edges) if edge[0] == node] for node in range(nodes)}
+
     def graphs(self) -> dict[str, Graph]:
         return {kind: self._graph(kind) for kind in KINDS}
 

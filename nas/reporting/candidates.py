@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nas.reporting.charts import Chart, Series, line_chart, scatter_chart
+from nas.reporting.charts import Chart, Series, line_chart
 from nas.reporting.tables import Table
 from nas.store.run_folder import RunFolder
 from nas.trials.ledger import Candidate, Ledger
@@ -20,9 +20,9 @@ def trials(folder: RunFolder) -> dict[str, Any] | None:
     epochs, chosen = scored[0].outcomes[0].epochs, folder.genotype() if ledger.finished else None
     score = f"Score after {epochs} epoch(s)" if epochs else "Score"
     charts = [
-        progress_chart({"best": ledger.best_so_far()}, in_seconds=epochs > 0),
-        _front_chart(f"{score} against MACs, in millions", sound, "macs", 1e6, chosen),
-        _front_chart(f"{score} against parameters, in thousands", sound, "parameters", 1e3, chosen),
+        *progress_chart({"best": ledger.best_so_far()}, in_seconds=epochs > 0),
+        *_front_chart(score, sound, "macs", "MACs (M)", chosen),
+        *_front_chart(score, sound, "parameters", "parameters (M)", chosen),
     ]
     best = sorted(enumerate(scored, 1), key=lambda numbered: numbered[1].standing(), reverse=True)[:_LISTED]
     rows = [
@@ -41,9 +41,9 @@ def trials(folder: RunFolder) -> dict[str, Any] | None:
     return {"charts": charts, "table": table, "count": len(scored)}
 
 
-def progress_chart(curves: Series, in_seconds: bool) -> Chart | None:
+def progress_chart(curves: Series, in_seconds: bool) -> list[Chart]:
     stairs = {name: _stairs(curve) for name, curve in curves.items()}
-    return line_chart(f"Best score so far, against {'seconds' if in_seconds else 'trials'}", stairs)
+    return line_chart("best-so-far", "Best score so far", stairs, "seconds" if in_seconds else "trials")
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -55,15 +55,17 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, flo
     return front
 
 
-def _front_chart(title: str, candidates: list[Candidate], cost: str, unit: float, chosen: object) -> Chart | None:
+def _front_chart(score: str, candidates: list[Candidate], cost: str, across: str, chosen: object) -> list[Chart]:
     points = {
-        candidate.genotype: (getattr(candidate, cost) / unit, candidate.outcomes[0].score) for candidate in candidates
+        candidate.genotype: (getattr(candidate, cost) / 1e6, candidate.outcomes[0].score) for candidate in candidates
     }
     dots = {
         "candidates": list(points.values()),
         "chosen": [at for genotype, at in points.items() if genotype == chosen],
     }
-    return scatter_chart(title, dots, {"Pareto front": _stairs(pareto_front(list(points.values())))})
+    front = {"Pareto front": _stairs(pareto_front(list(points.values())))}
+    dots = {name: some for name, some in dots.items() if some}
+    return [Chart(f"candidates-{cost}", across, score, front, dots)] if dots else []
 
 
 def _stairs(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

@@ -1,9 +1,9 @@
-"""The geometry of charts, for inline SVG. A page has some thirty, which matplotlib would take seconds to draw."""
+"""What a chart shows. `svg.py` lays it out for a page, and `figures.py` draws it for a paper."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import cycle
-from typing import NamedTuple
 
 Series = Mapping[str, Sequence[tuple[float, float]]]
 
@@ -11,110 +11,51 @@ _COLOURS = (
     *("#1f77b4", "#ff7f0e", "#2ca02c", "#9467bd", "#8c564b", "#d62728", "#e377c2"),
     *("#7f7f7f", "#bcbd22", "#17becf", "#0b2a5b", "#f2c14e", "#006d5b", "#b0a0ff"),
 )
-_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 12, 8, 22
 
 
-class Tick(NamedTuple):
-    place: float
-    label: str
+@dataclass(frozen=True)
+class Chart:
+    name: str  # of its figure's file
+    across: str
+    up: str
+    lines: Series
+    dots: Series = field(default_factory=dict)  # without any, `across` is a count from 0
+    deviations: Mapping[str, Sequence[float]] = field(default_factory=dict)  # of each point of a line or of dots
+    span: tuple[float, float] | None = None  # of the values, if it shares that with others
+    among: Sequence[str] = ()  # the names in all the charts that it goes with, so that each keeps its colour
+
+    @property
+    def colours(self) -> dict[str, str]:
+        return colours_of(self.among or [*self.dots, *self.lines])
+
+    @property
+    def legend(self) -> dict[str, str]:
+        names = [*self.dots, *self.lines] if len(self.colours) > 1 else []
+        return {name: self.colours[name] for name in names}
+
+    def ranges(self, name: str) -> list[tuple[float, float, float]]:
+        """Each point's place, and its value less and plus its deviation."""
+        points = zip({**self.lines, **self.dots}[name], self.deviations.get(name, ()), strict=False)
+        return [(place, value - deviation, value + deviation) for (place, value), deviation in points if deviation]
 
 
-class Line(NamedTuple):
+@dataclass(frozen=True)
+class Panels:
+    """Small charts with one legend. Each one's `name` is its heading."""
+
     name: str
-    colour: str
-    points: str
-    thickness: float
-
-
-class Dot(NamedTuple):
-    name: str
-    colour: str
-    x: float
-    y: float
-
-
-class Chart(NamedTuple):
     title: str
-    width: int
-    height: int
-    left: int
-    right: int
-    value_ticks: list[Tick]
-    bottom_ticks: list[Tick]
-    lines: list[Line]
-    dots: list[Dot]
-    legend: Mapping[str, str]
+    colours: Mapping[str, str]
+    charts: list[Chart]
+    beside: list[Chart]  # these have legends of their own
 
 
 def colours_of(names: Iterable[str]) -> dict[str, str]:
     return dict(zip(names, cycle(_COLOURS)))
 
 
-def line_chart(
-    title: str, series: Series, shared_colours: Mapping[str, str] | None = None, span: tuple[float, float] | None = None
-) -> Chart | None:
-    """Values against a count from 0. Charts that share their colours are small, and may share their `span`."""
-    lines = {name: [point for point in points if math.isfinite(point[1])] for name, points in series.items() if points}
-    if not any(lines.values()):
-        return None
-    counts, values = zip(*(point for points in lines.values() for point in points), strict=True)
-    last = max(*counts, 1)
-    across = _Axis(0, last, [tick for tick in _ticks(0, last) if tick <= last and tick % 1 == 0])
-    return _chart(title, lines, {}, across, _Axis.around(span or values), shared_colours)
-
-
-def scatter_chart(title: str, dots: Series, lines: Series) -> Chart | None:
-    if not (points := [point for points in dots.values() for point in points]):
-        return None
-    across, up = map(_Axis.around, zip(*points, strict=True))
-    return _chart(title, lines, {name: points for name, points in dots.items() if points}, across, up)
-
-
-class _Axis(NamedTuple):
-    low: float
-    high: float
-    ticks: list[float]
-
-    @classmethod
-    def around(cls, values: Sequence[float]) -> "_Axis":
-        ticks = _ticks(min(values), max(values))
-        return cls(ticks[0], ticks[-1], ticks)
-
-    def share(self, value: float) -> float:
-        return (value - self.low) / (self.high - self.low)
-
-
-def _chart(
-    title: str, lines: Series, dots: Series, across: _Axis, up: _Axis, shared_colours: Mapping[str, str] | None = None
-) -> Chart:
-    width, height = (250, 130) if shared_colours else (340, 200)
-    colours = shared_colours or colours_of([*dots, *lines])
-
-    def x(value: float) -> float:
-        return round(_LEFT + (width - _LEFT - _RIGHT) * across.share(value), 1)
-
-    def y(value: float) -> float:
-        return round(_TOP + (height - _TOP - _BOTTOM) * (1 - up.share(value)), 1)
-
-    def line(name: str, points: Sequence[tuple[float, float]]) -> Line:
-        # A repeated first point makes a lone value show as a dot.
-        path = " ".join(f"{x(place)},{y(value)}" for place, value in [*points[:1], *points])
-        return Line(name, colours[name], path, 5 if len(points) == 1 else 1.8)
-
-    return Chart(
-        *(title, width, height, _LEFT, width - _RIGHT),
-        value_ticks=[Tick(y(tick), f"{tick:.5g}") for tick in up.ticks],
-        bottom_ticks=[Tick(x(tick), f"{tick:g}") for tick in across.ticks],
-        lines=[line(name, points) for name, points in lines.items()],
-        dots=[Dot(name, colours[name], x(place), y(value)) for name, points in dots.items() for place, value in points],
-        legend=colours if len(colours) > 1 and not shared_colours else {},
-    )
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    """A few round values that enclose the range."""
-    if high - low < 1e-9 * max(abs(high), 1):
-        low, high = low - 0.5 * (low != 0), high + 0.5
-    unit = 10 ** math.floor(math.log10((high - low) / 4))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 4)
-    return [round(i * step, 12) for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
+def line_chart(name: str, up: str, series: Series, across: str = "epoch") -> list[Chart]:
+    """One chart, or none if there is nothing to draw."""
+    lines = {label: [point for point in points if math.isfinite(point[1])] for label, points in series.items()}
+    lines = {label: points for label, points in lines.items() if points}
+    return [Chart(name, across, up, lines)] if lines else []

@@ -1,74 +1,264 @@
-"""Several runs and studies, side by side."""
+"""Runs and studies side by side: grouped over their seeds, and told apart by the settings that differ."""
 
+import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from nas.common.significance import mean_and_deviation
-from nas.config import STAGES
-from nas.reporting.charts import Chart, line_chart
-from nas.reporting.tables import Table, study_groups
+from nas.common.significance import mean_and_deviation, welch_p_value
+from nas.config import Key, keys_marked
+from nas.reporting.labels import abridged, setting_text, three_digits
+from nas.reporting.summaries import Summary, distinct_names, summaries_in_study, summary_of
+from nas.reporting.tables import Table, spread
 from nas.store.run_folder import RunFolder
-from nas.trials.ledger import Ledger
 
-_KEYS = (
-    *("top1", "top1_std", "top5", "val_top1", "parameters", "macs", "search_seconds", "train_seconds"),
-    *("balanced_top1", "table_score", "table_score_std"),
-)
-_CURVES = {"loss": "Training loss", "val_top1": "Validation top-1 (%)", "test_top1": "Test top-1 (%)"}
+# A row is judged by the first of these that it has.
+SCORES = {
+    "balanced_top1": "balanced accuracy (%)",
+    "top1": "top-1 (%)",
+    "val_balanced_top1": "validation balanced accuracy (%)",
+    "val_top1": "validation top-1 (%)",
+    "table_score": "table's score",
+    "trial_score": "best trial's score",
+    "supernet_top1": "supernet's top-1 (%)",
+}
+COSTS = {
+    "parameters": ("parameters (M)", 1e6),
+    "macs": ("MACs (M)", 1e6),
+    "latency_ms": ("latency (ms)", 1),
+    "search_seconds": ("search (s)", 1),
+    "train_seconds": ("training (s)", 1),
+}
+_BALANCED = ("balanced_top1", "val_balanced_top1")
+_FIGURES = ("top1", "top5", *SCORES, *COSTS)
+_DATA = ("data.name", "data.root")
+_LONGEST_GENOTYPE = 32
+_KEYS_IN_A_LABEL = 3
 
 
-def results_table(folders: Sequence[RunFolder]) -> Table:
-    rows = []
+@dataclass
+class Row:
+    """Runs that differ only in their seed."""
+
+    runs: list[Summary]
+    is_balanced: bool = False  # it is judged by balanced accuracy
+
+    @cached_property
+    def score(self) -> str | None:
+        had = {key for run in self.runs if run.state == "finished" for key in run.figures}
+        return next((key for key in SCORES if key in had and (self.is_balanced or key not in _BALANCED)), None)
+
+    @cached_property
+    def finished(self) -> list[Summary]:
+        """A search that was never retrained is not, beside others that were."""
+        return [run for run in self.runs if run.state == "finished" and (not self.score or self.score in run.figures)]
+
+    @cached_property
+    def counted(self) -> list[Summary]:
+        """To leave out a run that diverged would flatter the mean."""
+        return [run for run in self.runs if run.state == "diverged" or run in self.finished]
+
+    @property
+    def diverged(self) -> int:
+        return len(self.counted) - len(self.finished)
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.runs) - len(self.counted)
+
+    @property
+    def mark(self) -> str:
+        return "†" * (len(self.finished) < len(self.runs))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    @property
+    def data(self) -> tuple[Any, ...]:
+        return tuple(map(self.settings.get, _DATA))
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(run.name for run in self.runs))
+
+    def values(self, key: str | None) -> list[float]:
+        """Nothing, unless every finished run has one. A run that diverged has no costs, and scores by chance."""
+        if key is None or not self.finished or any(key not in run.figures for run in self.finished):
+            return []
+        chances = [run.chance for run in self.runs if run.state == "diverged" and key not in COSTS]
+        return [run.figures[key] for run in self.finished] + [min(5 * c, 100) if key == "top5" else c for c in chances]
+
+    def statistics(self, key: str | None) -> tuple[float | None, float | None]:
+        return mean_and_deviation(values) if (values := self.values(key)) else (None, None)
+
+
+@dataclass
+class Comparison:
+    rows: list[Row]
+    warnings: list[str]  # of runs that diverged or are unfinished
+    prefix: str = ""  # of the names of a lone study's groups, which need not be shown
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The settings that differ. Those that follow from the data differ only with it, and say nothing more."""
+        from_data = keys_marked(Key.FROM_DATA)
+
+        def differs(key: str) -> bool:
+            found = {(row.data, _canonical(row.settings[key])) for row in self.rows if key in row.settings}
+            return len(found) > len(dict(found)) if key in from_data else len({value for _, value in found}) > 1
+
+        return list(filter(differs, dict.fromkeys(key for row in self.rows for key in row.settings)))
+
+    def reference(self, row: Row) -> Row:
+        """The first row of the same data and score, which may be this one."""
+        return next(other for other in self.rows if (other.data, other.score) == (row.data, row.score))
+
+    def p_value(self, row: Row) -> float | None:
+        reference = self.reference(row)
+        return None if reference is row else welch_p_value(row.values(row.score), reference.values(row.score))
+
+    def label(self, row: Row) -> str:
+        """For a chart's legend: the settings, if they are few and tell the rows apart."""
+        by_settings, by_names = self._settings_in_a_line, self._title
+        for way in (by_settings, by_names) if len(self.keys) <= _KEYS_IN_A_LABEL else (by_names,):
+            if len(set(filter(None, map(way, self.rows)))) == len(self.rows):
+                return way(row) + row.mark
+        return f"{by_names(row)}, {by_settings(row)}{row.mark}"
+
+    def records(self) -> list[dict[str, Any]]:
+        """A row's `p_value` is against the row whose index is its `reference`."""
+        places = {id(row): place for place, row in enumerate(self.rows)}
+        return [
+            {
+                "runs": row.names,
+                "data": row.settings["data.name"],
+                "settings": {key: row.settings[key] for key in self.keys if key in row.settings},
+                "seeds": [run.seed for run in row.counted if run.seed is not None],
+                "count": len(row.counted),
+                "diverged": row.diverged,
+                "unfinished": row.unfinished,
+                "score": row.score,
+                **{name: value for key in _FIGURES for name, value in _named(key, row.statistics(key)).items()},
+                "p_value": self.p_value(row),
+                "reference": places[id(self.reference(row))],
+            }
+            for row in self.rows
+        ]
+
+    def sheet(self) -> Table:
+        """For a spreadsheet: a number in each cell, unrounded."""
+        figures = [key + end for key in dict.fromkeys(_FIGURES) for end in ("", "_std")]
+        columns = ["count", "diverged", "unfinished", *figures, "score", "p_value"]
+        rows = [
+            (
+                *(", ".join(row.names), record["data"], " ".join(map(str, record["seeds"]))),
+                "; ".join(dict.fromkeys(run.progress for run in row.runs)),
+                *(_in_a_cell(row.settings[key]) if key in row.settings else None for key in self.keys),
+                *map(record.get, columns),
+            )
+            for row, record in zip(self.rows, self.records(), strict=True)
+        ]
+        return Table(("run", "data", "seed", "progress", *self.keys, *columns), rows)
+
+    def table(self) -> Table:
+        """For people: mean ± deviation, and only the columns that hold something."""
+        scores = [key for key in SCORES if any(row.score == key for row in self.rows)]
+        costs = [key for key in COSTS if any(row.statistics(key)[0] for row in self.rows)]
+        is_tested = any(self.p_value(row) is not None for row in self.rows)
+        header = ["run", *self.keys, "seeds", *map(SCORES.__getitem__, scores), *["p"] * is_tested]
+        rows = [
+            [
+                *(self._title(row), *self._shown_settings(row)),
+                _shown_seeds(row),
+                *(_shown_score(row, key) for key in scores),
+                *[self._shown_p_value(row)] * is_tested,
+                *(_shown_cost(row.statistics(key)[0], COSTS[key][1]) for key in costs),
+            ]
+            for row in self.rows
+        ]
+        notes = ["± is the standard deviation over seeds."] * any(len(row.counted) > 1 for row in self.rows)
+        notes += ["p: Welch's two-sided t-test against the row marked ref., uncorrected."] * is_tested
+        header += [COSTS[key][0] for key in costs]
+        return Table(header, rows, [*notes, *self.warnings], numbers_from=len(self.keys) + 1)
+
+    def _title(self, row: Row) -> str:
+        return abridged(row.names).removeprefix(self.prefix)
+
+    def _settings_in_a_line(self, row: Row) -> str:
+        pairs = zip(self.keys, self._shown_settings(row), strict=True)
+        return ", ".join(f"{key}={value}" for key, value in pairs if value)
+
+    def _shown_settings(self, row: Row) -> Iterator[str]:
+        for key in self.keys:
+            text = setting_text(row.settings[key]) if key in row.settings else ""
+            if key == "genotype" and len(text) > _LONGEST_GENOTYPE:
+                text = "of " + next(other for other in self.rows if other.settings.get(key) == text).names[0]
+            yield text
+
+    def _shown_p_value(self, row: Row) -> str:
+        if (p := self.p_value(row)) is not None:
+            return ("<0.001" if p < 0.001 else f"{p:.3f}") + (row.mark or self.reference(row).mark)
+        return "ref." * any(self.reference(other) is row and self.p_value(other) is not None for other in self.rows)
+
+
+def compare(folders: Sequence[RunFolder]) -> Comparison:
+    """Rows come in the order of their first run. A study gives a row for each of its groups."""
+    folders = list({folder.path.resolve(): folder for folder in folders}.values())
+    groups: dict[object, list[Summary]] = {}
+    repeats: Counter[object] = Counter()
+    lost_in_studies = []
     for name, folder in zip(distinct_names(folders), folders, strict=True):
-        config = folder.config()
-        for group, result in _results(folder):
-            title = f"{name}: {group}" if group else name
-            rows.append((title, config.data.name, config.seed, status(folder), *map(result.get, _KEYS)))
-    return Table(("run", "data", "seed", "progress", *_KEYS), rows)
+        if study := folder.read("study.json"):
+            groups |= {(name, place): runs for place, runs in enumerate(summaries_in_study(folder, name))}
+            if not any("diverged" in group for group in study["groups"]):  # the first releases left them out
+                lost_in_studies += [f"{name}: {run} diverged, and is in no mean." for run in study.get("diverged", ())]
+            continue
+        run, data = summary_of(folder, name), folder.read("data.json")
+        alike = _canonical([run.settings, data.get("classes"), data.get("counts")])
+        repeats[alike, run.seed] += 1  # the same seed again is no new sample, so it begins another row
+        groups.setdefault((alike, repeats[alike, run.seed]), []).append(run)
+
+    is_balanced = all(run.settings["train.balance_classes"] for runs in groups.values() for run in runs)
+    rows = [Row(runs, is_balanced) for runs in groups.values()]
+    warnings = [*(warning for row in rows for warning in _warnings(row)), *lost_in_studies]
+    return Comparison(rows, warnings, f"{name}: " if len(folders) == 1 else "")
 
 
-def training_curves(folders: Sequence[RunFolder]) -> list[Chart | None]:
-    metrics = dict(zip(distinct_names(folders), (folder.metrics("train") for folder in folders), strict=True))
-    return [
-        line_chart(title, {name: [(m["epoch"], m[key]) for m in lines if key in m] for name, lines in metrics.items()})
-        for key, title in _CURVES.items()
-    ]
+def _warnings(row: Row) -> Iterator[str]:
+    for run in row.runs:
+        name = run.name + f" ({run.trial})" * bool(run.trial)
+        if run.state == "diverged":
+            yield f"† {name} diverged, and counts at chance."
+        elif run not in row.finished:
+            yield f"† {name} is unfinished, and is in no mean."
 
 
-def distinct_names(folders: Sequence[RunFolder]) -> list[str]:
-    names = [folder.path.resolve().name for folder in folders]
-    return names if len(set(names)) == len(names) else [str(folder.path) for folder in folders]
+def _named(key: str, statistics: tuple[float | None, float | None]) -> dict[str, float | None]:
+    mean, deviation = statistics
+    return {key: mean and round(mean) if key in ("parameters", "macs") else mean, f"{key}_std": deviation}
 
 
-def status(folder: RunFolder) -> str:
-    if study := folder.read("study.json"):
-        return "study, finished" if study["finished"] else "study, under way"
-    config, parts = folder.config(), []
-    for stage in STAGES:
-        if lines := folder.metrics(stage):
-            stopped = ", stopped early" if lines[-1].get("stopped") else ""
-            parts.append(f"{stage}: {len(lines)} of {config.settings_of(stage).length} epochs{stopped}")
-        if stage == "search" and ((ledger := Ledger.read(folder)).candidates or ledger.measurements or ledger.finished):
-            scored = sum(bool(candidate.outcomes) for candidate in ledger.candidates)
-            parts.append(f"{config.search.strategy}: {scored} candidate(s) tried{', so far' * (not ledger.finished)}")
-    return "; ".join(parts) or (
-        "imported" if "imported_from" in folder.read("result.json") else "no epoch has ended yet"
-    )
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
 
 
-def _results(folder: RunFolder) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A study that compares groups has no one result, so each group gets a row."""
-    result, study = folder.read("result.json"), folder.read("study.json")
-    if "top1" in result or not study.get("groups"):
-        yield "", result
-        return
-    for group in study_groups(study):
-        found = {key: group.get(key) for key in ("parameters", "macs", "search_seconds")}
-        if trials := group["trials"]:
-            key = "table_score" if group["epochs"] is None else "top1" if group["split"] == "test" else "val_top1"
-            found[key], found[f"{key}_std"] = mean_and_deviation([trial["top1"] for trial in trials])
-            found["train_seconds"] = round(fmean(trial["train_seconds"] for trial in trials), 2)
-            if key == "top1" and all("balanced_top1" in trial for trial in trials):
-                found["balanced_top1"] = fmean(trial["balanced_top1"] for trial in trials)
-        yield group["name"], found
+def _in_a_cell(value: Any) -> Any:
+    return value if type(value) in (int, float) else setting_text(value)
+
+
+def _shown_score(row: Row, key: str) -> str:
+    if row.values(key):
+        return spread(*row.statistics(key)) + row.mark
+    return "" if row.finished else "unfinished" if row.unfinished else "diverged"
+
+
+def _shown_cost(mean: float | None, unit: float) -> str:
+    return "" if mean is None else three_digits(mean / unit)
+
+
+def _shown_seeds(row: Row) -> str:
+    counted = f"{len(row.counted)}" + f" of {len(row.runs)}" * bool(row.unfinished)
+    return counted + f" ({row.diverged} diverged)" * bool(row.diverged)

@@ -2,7 +2,9 @@
 
 import csv
 import io
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,26 +12,47 @@ from nas.errors import printable
 
 Result = dict[str, Any]
 
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+
+
+def _greek_command(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    return name.capitalize() if letter.isupper() else name
+
+
 # A bracket or a star at a row's start would be read as an argument of the line break before it.
 _LATEX = str.maketrans(
     {letter: rf"\{letter}" for letter in "&%$#_{}"}
     | {letter: f"{{{letter}}}" for letter in "[*"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": "{`}"}
+    | {"±": r"$\pm$", "†": r"$^\dagger$", "×": r"$\times$", "→": r"$\to$"}
+    | {letter: rf"$\{_greek_command(letter)}$" for letter in _GREEK}
 )
+# An underscore within a word is no markup.
+_MARKDOWN = re.compile(r"[\\|`*<\[\]&$~]|(?<![^\W_])_|_(?![^\W_])")
 
 
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
+    notes: Sequence[str] = ()
+    numbers_from: int | None = None  # the first of the columns that LaTeX sets flush right
 
     def text(self) -> str:
-        """Markdown, which also reads well in a terminal."""
-        cells = [[printable(cell).replace("|", "\\|") for cell in row] for row in self.shown()]
+        """For a terminal."""
+        return self._with_pipes(lambda cell: cell.replace("|", "\\|"))
+
+    def markdown(self) -> str:
+        return self._with_pipes(lambda cell: _MARKDOWN.sub(r"\\\g<0>", cell)) + "\n"
+
+    def _with_pipes(self, escape: Callable[[str], str]) -> str:
+        cells = [[escape(printable(cell)) for cell in row] for row in self.shown()]
         widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * width for width in widths])
-        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+        grid = "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+        return "\n\n".join([grid, *(escape(printable(note)) for note in self.notes)])
 
     def shown(self) -> list[list[str]]:
         """The header and the rows, as people read them."""
@@ -42,9 +65,16 @@ class Table:
 
     def latex(self) -> str:
         """A `tabular` that needs no package."""
-        header, *rows = (" & ".join(printable(cell).translate(_LATEX) for cell in row) + r" \\" for row in self.shown())
-        lines = [rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", header, r"\hline", *rows, r"\end{tabular}"]
-        return "\n".join(lines) + "\n"
+        header, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in self.shown())
+        count = len(self.header)
+        columns = ("l" * count)[: self.numbers_from].ljust(count, "r")
+        notes = [rf"\multicolumn{{{count}}}{{l}}{{\footnotesize {_in_latex(note)}}} \\" for note in self.notes]
+        lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline", *notes]
+        return "\n".join([*lines, r"\end{tabular}"]) + "\n"
+
+
+def _in_latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", printable(text).translate(_LATEX))  # two hyphens would become a dash
 
 
 def _shown(value: Any) -> str:

@@ -10,7 +10,8 @@ from nas.data.readers.names import UNLABELLED, is_submission, role
 from nas.errors import InputError
 from nas.store.run_folder import FILES, PAGES, SUBFOLDERS, RunFolder
 
-_RESULTS = rb"default-src 'none'; img-src data:|\A(\\begin\S+\s+|\| )?run\W+data\W+seed\W"
+_PAGE, _SHEET = rb"default-src 'none'; img-src data:", rb"\Arun,data,seed,progress,"
+_RESULTS = b"|".join([_PAGE, _SHEET, rb"\A(\\begin\S+\s+\\hline\s+|\| )run +[&|] ([\w.\\]+ +[&|] )*seeds +[&|\\]"])
 _MARKS = {  # by which each kind of output is known
     "report": _RESULTS,
     "comparison": _RESULTS,
@@ -18,6 +19,7 @@ _MARKS = {  # by which each kind of output is known
     "genotype": rb'\A\{\n  "version": \d+,\n',
     "latency": rb'"closed": (true|false)\s',
     "model": rb'"preprocessing\\?": \{',
+    "figure": rb"/Creator \(nas report\)",
     "kernel-points": rb"nas kernels",
     "diagram": rb"nas render|Helvetica,Arial,Liberation Sans,DejaVu Sans",
     "robustness": rb'\A\{\n(  "version": \d+,\n)?  "angles": \[|nas robustness',
@@ -38,13 +40,13 @@ def output_file(out: PathLike, default_name: str) -> Path:
     return path
 
 
-def check_replaceable(path: Path, kind: str) -> None:
+def check_replaceable(path: Path, kind: str, option: str = "--out") -> None:
     """Only an earlier output of the same kind is, and an empty file."""
     if not path.is_file() or not path.stat().st_size:
         return
     with writing_output(), path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if re.search(_MARKS[kind], content) is None:
-            raise InputError(f"This command did not write {path}, and would replace it. Choose another --out.")
+            raise InputError(f"This command did not write {path}, and would replace it. Choose another {option}.")
 
 
 def check_run_apart_from_data(folder: RunFolder, data: DataConfig) -> None:

@@ -22,8 +22,8 @@ from nas.data.prepared import Data
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.experiment.trained_run import TrainedRun
-from nas.reporting.comparison import distinct_names
 from nas.reporting.robustness_plot import robustness_plot
+from nas.reporting.summaries import distinct_names
 from nas.store.outputs import check_file_apart_from_data, check_replaceable
 from nas.training.stored import trained_setup
 

@@ -228,7 +228,7 @@ def test_a_report_has_the_format_of_its_suffix(finished_run, tmp_path, cli):
     assert {path.name for path in out.iterdir()} == {"table.tex", "table.MD"}
     lines = (out / "table.tex").read_text().splitlines()
     assert (lines[0][:15], lines[-1]) == (r"\begin{tabular}", r"\end{tabular}")
-    assert lines[3].startswith(r"{[}50\%\_a\&b\textbackslash{}input\{x\} & fashion\_mnist & ")
+    assert lines[4].startswith(r"{[}50\%\_a\&b\textbackslash{}input\{x\} & 1 & ")
 
 
 def test_a_report_has_a_row_for_each_group_of_a_study(tmp_path):

@@ -72,6 +72,9 @@ class Nb201Genotype(AnyGenotype):
     def decision_names(self) -> list[str]:
         return [f"{source} → {target}" for source, target in EDGES]
 
+    def edges_by_node(self) -> dict[str, list[int]]:
+        return {str(node): [row for row, edge in enumerate(EDGES) if edge[1] == node] for node in range(1, NODES)}
+
     def graphs(self) -> dict[str, Graph]:
         inner = [Node(str(node), str(node)) for node in range(1, NODES - 1)]
         nodes = [Node("0", "0 (input)", "input"), *inner, Node(str(NODES - 1), f"{NODES - 1} (output)", "output")]
