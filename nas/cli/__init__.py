@@ -11,6 +11,7 @@ from itertools import islice
 
 from nas.cli import inspecting, running, using
 from nas.cli.app import app
+from nas.common.progress import timed_command
 from nas.errors import NasError, Paused, printable
 
 __all__ = ["inspecting", "main", "running", "using"]
@@ -52,7 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log.setLevel(logging.INFO if rank == "0" else logging.ERROR)
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(_plugins_first(arguments), prog_name="nas")
+        with timed_command():
+            app(_plugins_first(arguments), prog_name="nas")
     except Paused as pause:
         if rank == "0":
             print(f"{pause}{_continuing(arguments, pause)}", file=sys.stderr)

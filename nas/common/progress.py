@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -15,6 +16,24 @@ from nas.errors import printable
 log = logging.getLogger("nas")
 
 _SECONDS_TO_FIRST_LINE, _SECONDS_BETWEEN_LINES = 5, 60
+
+
+_STARTED = ContextVar[float | None]("started", default=None)
+
+
+@contextmanager
+def timed_command() -> Iterator[None]:
+    """So that the seconds of its imports count towards a time limit."""
+    token = _STARTED.set(time.monotonic())
+    try:
+        yield
+    finally:
+        _STARTED.reset(token)
+
+
+def command_started() -> float:
+    """By `time.monotonic`. For a call from Python, it is now."""
+    return _STARTED.get() or time.monotonic()
 
 
 def clock(seconds: float) -> str:

@@ -34,7 +34,7 @@ def refused_changes(stored: Config, requested: Config, stages_begun: Collection[
     """Those on which a stage that has begun depends."""
 
     def is_fixed(marks: Key, stage: str) -> bool:
-        if stage == "search" and stored.search.has_budget and Key.COST in marks:
+        if stage == "search" and (stored.search.has_budget or stored.search.horizon_epochs) and Key.COST in marks:
             return True
         return bool(marks & _FIXED_BY[stage]) and not (stage == "trials" and Key.FINAL in marks)
 

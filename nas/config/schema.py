@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import pairwise
 from operator import or_
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -181,7 +182,7 @@ class StageConfig(Section):
     """How the rate changes from epoch to epoch."""
     milestones: Annotated[tuple[Share, ...], OneOrMore] = (0.5, 0.75)
     """Fractions of the run at which the `step` schedule divides the rate by 10."""
-    ramp_epochs: Whole = 0
+    ramp_epochs: Whole | NonNegative = 0
     """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1."""
     momentum: Fraction = 0.9
     """The optimiser's momentum, which is AdamW's first beta."""
@@ -224,11 +225,13 @@ class SearchConfig(StageConfig):
     stage = "search"
 
     strategy: str = "gradient"
-    """What proposes networks: `gradient`, `single_path`, `random`, `evolution`, `guided` or one of your own."""
+    """What proposes networks: `gradient`, `single_path`, `random`, `evolution`, `guided`, `local` or your own."""
     trials: Annotated[Whole, Field(le=limits.TRIALS), Key.CHOOSABLE] = 0
     """Candidates that are briefly trained before one is chosen. 0 takes the strategy's first proposal."""
     trial_epochs: Annotated[Count | None, Key.CHOOSABLE] = None
     """Epochs of the longest trials. Null is a sixth of `train.epochs`, rounded up."""
+    horizon_epochs: Annotated[Positive | None, Key.CHOOSABLE] = None
+    """Give all trials the same time, and judge by the time in which a typical candidate trains this many epochs."""
     halving: Count = 3
     """One candidate in this many goes on to a trial that is this many times as long. 1 trains all alike."""
     continue_trials: bool = True
@@ -247,7 +250,7 @@ class SearchConfig(StageConfig):
     """Which of its scores are better. `auto` is lower for a column named as a loss or an error, and else higher."""
     space: Annotated[str | tuple[str, ...], Key.FAMILY] = "full"
     """The ops to choose among: one of the family's lists from `nas list spaces`, or a list of op names."""
-    first_guess: Annotated[str | None, Key.FAMILY] = None
+    first_guess: Annotated[str | None, Key.FAMILY | Key.CHOOSABLE] = None
     """The `stack` near which sizes are searched, and whose sizes a supernet has. Null follows from the images."""
     resolutions: Annotated[Annotated[tuple[Resolution, ...], OneOrMore] | None, Key.FAMILY] = None
     """The sides to which a `stack` may resize its input. Null is those near the first guess's."""
@@ -261,7 +264,7 @@ class SearchConfig(StageConfig):
     """Cells in the supernet."""
     nodes: Annotated[Count, Field(le=limits.NODES), Key.FAMILY] = 4
     """Intermediate nodes of a cell, in the `cells` family."""
-    stem: Annotated[Stem, Key.FAMILY | Key.FROM_DATA] = "auto"
+    stem: Annotated[Stem, Key.FAMILY | Key.FROM_DATA | Key.CHOOSABLE] = "auto"
     """`small` keeps the image's size, `medium` halves it and `large` divides it by 8."""
     channel_divisor: Annotated[Count, Key.FAMILY] = 1
     """Partial channels: one channel in this many goes through the mixed op."""
@@ -368,11 +371,11 @@ class ModelConfig(Section):
     """`cells` (DARTS's), `nb201`, `mobile`, `stack`, another from `nas list families`, or one of your own."""
     genotype: Annotated[str | None, Key.FAMILY | Key.FREE | Key.LOCAL] = None
     """The genotype that `nas train` and `nas cost` take when neither `--genotype` nor a search gives one."""
-    channels: Annotated[Width, Key.FAMILY | Key.COST] = 36
+    channels: Annotated[Width, Key.FAMILY | Key.COST | Key.CHOOSABLE] = 36
     """Width of the first cells."""
-    cells: Annotated[Cells, Key.FAMILY | Key.COST] = 20
+    cells: Annotated[Cells, Key.FAMILY | Key.COST | Key.CHOOSABLE] = 20
     """Cells in the network."""
-    stem: Annotated[Stem, Key.FAMILY | Key.FROM_DATA | Key.COST] = "auto"
+    stem: Annotated[Stem, Key.FAMILY | Key.FROM_DATA | Key.COST | Key.CHOOSABLE] = "auto"
     """As `search.stem`."""
     stages: Annotated[tuple[MobileStage, ...], Key.FAMILY | Key.SEARCH] = _MACRO
     """Of `mobile`: each one's `channels`, `blocks` and `stride`, and a `block` if that is not to be searched."""
@@ -421,10 +424,12 @@ class ModelConfig(Section):
 class TrainConfig(StageConfig):
     stage = "train"
 
-    ramp_epochs: Annotated[Whole, Key.CHOOSABLE] = 0
-    """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1."""
-    per_step_schedule: bool = False
+    ramp_epochs: Annotated[Whole | NonNegative, Key.CHOOSABLE] = 0
+    """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1. It may be a fraction."""
+    per_step_schedule: Annotated[bool, Key.CHOOSABLE] = False
     """Change the learning rate with every step, not once an epoch."""
+    step_plan: Annotated[tuple[tuple[Whole, Count], ...] | None, Key.FINAL] = None
+    """A time limit's record: pairs of a step, and the length in steps at which the schedule aims from then on."""
     average_decay: Annotated[Fraction, Key.FINAL] = 0.0
     """Score and export a moving average of the weights, with this decay for each step. 0 keeps none."""
     settle_bn: Annotated[bool, Key.FINAL] = True
@@ -447,7 +452,7 @@ class TrainConfig(StageConfig):
     """The share of the loss that is the divergence from the teacher."""
     teacher_temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 2.0
     """Both networks' logits are divided by this, for that divergence."""
-    from_trial: Annotated[bool, Key.FINAL] = False
+    from_trial: Annotated[bool, Key.FINAL | Key.CHOOSABLE] = False
     """Start from the weights of the search's winning trial."""
     trial_epochs: Annotated[Count | None, Key.FINAL] = None
     """Train as a trial does, with the whole schedule of `epochs` pressed into this many. A study sets it."""
@@ -459,6 +464,23 @@ class TrainConfig(StageConfig):
     @property
     def length(self) -> int:
         return self.trial_epochs or self.epochs
+
+    def steps_per_epoch(self, images: int) -> int:
+        """A last batch of one image joins the batch before it."""
+        return max(-(-(images - 1) // self.batch_size), 1)
+
+    def steps(self, per_epoch: int) -> int:
+        return self.step_plan[-1][1] if self.step_plan else self.length * per_epoch
+
+    @field_validator("step_plan")
+    @classmethod
+    def _in_order(cls, plan: tuple[tuple[int, int], ...] | None) -> tuple[tuple[int, int], ...] | None:
+        if plan is None:
+            return None
+        are_within = all(first < later < total for (first, total), (later, _) in pairwise(plan))
+        if not (plan and plan[0][0] == 0 and plan[-1][0] < plan[-1][1] and are_within):
+            raise ValueError("should begin at step 0, and each later step should lie within the length before it")
+        return plan
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -510,7 +532,7 @@ class Config(Section):
     plugins: Annotated[tuple[str, ...], OneOrMore, Key.FREE | Key.LOCAL] = ()
     """Modules or `.py` files to import, which register your own ops, methods, strategies, networks and more."""
     time_limit_minutes: Annotated[Annotated[Positive, Field(le=1e6)] | None, Key.FREE] = None
-    """Choose the epochs, the trials and the search's images so that the command ends within this."""
+    """Choose the network's size, the search's effort and the training's steps so that the command ends within this."""
     time_limit_chooses: Annotated[Annotated[tuple[str, ...], OneOrMore] | None, Key.FREE] = None
     """The keys that it may choose. Null is all that it can, but for those that you have set."""
     data: Annotated[DataConfig, Key.SEARCH | Key.TRAIN] = DataConfig()

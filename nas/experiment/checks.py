@@ -10,10 +10,13 @@ from nas.experiment.redrawing import check_nothing_is_redrawn
 from nas.experiment.resolving import Experiment
 from nas.spaces.families import check_genotype, space_of
 from nas.store.checkpoints import stage_is_finished
+from nas.training.first_weights import repeated_trial
 from nas.trials.ledger import Ledger
 
 
 def check_experiment(experiment: Experiment, config: Config, device: torch.device) -> None:
+    if experiment.times_ops_later(config):
+        config = config.updated({"search.max_latency_ms": None})
     folder, space = experiment.folder, space_of(config)
     searches, begun = experiment.searches_in(space), folder.stages_begun()
     if conflict := _conflict(experiment, begun, is_searching=bool(searches)):
@@ -27,7 +30,8 @@ def check_experiment(experiment: Experiment, config: Config, device: torch.devic
     if {"train", "study"} & {*begun}:
         _check_tested(experiment)
         return
-    if config.train.from_trial and experiment.trains and not searches and not Ledger.read(folder).candidates:
+    needs_trial = config.train.from_trial and experiment.trains and not searches
+    if needs_trial and not (Ledger.read(folder).candidates or repeated_trial(config, experiment.genotype)):
         raise InputError(f"{folder.path} holds no trial of this network to start from. Set train.from_trial=false.")
     if config.train.init_from and experiment.trains:
         check_nothing_is_redrawn(config, genotypes[0])

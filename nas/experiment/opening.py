@@ -51,7 +51,9 @@ def open_session(experiment: Experiment, hooks: Hooks) -> Iterator[Session]:
             nonlocal data
             stack.enter_context(experiment.folder.claimed())
             config, data = _set_up(experiment, device, ranks)
-            return keeping_timings(config, experiment.folder), experiment.folder
+            if not experiment.times_ops_later(config):
+                config = keeping_timings(config, experiment.folder)
+            return config, experiment.folder
 
         config, folder = ranks.from_leader(set_up)
         if not experiment.needs_images:

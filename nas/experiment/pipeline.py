@@ -1,12 +1,12 @@
 """A run from top to bottom: resolve, open, search, train, conclude. Each step skips what the folder already holds."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from nas.choosing import Chooser
 from nas.common.files import PathLike
 from nas.common.hooks import Hooks
+from nas.common.progress import command_started
 from nas.config import Config
 from nas.data.readers.python import Datasets
 from nas.errors import InputError, Paused
@@ -30,7 +30,7 @@ def run_experiment(
     hooks: Hooks,
     given: Sequence[GenotypeSource] = (),
 ) -> dict[str, Any]:
-    started, folder = time.monotonic(), RunFolder.named(out, config.origin.name)
+    started, folder = command_started(), RunFolder.named(out, config.origin.name)
     with continuable(folder):
         experiment = resolve(command, config, folder, datasets, given)
         if experiment.needs_images and (ranks := local_ranks(config.runtime, config.device)) > 1:
@@ -45,7 +45,8 @@ def run_experiment(
                 genotype = search(session, chooser)
             if command != "search":
                 session = deadline.size_training(session, chooser, genotype)
-                train(session, chooser, genotype)
+                train(session, chooser, genotype, pacer := deadline.pacer(session))
+                session = pacer.session if pacer else session
                 train_baseline(session, chooser, genotype)
             return conclude(session, genotype)
 

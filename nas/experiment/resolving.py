@@ -72,6 +72,12 @@ class Experiment:
         is_done = is_finished(self.folder.checkpoint("train")) and not self.config.train.baseline
         return self.config.train in self.stages and not is_done
 
+    def times_ops_later(self, config: Config) -> bool:
+        """A latency budget's timings are of one size of network, which the time limit may have yet to choose."""
+        if not (config.search.max_latency_ms and self.command == "run") or self.folder.stages_begun():
+            return False
+        return bool((space := space_of(config)).open_sizes(config.open_keys)) and space.costs_add_up
+
     def searches_in(self, space: Space) -> list[SearchSetup]:
         """A user's network shows only on the data whether it has choices."""
         if not self.searches or (self.command == "study" and not space.has_decisions):

@@ -28,6 +28,8 @@ from nas.training.stored import trained_setup
 
 log = logging.getLogger("nas")
 
+_OF_THE_LIMIT = ("time_limit_chooses", "train.step_plan")
+
 
 def prepare_config(source: ConfigSource, overrides: Overrides, searching: bool = False) -> Config:
     """For a command that has no run folder."""
@@ -85,9 +87,7 @@ def continued(config: Config, folder: RunFolder, command: str = "") -> Config:
             f"{folder.path} holds a run with other settings: {'; '.join(map(str, refused))}. "
             f"Restore them to continue it, or choose another --out.{way_to_go_on(folder, refused, command)}"
         )
-    if listed := [
-        f"{key}={value}" for key, value in kept.items() if key not in (*stored.open_keys, "time_limit_chooses")
-    ]:
+    if listed := [f"{key}={value}" for key, value in kept.items() if key not in (*stored.open_keys, *_OF_THE_LIMIT)]:
         log.warning(f"The run's stored settings stand where this command says nothing: {', '.join(listed)}.")
     try:
         return config.updated(kept)

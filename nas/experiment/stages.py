@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nas.choosing import Chooser
+from nas.common.files import write_atomically
 from nas.common.hooks import Hooks
 from nas.common.seeds import derive_seed
 from nas.errors import Diverged, DrawingFailed, Paused
@@ -22,7 +23,7 @@ from nas.jobs import Job
 from nas.reporting.diagram import draw_cell, try_to_render_cells
 from nas.runtime.compute import Compute
 from nas.runtime.logbook import Logbook
-from nas.runtime.loop import run_stage
+from nas.runtime.loop import AfterStep, run_stage
 from nas.runtime.precision import precision_name
 from nas.runtime.session import Session
 from nas.searching.ask_and_tell import find_best
@@ -34,8 +35,10 @@ from nas.searching.setup import SearchSetup
 from nas.store.checkpoints import is_finished, read_position, stage_is_finished
 from nas.store.run_folder import RunFolder
 from nas.training.exposure import tell_of_trials
+from nas.training.first_weights import repeated_trial
 from nas.trials.executors import OnRanks
 from nas.trials.halving import Halving, longest_trial
+from nas.trials.horizon import Horizon
 from nas.trials.ledger import Ledger
 from nas.trials.trial import Trial, brief_config, marking_divergence
 
@@ -59,7 +62,7 @@ def search(session: Session, chooser: Chooser) -> AnyGenotype:
     return genotype
 
 
-def train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> None:
+def train(session: Session, chooser: Chooser, genotype: AnyGenotype | None, pacer: AfterStep | None = None) -> None:
     config, folder, ranks = session.config, session.folder, session.ranks
     if genotype and ranks.leads and not folder.stages_begun():
         genotype.save(folder.genotype_file)
@@ -70,7 +73,9 @@ def train(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> N
             _supply_winners_weights(session, chooser, genotype)
         job = Job("train", config, genotype, ranks.size, shared=folder.study is not None)
         donor = supernet_donor(session, genotype)
-        Trial(folder, config, genotype).train(session, _choose(session, chooser, "train", job), donor=donor)
+        Trial(folder, config, genotype).train(
+            session, _choose(session, chooser, "train", job), donor=donor, after_step=pacer
+        )
 
 
 def train_baseline(session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> None:
@@ -111,7 +116,7 @@ def _try_candidates(session: Session, chooser: Chooser, setup: SearchSetup) -> N
     try:
         # One rank alone can stop anywhere, and so need not finish a proxy or a self-check first.
         with session.stopper.listening() if ranks.size > 1 else nullcontext():
-            halving = Halving(session, ledger, trial_executor(session, chooser, pool)) if setup.trains_trials else None
+            halving = _halving(session, chooser, pool, ledger, setup) if setup.trains_trials else None
             genotype = find_best(setup, estimator, session.config.seed, halving)
     except Paused as pause:
         ledger.save()
@@ -140,6 +145,9 @@ def _supply_winners_weights(session: Session, chooser: Chooser, genotype: AnyGen
     folder, ranks = session.folder, session.ranks
     if ranks.from_leader(lambda: folder.winners_weights.exists() or folder.checkpoint("train").exists()):
         return
+    if source := ranks.from_leader(lambda: repeated_trial(session.config, genotype)):
+        ranks.from_leader(lambda: write_atomically(folder.winners_weights, source.read_bytes()))
+        return
     candidates = ranks.from_leader(lambda: Ledger.read(folder).best_first())
     passed = {candidate.genotype: candidate.outcomes[-1].epochs for candidate in candidates}
     config = brief_config(session.config, passed.get(genotype) or longest_trial(session.config))
@@ -156,6 +164,13 @@ def _supply_winners_weights(session: Session, chooser: Chooser, genotype: AnyGen
         shutil.rmtree(folder.unfinished_trials, ignore_errors=True)
 
     ranks.from_leader(keep)
+
+
+def _halving(session: Session, chooser: Chooser, pool: Pool, ledger: Ledger, setup: SearchSetup) -> Halving:
+    executor, horizon = trial_executor(session, chooser, pool), None
+    if session.config.search.horizon_epochs:
+        horizon = Horizon(executor, ledger, pool.typical(bool(setup.proxies)), setup.strategy.starts_from_guess)
+    return Halving(session, ledger, executor, horizon)
 
 
 def trial_executor(session: Session, chooser: Chooser, pool: Pool) -> OnRanks:

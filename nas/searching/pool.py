@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from random import Random
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _MISSES = 300  # even draws in a row that bring nothing new, before the pool is walked instead
 _LONGEST_WALK = 20_000
+_SAMPLED, _FAVOURED = 15, 0.85  # and the quantile of their MACs that stands for the choice of proxies
 
 
 class Pool:
@@ -55,6 +57,19 @@ class Pool:
             picks = self.picks(genotype)
             self._counted[genotype] = self._costs.total(picks) if self._costs and picks else self.space.cost(genotype)
         return self._counted[genotype]
+
+    @cached_property
+    def first_guess(self) -> AnyGenotype | None:
+        """The best of the family's that is within the limits."""
+        return next((guess for guess in self.space.guesses() if guess in self), None)
+
+    def typical(self, has_proxies: bool) -> AnyGenotype:
+        """It stands for the one that a search will find. Proxies favour large networks."""
+        if self.first_guess and not self.space.search.has_supernet:
+            return self.first_guess
+        drawn = list(islice(self.draws(Random(0)), _SAMPLED)) or [self.search_space.random_genotype(0)]
+        drawn.sort(key=lambda genotype: self.cost(genotype).macs)
+        return drawn[int(len(drawn) * (_FAVOURED if has_proxies else 0.5))]
 
     def draws(self, rng: Random) -> Iterator[AnyGenotype]:
         """Distinct networks in a random order, until no other is found."""

@@ -58,7 +58,7 @@ class SearchSetup:
 
     def warnings(self) -> list[str]:
         settings, found = self.settings, []
-        if not settings.trials and self.strategy.supernet_stage is None:
+        if not settings.trials and not (self.strategy.supernet_stage or self.strategy.starts_from_guess):
             found.append(f"search.trials is 0, so the first proposal of '{settings.strategy}' is taken untried.")
         if settings.proxies is None and self.strategy.default_proxies and not self.proxies:
             found.append(

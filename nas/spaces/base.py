@@ -1,6 +1,6 @@
 """What a space is: the object that answers every question about its family."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -35,6 +35,8 @@ class Part(NamedTuple):
     shape: tuple[int, ...]  # of its input, for one image
     build: Callable[[], nn.Module]
 
+
+_ENOUGH_EPOCHS = 10
 
 PartsOf = Callable[[Pick], list[Part]]
 
@@ -92,6 +94,21 @@ class Space:
         read = {f"{section}.{key}" for section, keys in sections.items() for key in keys}
         return [key for key in keys_marked(Key.FAMILY) if key not in read]
 
+    def size_settings(self) -> list[dict[str, Any]]:
+        """Settings that a time limit may choose among, from the cheapest network to the best."""
+        return []
+
+    def open_sizes(self, open_keys: Container[str]) -> list[dict[str, Any]]:
+        """Without the keys that the user has set."""
+        sizes = [{key: value for key, value in size.items() if key in open_keys} for size in self.size_settings()]
+        if not any(sizes) or (self.search.latency_table and self.costs_add_up):  # another device's, for one size
+            return []
+        return [size for place, size in enumerate(sizes) if size not in sizes[place + 1 :]]
+
+    def enough_epochs(self, images: int, macs: int) -> float:
+        """With time for fewer, a smaller network than one of these MACs would end up better."""
+        return _ENOUGH_EPOCHS * (images / 45_000) ** -0.6 * (macs / 20e6) ** 0.2
+
     # Decisions and genotypes
 
     @property
@@ -121,9 +138,13 @@ class Space:
         picks = [Pick(0, row, -(row + 1) % len(options)) for row, options in enumerate(decisions.options)]
         return self.genotype_of(picks, decisions)
 
-    def first_guess(self) -> AnyGenotype | None:
-        """One that is known to be good, if the family knows any."""
-        return None
+    def guesses(self) -> Iterator[AnyGenotype]:
+        """Those that the family knows to be good: its first guess, and then ever cheaper ones."""
+        yield from ()
+
+    def variations(self, genotype: AnyGenotype) -> Iterator[AnyGenotype]:
+        """Changes of several decisions at once, the most promising first."""
+        yield from ()
 
     def check_genotype(self, genotype: AnyGenotype, origin: str) -> None:
         """Refuses one of this family that cannot be built at these sizes."""

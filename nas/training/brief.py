@@ -33,11 +33,14 @@ class BriefStage(TrainStage):
         seed = derive_seed(derive_seed(seed, rung) if rung else seed, "trials")
         self.stream, self.trainer.seed = replace(self.stream, seed=seed), derive_seed(seed, "train")
         self.settings = full.model_copy(update={"epochs": full.length})
-        self.settling_steps = min(SETTLING_STEPS, self.steps_per_epoch)
         # To the schedules, each step is an epoch. A rate that changed once an epoch would never come down.
-        steps = full.length * self.steps_per_epoch
+        steps = self.total_steps
         ramp = math.ceil(steps * min(full.ramp_epochs / full.epochs, 1))
         self.stepwise = full.model_copy(update={"epochs": steps, "ramp_epochs": ramp})
+
+    @property
+    def settling_steps(self) -> int:
+        return min(SETTLING_STEPS, self.steps_per_epoch)
 
     def end_epoch(self, epoch: int, history: list[dict[str, Any]], logbook: Logbook) -> dict[str, Any]:
         """BN is settled only after the last, so earlier scores would mean little."""

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from nas.common.seeds import derive_seed, permutation
 from nas.common.tensor_files import read_tensors
-from nas.config import TrainConfig
+from nas.config import Config, TrainConfig
 from nas.data.augmentation import Normalisation
 from nas.data.loading import Job
 from nas.data.prepared import Data
+from nas.genotype import AnyGenotype
 from nas.runtime.session import Session
 from nas.spaces.base import Space
 from nas.store.checkpoints import AVERAGE, WEIGHTS, restore
@@ -94,6 +95,14 @@ def donor_of(session: Session, earlier: RunFolder | None = None) -> Donor | None
         return None
     source = RunFolder.existing(settings.init_from)
     return Donor(source.checkpoint("train"), class_order(source, classes))
+
+
+def repeated_trial(config: Config, genotype: AnyGenotype | None) -> Path | None:
+    """The winning trial's weights in the run whose `config.yaml` this is, so that its retraining can be repeated."""
+    if not config.model.genotype:
+        return None
+    source = RunFolder(Path(config.model.genotype).parent)
+    return source.winners_weights if source.winners_weights.exists() and source.genotype() == genotype else None
 
 
 def class_order(source: RunFolder, classes: list[str]) -> list[int] | None:

@@ -1,5 +1,6 @@
 """Training as a stage of a run."""
 
+import sys
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -15,7 +16,7 @@ from nas.ops.plan import plain_engine
 from nas.runtime.compute import Compute
 from nas.runtime.hardware import seed_generators
 from nas.runtime.logbook import Logbook
-from nas.runtime.schedule import learning_rate
+from nas.runtime.schedule import learning_rate, planned_progress
 from nas.runtime.session import Session
 from nas.training.first_weights import Donor, fit_to_data
 from nas.training.norms import settle, settling_steps
@@ -40,10 +41,17 @@ class TrainStage:
             fit_to_data(self.trainer.network, data)
         self.stream = training_stream(data, settings, self.trainer.seed, session.sharing(settings))
         self.steps_per_epoch = self.stream.steps_per_pass
-        self.settling_steps = settling_steps(settings, settings.epochs * self.steps_per_epoch)
         self.classify = classifier(self.trainer.network, self.trainer.engine, session.space.channels_last)
         if compute.replayer and compute.replays_scoring:
             self.classify = compute.replayer.wrap(self.classify)
+
+    @property
+    def total_steps(self) -> int:
+        return self.settings.steps(self.steps_per_epoch)
+
+    @property
+    def settling_steps(self) -> int:
+        return settling_steps(self.settings, self.total_steps)
 
     def state(self) -> dict[str, Tensor]:
         return self.trainer.state()
@@ -52,7 +60,8 @@ class TrainStage:
         self.trainer.model.optimiser.load(stored)
 
     def steps(self, first_step: int) -> Generator[Tensor]:
-        with closing(self.stream.batches(first_step, self.settings.epochs * self.steps_per_epoch)) as batches:
+        last = sys.maxsize if self.settings.step_plan else self.total_steps  # a plan may yet grow
+        with closing(self.stream.batches(first_step, last)) as batches:
             for step, batch in enumerate(batches, first_step):
                 yield self.trainer.step(batch, step, self._epoch(step), self._rate(step))
 
@@ -98,12 +107,20 @@ class TrainStage:
 
     def _epoch(self, step: int) -> float:
         """As drop-path's schedule counts it."""
+        if self.settings.step_plan:
+            return self._progress(step) * self.trainer.settings.epochs
         return step // self.steps_per_epoch
 
+    def _progress(self, step: int) -> float:
+        assert self.settings.step_plan is not None
+        step -= 0 if self.settings.per_step_schedule else step % self.steps_per_epoch
+        return planned_progress(self.settings.step_plan, step)
+
     def _rate(self, step: int) -> float:
+        progress = self._progress(step) if self.settings.step_plan else None
         if self.settings.per_step_schedule:
-            return learning_rate(self.settings, step, self.steps_per_epoch)
-        return learning_rate(self.settings, step // self.steps_per_epoch)
+            return learning_rate(self.settings, step, self.steps_per_epoch, progress)
+        return learning_rate(self.settings, step // self.steps_per_epoch, 1, progress)
 
     def _scores(self, prefix: str, split: str, review: Review | None = None) -> dict[str, Any]:
         session = self.session

@@ -2,20 +2,27 @@
 
 import gc
 import subprocess
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Protocol
 
+from nas.config import Config
 from nas.errors import Diverged, Paused
+from nas.genotype import AnyGenotype
 from nas.runtime.children import check_exits, children
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
 from nas.runtime.hardware import is_out_of_memory
 from nas.runtime.ranks import Ranks
 from nas.runtime.session import Session
+from nas.runtime.step_timing import ENDLESS, time_steps
+from nas.training.stage import TrainStage
 from nas.trials.trial import Trial
+
+TIMED_SECONDS = 0.3  # for which a candidate's steps are timed
 
 
 class Executor(Protocol):
@@ -37,12 +44,31 @@ class OnRanks:
             gc.collect()  # its network and graphs lie in reference cycles
         self.session.stopper.wait_for_all()
 
+    def step_seconds(self, config: Config, genotype: AnyGenotype) -> float:
+        """Of one rank that trains alone. They are endless for a network that does not fit in memory."""
+        changes = {"train.epochs": ENDLESS, "train.trial_epochs": None, "train.step_plan": None}
+        session = replace(self.session.with_config(config.updated(changes)), ranks=Ranks())
+
+        def timed() -> float:
+            try:
+                return time_steps(TrainStage(session, genotype, self._alone(genotype)), session, TIMED_SECONDS).seconds
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                return sys.float_info.max
+            finally:
+                gc.collect()
+
+        return self.session.ranks.from_leader(timed)
+
+    def _alone(self, genotype: AnyGenotype | None) -> Compute:
+        replays = self.compute.replayer and genotype and genotype.ops <= self.replayable
+        return replace(self.compute, ranks=Ranks(), replayer=Replayer(self.compute.device) if replays else None)
+
     def _train(self, trial: Trial) -> None:
-        replays = self.compute.replayer and trial.genotype and trial.genotype.ops <= self.replayable
-        compute = replace(self.compute, ranks=Ranks(), replayer=Replayer(self.compute.device) if replays else None)
         try:
             with suppress(Diverged):
-                trial.train(replace(self.session, ranks=Ranks()), compute, quietly=True)
+                trial.train(replace(self.session, ranks=Ranks()), self._alone(trial.genotype), quietly=True)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

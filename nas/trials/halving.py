@@ -12,6 +12,7 @@ from nas.errors import Diverged
 from nas.runtime.session import Session
 from nas.store.run_folder import RunFolder
 from nas.trials.executors import Executor
+from nas.trials.horizon import Horizon
 from nas.trials.ledger import Ledger, Outcome
 from nas.trials.trial import Trial, brief_config
 
@@ -52,8 +53,8 @@ class Rungs:
 class Halving:
     """Trains the candidates of a ledger, one for each rank at a time. All ranks call it together."""
 
-    def __init__(self, session: Session, ledger: Ledger, executor: Executor) -> None:
-        self.session, self.ledger, self.executor = session, ledger, executor
+    def __init__(self, session: Session, ledger: Ledger, executor: Executor, horizon: Horizon | None = None) -> None:
+        self.session, self.ledger, self.executor, self.horizon = session, ledger, executor, horizon
         self.settings, self.rungs = session.config.search, Rungs.of(session.config)
 
     def room(self) -> int:
@@ -99,6 +100,8 @@ class Halving:
         for number, outcome in zip(trials, outcomes, strict=True):
             outcome.epochs, outcome.seconds, outcome.ended = self.rungs.epochs[rung], ended - self.ledger.seconds, ended
             (candidate := self.ledger.candidates[number]).outcomes.append(outcome)
+            if self.horizon and not outcome.failure:
+                outcome.projected = self.horizon.projected(candidate.genotype, outcome.score, outcome.epochs)
             log.info(f"Trial of candidate {number + 1}: {outcome}, {candidate.macs:,} MACs")
         self.ledger.save()
 
@@ -106,12 +109,14 @@ class Halving:
         """The candidates that passed that rung, by their scores at it."""
         outcomes = [candidate.outcomes for candidate in self.ledger.candidates]
         passed = [number for number, rungs in enumerate(outcomes) if len(rungs) > rung and not rungs[rung].failure]
-        return sorted(passed, key=lambda number: -outcomes[number][rung].score)
+        return sorted(passed, key=lambda number: -outcomes[number][rung].merit)
 
     def _trial(self, number: int, rung: int) -> Trial:
         """Each rung has a whole schedule, so that no candidate is scored while its rate is high."""
         config = brief_config(self.session.config, self.rungs.added(rung))
-        trial = Trial(self._folder(number, rung), config, self.ledger.candidates[number].genotype)
+        genotype = self.ledger.candidates[number].genotype
+        config = self.horizon.trial_config(config, genotype) if self.horizon else config
+        trial = Trial(self._folder(number, rung), config, genotype)
         if rung and self.rungs.are_continued:
             return replace(trial, start=self._folder(number, rung - 1), rung=rung)
         return trial

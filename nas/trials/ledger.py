@@ -24,13 +24,15 @@ class Outcome:
     seconds: float = 0.0
     ended: float = 0.0  # in seconds since the first proposal was sought
     failure: str | None = None
+    projected: float | None = None  # the score by which it is ranked, under `search.horizon_epochs`
 
     @property
     def merit(self) -> float:
-        return -math.inf if self.failure else self.score
+        return -math.inf if self.failure else self.score if self.projected is None else self.projected
 
     def __str__(self) -> str:
         result = f"it {self.failure}" if self.failure else f"{self.score:.2f}% held out"
+        result += "" if self.projected is None else f", which counts as {self.projected:.2f}"
         return f"{self.epochs} epoch(s), {result}, {self.seconds:.1f} s"
 
 
@@ -43,7 +45,7 @@ class Candidate:
 
     def standing(self) -> tuple[bool, int, float]:
         """A failure stands last, and a longer trial above any shorter one."""
-        return not self.outcomes[-1].failure, len(self.outcomes), self.outcomes[-1].score
+        return not self.outcomes[-1].failure, len(self.outcomes), self.outcomes[-1].merit
 
     def line(self) -> dict[str, Any]:
         """For `candidates.jsonl`: its last outcome, and under `rungs`, all of them."""

@@ -10,7 +10,7 @@ from nas.config.schema import DEFAULTS
 from nas.errors import Diverged
 from nas.genotype import AnyGenotype
 from nas.runtime.compute import Compute
-from nas.runtime.loop import run_stage
+from nas.runtime.loop import AfterStep, run_stage
 from nas.runtime.session import Session
 from nas.store.checkpoints import stage_is_finished
 from nas.store.run_folder import RunFolder
@@ -36,12 +36,24 @@ class Trial:
     stage: Stage = "train"  # a study's trials also search
     rung: int = 0  # how many trials its weights have been through
 
-    def train(self, session: Session, compute: Compute, quietly: bool = False, donor: Donor | None = None) -> None:
+    def train(
+        self,
+        session: Session,
+        compute: Compute,
+        quietly: bool = False,
+        donor: Donor | None = None,
+        after_step: AfterStep | None = None,
+    ) -> None:
         """In this process, on the data and the ranks of `session`."""
         session = replace(session.with_config(self.config), folder=self.folder)
         stage = partial(BriefStage, rung=self.rung) if self.config.train.trial_epochs else TrainStage
         with marking_divergence(session):
-            run_stage(stage(session, self.genotype, compute, donor or donor_of(session, self.start)), session, quietly)
+            run_stage(
+                stage(session, self.genotype, compute, donor or donor_of(session, self.start)),
+                session,
+                quietly,
+                after_step,
+            )
 
     def outcome(self, metric: str | None = None) -> Outcome:
         """On the held-out images, once it has run."""

@@ -2,18 +2,21 @@
 
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nas.choosing import Chooser
+from nas.common.progress import command_started
 from nas.config import STAGES, ConfigSource, Overrides, RuntimeConfig
 from nas.data import summary
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets
 from nas.experiment.memory import check_supernet_fits, check_training_fits
-from nas.experiment.planning.deadline import AROUND_SECONDS, Deadline, split_sizes
-from nas.experiment.planning.fitting import fit_search, fit_training, rounded_up
-from nas.experiment.planning.rehearsing import Rehearsal
+from nas.experiment.planning.choices import without_stale_plan
+from nas.experiment.planning.deadline import CLOSING_SECONDS, Deadline
+from nas.experiment.planning.fitting import fit_training
+from nas.experiment.planning.rehearsing import Rehearsal, typical_genotype
 from nas.experiment.settings import choose_genotype, prepare_config, with_datasets, with_source_model
 from nas.genotype import AnyGenotype
 from nas.runtime.children import local_ranks
@@ -41,7 +44,7 @@ def plan(
     `search_seconds` and `train_seconds` are as in a run's result, `total_seconds` is the whole command, and `peak_mb`
     the most memory of a card, or else of this process. `chosen` has the settings that a time limit would choose.
     """
-    started, is_training_only = time.monotonic(), genotype is not None
+    started, is_training_only = command_started(), genotype is not None
     settings = prepare_config(config, overrides, searching=not is_training_only)
     settings = with_datasets(settings, datasets)
     settings = with_source_model(settings, None, genotype)
@@ -66,36 +69,40 @@ def plan(
 def _estimates(
     session: Session, genotype: AnyGenotype | None, searches: bool, cards: int, started: float
 ) -> dict[str, Any]:
-    config, loading = session.config, time.monotonic() - started
-    sizes = {name: -(-size // cards) for name, size in split_sizes(session).items()}
+    loading, deadline = time.monotonic() - started, Deadline(session.config.time_limit_minutes or 0, started)
     rehearsal = Rehearsal(session, Chooser(session.device), _TIMED_SECONDS)
-    genotype = rehearsal.typical_genotype() if searches else genotype
-    check_genotype(session.space, genotype)
-    if searches and SearchSetup(config.search).strategy.supernet_stage:
-        check_supernet_fits(config, session.device)
-    check_training_fits(config, genotype, session.device)
+    if searches and SearchSetup(session.config.search).strategy.supernet_stage:
+        check_supernet_fits(session.config, session.device)
+    if not searches:
+        check_genotype(session.space, genotype)
+    check_training_fits(session.config, genotype, session.device)
+    images = -(-len(session.data.splits["train"]) // cards)
+    chosen = deadline.plan_network(replace(rehearsal, seconds=0), images) if searches and deadline.minutes else {}
+    rehearsal = rehearsal.with_config(config := session.config.updated(chosen))
+    genotype = typical_genotype(config) if searches else genotype
     training = rehearsal.training(genotype)
-    search = rehearsal.search(genotype, training[0]) if searches and genotype else None
+    training = replace(training, sizes={name: -(-size // cards) for name, size in training.sizes.items()})
+    search = rehearsal.search(genotype, training.paces[0]) if searches and genotype else None
 
-    chosen: dict[str, Any] = {}
-    if config.time_limit_minutes:
-        deadline = Deadline(config.time_limit_minutes, started)
-        offered = deadline.offered
+    config = without_stale_plan(config, images)
+    if deadline.minutes:
+        deadline = replace(deadline, started=time.monotonic() - loading)  # a run times its steps far more briefly
+        offered = deadline.offered("train.epochs" in config.open_keys)
         if search:
-            fit = fit_search(config, sizes, search, training, offered)
-            deadline.check(fit, offered, config, ("search", "train"))
-            chosen, offered = fit.chosen, offered - search.whole(config.updated(fit.chosen), sizes["train"])
-        fit = fit_training(config, sizes, training, offered)
+            chosen |= deadline.plan_search(config, search, training, then_training=True).chosen
+            offered -= search.whole(config.updated(chosen), images)
+        fit = fit_training(config, training, offered)
         if not search:
             deadline.check(fit, offered, config, ("train",))
-        fit = rounded_up(fit, config, sizes, training, offered)
-        config, loading = config.updated(chosen := chosen | fit.chosen), time.monotonic() - started
+        config = config.updated(chosen := chosen | fit.chosen)
 
-    epochs, images = config.train.epochs, sizes["train"]
-    stages = sum(pace.whole(config.train, sizes, epochs) for pace in training)
+    steps = config.train.steps(training.steps_per_epoch)
     seconds = {
         "search_seconds": search.counted(config, images) if search else 0,
-        "train_seconds": training[0].stepping(config.train, images, epochs),
-        "total_seconds": AROUND_SECONDS + loading + stages + (search.whole(config, images) if search else 0),
+        "train_seconds": steps * training.paces[0].step,
+        "total_seconds": CLOSING_SECONDS
+        + loading
+        + training.whole(steps)
+        + (search.whole(config, images) if search else 0),
     }
     return {key: round(value, 1) for key, value in seconds.items()} | {"chosen": chosen}

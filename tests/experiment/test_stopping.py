@@ -119,7 +119,7 @@ def test_time_spent_before_a_kill_counts(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(deadline, "_MOST_TIMED_SECONDS", 0)
     monkeypatch.setattr(deadline.Deadline, "check", lambda own, fit, seconds, *_: offered.append(seconds))
     nas.run("quickstart", settings, out=run.path)
-    assert offered[0] < 0.85 * (600 - deadline.AROUND_SECONDS - spent)
+    assert offered[0] < 0.88 * (0.97 * 600 - deadline.CLOSING_SECONDS - spent)
 
 
 def test_a_continued_run_gets_only_the_time_that_is_left(tmp_path, monkeypatch, cli):

@@ -1,1 +1,1 @@
-"""How long a run will take, and fitting it into a time limit."""
+"""A time limit: it sizes the network, then the search, and then keeps the training on time."""

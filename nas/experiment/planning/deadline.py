@@ -5,29 +5,38 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from nas.choosing import Chooser
 from nas.common.progress import clock
 from nas.common.ticking import every
 from nas.config import Config, Key, Stage, keys_marked
 from nas.errors import InputError, Paused
+from nas.experiment.latency import keeping_timings
 from nas.experiment.opening import record_settings
-from nas.experiment.planning.fitting import Fit, fit_search, fit_training, rounded_up
-from nas.experiment.planning.rehearsing import Rehearsal
+from nas.experiment.planning.choices import store_choices, without_stale_plan
+from nas.experiment.planning.fitting import SEARCH_SHARE, Fit, fit_search, fit_training
+from nas.experiment.planning.paces import SearchPace, Training, TrainPace
+from nas.experiment.planning.pacing import Pacer
+from nas.experiment.planning.rehearsing import Rehearsal, split_sizes, typical_genotype
+from nas.experiment.planning.sizing import fit_network
 from nas.experiment.resolving import Experiment
 from nas.genotype import AnyGenotype
 from nas.runtime.session import Session
+from nas.searching.setup import SearchSetup
+from nas.store.checkpoints import is_finished
 from nas.store.run_folder import RunFolder
 from nas.trials.ledger import Ledger
 
 log = logging.getLogger("nas")
 
-AROUND_SECONDS = 8.0  # for starting Python, and for the drawings and the report
+CLOSING_SECONDS = 2.0  # for the report, and for Python's exit
+_LAUNCHING_SECONDS = 5.0  # that the process which starts the ranks has spent
 _CLOCK_SECONDS = 1.0
-_FILLED = 0.85  # of the time that is left; the rest is for steps that turn out slower than the timed ones
-# A shared machine's speed drifts over seconds. The last stage is timed longest, since no later one makes up for it.
-_TIMED_SHARE, _LAST_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.005, 0.03, 20.0
+_AIM = 0.97  # the share of the limit at which a run is to end
+_UNPACED = 0.88  # of the time that is left, for work whose length cannot follow the machine's speed
+_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.002, 5.0
 
 
 @dataclass(frozen=True)
@@ -37,13 +46,18 @@ class Deadline:
     first: Stage = "search"  # of its command
 
     @property
-    def offered(self) -> float:
-        return _FILLED * (60 * self.minutes - self._spent)
+    def ends(self) -> float:
+        """When the last stage is to be over."""
+        return self.started + _AIM * 60 * self.minutes - CLOSING_SECONDS
+
+    def offered(self, is_paced: bool) -> float:
+        return (self.ends - time.monotonic()) * (1 if is_paced else _UNPACED)
 
     def check(self, fit: Fit, offered: float, config: Config, stages: tuple[Stage, ...]) -> None:
         """`offered` is what the fit was made for. The clock has moved on since."""
         if fit.seconds > offered:
-            least = math.ceil((self._spent + fit.seconds / _FILLED) * 1.1 / 6) / 10  # the next timing will differ
+            needed = (time.monotonic() - self.started + fit.seconds / _UNPACED + CLOSING_SECONDS) / _AIM
+            least = math.ceil(1.1 * needed / 6) / 10  # the next timing will differ
             choosable = (key for stage in stages for key in keys_marked(Key.CHOOSABLE, stage))
             kept = ", ".join(key for key in choosable if key not in config.open_keys)
             advice = f"Or leave {kept} to it, or name that in time_limit_chooses." if kept else "Or lower data.limit."
@@ -52,6 +66,18 @@ class Deadline:
                 f"Raise it. {advice}"
             )
 
+    def plan_network(self, rehearsal: Rehearsal, images: int) -> dict[str, Any]:
+        session, config = rehearsal.session, rehearsal.session.config
+        searching = SEARCH_SHARE * (not SearchSetup(config.search).strategy.starts_from_guess)
+        seconds = session.ranks.from_leader(lambda: self.offered(is_paced=True)) * (1 - searching)
+        return fit_network(config, images, seconds / (1 + config.train.baseline), rehearsal.step_of, session.ranks)
+
+    def plan_search(self, config: Config, pace: SearchPace, training: Training, then_training: bool) -> Fit:
+        offered = self.offered(is_paced=then_training and "train.epochs" in config.open_keys)
+        fit = fit_search(config, training.sizes["train"], pace, training if then_training else None, offered)
+        self.check(fit, offered, config, ("search", "train") if then_training else ("search",))
+        return fit
+
     def size_first_stage(
         self, session: Session, chooser: Chooser, genotype: AnyGenotype | None, then_training: bool
     ) -> Session:
@@ -59,57 +85,79 @@ class Deadline:
             return self._size_training(session, chooser, genotype)
         if not self.minutes or session.ranks.from_leader(lambda: "search" in session.folder.stages_begun()):
             return session
-        config = session.config
-        with self._rehearsal(session, chooser, last=not then_training) as rehearsal:
-            training = rehearsal.training(typical := rehearsal.typical_genotype())
-            pace = rehearsal.search(typical, training[0])
+        ranks = session.ranks
+        with self._rehearsal(session, chooser) as rehearsal:
+            size = self.plan_network(rehearsal, len(session.data.splits["train"])) if then_training else {}
+            sized = session.config.updated(size)
+            typical = ranks.from_leader(lambda: typical_genotype(sized))  # which also takes any timings of ops
+            rehearsal = rehearsal.with_config(sized)
+            training = rehearsal.training(typical)
+            pace = rehearsal.search(typical, training.paces[0])
 
         def choose() -> Config:
-            fit = fit_search(config, split_sizes(session), pace, training * then_training, offered := self.offered)
-            self.check(fit, offered, config, ("search", "train") if then_training else ("search",))
-            return self._stored(session, "search", fit)
+            fit = self.plan_search(sized, pace, training, then_training)
+            config = self._stored(session, "search", Fit(size | fit.chosen, fit.seconds))
+            return keeping_timings(config, session.folder)
 
-        return session.with_config(session.ranks.from_leader(choose))
+        return session.with_config(ranks.from_leader(choose))
 
     def size_training(self, session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> Session:
         """Unless that was the first stage."""
         return session if self.first == "train" else self._size_training(session, chooser, genotype)
 
+    def pacer(self, session: Session) -> Pacer | None:
+        """For a training whose steps this limit has planned."""
+        paces = session.ranks.from_leader(lambda: session.folder.read("plan.json").get("paces"))
+        if not (self.minutes and paces and session.config.train.step_plan):
+            return None
+        if "train.epochs" not in session.config.open_keys:
+            return None
+        training = Training(session.config.train, split_sizes(session), [TrainPace(**pace) for pace in paces])
+        return Pacer(session, training, self.ends, 60 * self.minutes)
+
     def _size_training(self, session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> Session:
-        if not self.minutes or session.ranks.from_leader(session.folder.checkpoint("train").exists):
+        folder, ranks = session.folder, session.ranks
+        if not session.has_images or ranks.from_leader(folder.checkpoint("train").exists):
             return session
-        with self._rehearsal(session, chooser, last=True) as rehearsal:
-            paces = rehearsal.training(genotype)
+        if session.config.train.step_plan:
+            session.data.hold_in_memory(list(session.data.splits))  # which may leave out unreadable images
+            session = session.with_config(without_stale_plan(session.config, len(session.data.splits["train"])))
+            ranks.from_leader(lambda: record_settings(folder, session.config, session.device, ranks))
+        if not self.minutes:
+            return session
+        with self._rehearsal(session, chooser) as rehearsal:
+            training = rehearsal.training(genotype)
 
         def choose() -> Config:
-            fit = fit_training(session.config, split_sizes(session), paces, offered := self.offered)
+            config = session.config
+            fit = fit_training(config, training, offered := self.offered("train.epochs" in config.open_keys))
             if self.first == "train":
-                self.check(fit, offered, session.config, ("train",))
-            elif (over := fit.seconds - offered / _FILLED) > 0:
+                self.check(fit, offered, config, ("train",))
+            elif (over := fit.seconds + time.monotonic() - self.started - 60 * self.minutes) > 0:
                 log.warning(f"The search took longer than planned. The run will end about {clock(over)} late.")
-            return self._stored(session, "train", rounded_up(fit, session.config, split_sizes(session), paces, offered))
+            has_winner = self.first == "search" and config.search.horizon_epochs and folder.winners_weights.exists()
+            if has_winner and "train.from_trial" in config.open_keys:
+                fit.chosen["train.from_trial"] = True
+            folder.write("plan.json", folder.read("plan.json") | {"paces": list(map(asdict, training.paces))})
+            return self._stored(session, "train", fit)
 
-        return session.with_config(session.ranks.from_leader(choose))
-
-    @property
-    def _spent(self) -> float:
-        return time.monotonic() - self.started + AROUND_SECONDS
+        return session.with_config(ranks.from_leader(choose))
 
     @contextmanager
-    def _rehearsal(self, session: Session, chooser: Chooser, last: bool) -> Iterator[Rehearsal]:
+    def _rehearsal(self, session: Session, chooser: Chooser) -> Iterator[Rehearsal]:
         session.data.hold_in_memory(list(session.data.splits))
-        share = _LAST_TIMED_SHARE if last else _TIMED_SHARE
         try:
-            yield Rehearsal(session, chooser, min(share * 60 * self.minutes, _MOST_TIMED_SECONDS))
+            yield Rehearsal(session, chooser, min(_TIMED_SHARE * 60 * self.minutes, _MOST_TIMED_SECONDS))
         except Paused as pause:
             raise Paused(f"{pause} while steps were timed.", pause.signal) from None
 
     def _stored(self, session: Session, stage: Stage, fit: Fit) -> Config:
-        folder, before = session.folder, session.config.flat()
-        chosen = {key: {"chosen": value, "instead_of": before[key]} for key, value in fit.chosen.items()}
-        folder.write("plan.json", folder.read("plan.json") | {stage: chosen})
-        record_settings(folder, config := session.config.updated(fit.chosen), session.device, session.ranks)
-        said = " ".join(f"{key}={value}" for key, value in fit.chosen.items()) or f"the {stage} settings stand"
+        session.folder.write("plan.json", session.folder.read("plan.json") | {stage: {}})
+        config, before = store_choices(session, stage, fit.chosen), session.config.flat()
+        changed = {key: value for key, value in fit.chosen.items() if value != before[key] or key == "train.epochs"}
+        if plan := changed.pop("train.step_plan", None):
+            changed["train.epochs"] = f"{changed['train.epochs']} ({plan[0][1]:,} steps)"
+        said = " ".join(f"{key}={value}" for key, value in changed.items()) or f"the {stage} settings stand"
         log.info(f"To end within {self.minutes:g} minutes: {said}. About {clock(fit.seconds)} of work is left.")
         return config
 
@@ -120,14 +168,13 @@ def clocked_in(experiment: Experiment, session: Session, started: float) -> Iter
     folder, minutes = session.folder, session.has_images and session.config.time_limit_minutes
     first: Stage = "search" if experiment.searches_in(session.space) else "train"
     spent = session.ranks.from_leader(lambda: _spent_before(folder, first)) if minutes else 0
-    deadline = Deadline(minutes or 0, started - spent, first)
+    deadline = Deadline(minutes or 0, started - spent - _LAUNCHING_SECONDS * (session.ranks.size > 1), first)
 
     def note() -> None:
-        if not folder.checkpoint("train").exists():  # from then on, nothing is left to size
-            with suppress(OSError):
-                folder.write("clock.json", {first: round(time.monotonic() - deadline.started, 2)})
+        with suppress(OSError):
+            folder.write("clock.json", {first: round(time.monotonic() - deadline.started, 2)})
 
-    if not (minutes and session.ranks.leads):
+    if not (minutes and session.ranks.leads) or is_finished(folder.checkpoint("train")):
         yield deadline
         return
     try:
@@ -141,10 +188,9 @@ def clocked_in(experiment: Experiment, session: Session, started: float) -> Iter
 
 
 def _spent_before(folder: RunFolder, first: Stage) -> float:
-    """What the run's clock says, and at least what its search's records do."""
-    recorded = sum(line["train_seconds"] for line in folder.metrics("search")) + Ledger.read(folder).seconds
-    return max(folder.read("clock.json").get(first, 0), recorded if first == "search" else 0)
-
-
-def split_sizes(session: Session) -> dict[str, int]:
-    return {name: len(split) for name, split in session.data.splits.items()}
+    """What the run's clock says, and at least what its records do. Either command may continue a training."""
+    clocks, training = folder.read("clock.json"), sum(line["train_seconds"] for line in folder.metrics("train"))
+    if folder.checkpoint("train").exists():
+        return max(clocks.get("search", 0), clocks.get("train", 0), training)
+    searching = sum(line["train_seconds"] for line in folder.metrics("search")) + Ledger.read(folder).seconds
+    return max(clocks.get(first, 0), searching if first == "search" else 0)

@@ -1,7 +1,7 @@
 """Choosing the sizes of a search and of a training, so that they fill the time that there is."""
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +10,18 @@ from pydantic import ValidationError
 
 from nas.config import Config
 from nas.errors import InputError
-from nas.experiment.planning.paces import SearchPace, TrainPace
+from nas.experiment.planning.paces import SearchPace, Training
 from nas.searching.search_space import SearchSpace
+from nas.searching.setup import SearchSetup
 from nas.spaces.families import space_of
 from nas.trials.halving import longest_trial
 
-_SEARCH_SHARE = 0.2  # of the time, if the training's length is open too
+SEARCH_SHARE = 0.15  # of the time, if the training's length is open too
 _SCALES = [0.9**power for power in range(45, -14, -1)]  # of the config's own search, from about 1/100 to 4
 _LEAST_BATCHES, _LEAST_TRIALS, _LEAST_SHORTLIST = 4, 2, 4
-_MOST_EPOCHS = 10_000
-_ROUNDING = 0.1  # the share by which whole epochs may miss the time that is offered
+_LEAST_STEPS = 50  # of a training, unless an epoch has fewer
+# Less cannot tell a good guess from its neighbours, so the time is worth more to the training.
+_TELLING_TRIALS, _TELLING_EPOCHS, _TELLING_STEPS = 3, 4, 200
 
 
 @dataclass(frozen=True)
@@ -28,39 +30,43 @@ class Fit:
     seconds: float  # expected. If it is more than was offered, it is the least that will do
 
 
-def fit_training(config: Config, sizes: dict[str, int], paces: Sequence[TrainPace], seconds: float) -> Fit:
-    settings = config.train
-
-    def needed(epochs: int) -> float:
-        return sum(pace.whole(settings, sizes, epochs) for pace in paces)
-
+def fit_training(config: Config, training: Training, seconds: float) -> Fit:
+    settings, per_epoch = config.train, training.steps_per_epoch
     if "train.epochs" not in config.open_keys:
-        return Fit({}, needed(settings.epochs))
-    least = 1 if "train.ramp_epochs" in config.open_keys else settings.ramp_epochs + 1
-    epochs = max(bisect_right(range(1, _MOST_EPOCHS + 1), seconds, key=needed), least)
-    ramp = round(settings.ramp_epochs * min(epochs / settings.epochs, 1))
-    return Fit(_open(config, {"train.epochs": epochs, "train.ramp_epochs": ramp}), needed(epochs))
+        return Fit({}, training.whole(settings.steps(per_epoch)))
+    ramping = 0 if "train.ramp_epochs" in config.open_keys else math.ceil(settings.ramp_epochs * per_epoch)
+    steps = max(training.steps_within(seconds), ramping + min(per_epoch, _LEAST_STEPS))
+    ramp = round(settings.ramp_epochs * min(steps / per_epoch / settings.epochs, 1), 4)
+    chosen = {"train.epochs": training.epochs(steps), "train.ramp_epochs": ramp, "train.per_step_schedule": True}
+    return Fit(_open(config, chosen) | {"train.step_plan": ((0, steps),)}, training.whole(steps))
 
 
-def rounded_up(fit: Fit, config: Config, sizes: dict[str, int], paces: Sequence[TrainPace], seconds: float) -> Fit:
-    """Where long epochs leave much of the time unused, one more may reach into the margin."""
-    is_short = fit.seconds < (1 - _ROUNDING) * seconds
-    return fit_training(config, sizes, paces, (1 + _ROUNDING) * seconds) if is_short else fit
-
-
-def fit_search(
-    config: Config, sizes: dict[str, int], pace: SearchPace, training: Sequence[TrainPace], seconds: float
-) -> Fit:
+def fit_search(config: Config, images: int, pace: SearchPace, training: Training | None, seconds: float) -> Fit:
     """It leaves time for `training`, which its `seconds` include."""
-    fits = [
-        Fit(keys, pace.whole(config.updated(keys), sizes["train"])) for keys in _searches(config, sizes["train"], pace)
-    ]
+    judging = {}
+    if training and pace.trains_trials and {"train.epochs", "search.trial_epochs"} <= {*config.open_keys}:
+        epochs = max(training.steps_within((1 - SEARCH_SHARE) * seconds), 1) / training.steps_per_epoch
+        judging = _open(config, {"search.horizon_epochs": float(f"{epochs:.3g}")})
+    is_guessing = SearchSetup(config.search).strategy.starts_from_guess and pace.trains_trials
+    searches = _challenges(config, images) if is_guessing else _searches(config, images, pace)
+    fits = [Fit(keys, pace.whole(config.updated(keys | judging), images)) for keys in searches]
     least = min(fits, key=lambda fit: fit.seconds)
-    half_an_epoch = sum(network.stepping(config.train, sizes["train"], 1) for network in training) / 2  # so as to round
-    share = max(_SEARCH_SHARE * seconds - half_an_epoch, least.seconds)
-    kept = fit_training(config, sizes, training, seconds - share).seconds
+    share = max(SEARCH_SHARE * seconds, least.seconds)
+    kept = fit_training(config, training, seconds - share).seconds if training else 0
     best = max((fit for fit in fits if fit.seconds + kept <= seconds), key=lambda fit: fit.seconds, default=least)
-    return Fit(best.chosen, best.seconds + kept)
+    return Fit(best.chosen | (judging if config.updated(best.chosen).search.trials else {}), best.seconds + kept)
+
+
+def _challenges(config: Config, images: int) -> Iterator[dict[str, Any]]:
+    """For a strategy that starts from a good guess: trials that are long enough to overturn it, or none."""
+    settings = config.search
+    per_epoch = config.train.steps_per_epoch(round(settings.weight_fraction * images))
+    least = max(_TELLING_EPOCHS, math.ceil(_TELLING_STEPS / per_epoch))
+    yield _open(config, {"search.trials": 0, "search.trial_epochs": 1})
+    for trials in range(min(_TELLING_TRIALS, settings.trials), settings.trials + 1):
+        # More candidates come first, and only then longer trials.
+        for scale in [1] if trials < settings.trials else (1.2**power for power in range(30)):
+            yield _open(config, {"search.trials": trials, "search.trial_epochs": round(scale * least)})
 
 
 def _searches(config: Config, images: int, pace: SearchPace) -> Iterator[dict[str, Any]]:

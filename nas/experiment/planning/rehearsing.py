@@ -5,31 +5,31 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from random import Random
 from statistics import mean
 from typing import Any
 
 from nas.choosing import Chooser
+from nas.config import Config
 from nas.errors import Diverged
 from nas.experiment.baseline import baseline_config
-from nas.experiment.planning.paces import SearchPace, SupernetPace, TrainPace
+from nas.experiment.planning.paces import SearchPace, SupernetPace, Training, TrainPace
 from nas.genotype import AnyGenotype
 from nas.jobs import Job
 from nas.runtime.checkpointer import Checkpointer
 from nas.runtime.compute import Compute
 from nas.runtime.graphs import Replayer
-from nas.runtime.hardware import synchronise
 from nas.runtime.logbook import Logbook
 from nas.runtime.loop import StageWork
 from nas.runtime.session import Session
+from nas.runtime.step_timing import ENDLESS, seconds_of, time_steps
 from nas.searching.estimator import Estimator
 from nas.searching.oneshot.stage import SearchStage
 from nas.searching.setup import SearchSetup
+from nas.spaces.families import space_of
 from nas.store.checkpoints import Position
 from nas.store.run_folder import RunFolder
 from nas.training.stage import TrainStage
@@ -37,36 +37,48 @@ from nas.trials.ledger import Ledger
 
 log = logging.getLogger("nas")
 
-_UNTIMED_STEPS, _LEAST_STEPS = 3, 3  # the first ones allocate, plan and capture
-_ENDLESS = 100_000  # epochs
-_SCORED_BATCHES = 8
-_DRAWS, _FAVOURED = 15, 0.85  # proxies favour large networks: this is the quantile of MACs that stands for their choice
+_TRAINING = {"train.epochs": ENDLESS, "train.step_plan": None, "train.test_every": None, "train.baseline": False}
+_SCORED_BATCHES = 4
 
 
-@dataclass(frozen=True)
+def typical_genotype(config: Config) -> AnyGenotype:
+    """It stands for the one that the search will find."""
+    setup = SearchSetup(config.search)
+    return setup.pool(space_of(config)).typical(bool(setup.proxies))
+
+
+def split_sizes(session: Session) -> dict[str, int]:
+    return {name: len(split) for name, split in session.data.splits.items()}
+
+
+@dataclass
 class Rehearsal:
     """All ranks must call it together."""
 
     session: Session
     chooser: Chooser
     seconds: float  # for which each kind of step is timed
+    _for_all_sizes: Compute | None = None  # on a card, choosing one takes longer than the timing
 
-    def typical_genotype(self) -> AnyGenotype:
-        """It stands for the one that the search will find."""
-        setup = SearchSetup(self.session.config.search)
-        pool = setup.pool(self.session.space)
-        drawn = list(islice(pool.draws(Random(0)), _DRAWS)) or [pool.search_space.random_genotype(0)]
-        drawn.sort(key=lambda genotype: pool.cost(genotype).macs)
-        return drawn[int(len(drawn) * (_FAVOURED if setup.proxies else 0.5))]
+    def with_config(self, config: Config) -> "Rehearsal":
+        return replace(self, session=self.session.with_config(config))
 
-    def training(self, genotype: AnyGenotype | None) -> list[TrainPace]:
-        """That of the network, and then that of its baseline if it is to have one."""
+    def step_of(self, config: Config, genotype: AnyGenotype) -> float:
+        """The seconds of a training step, the same on all ranks."""
+        ranks = self.session.ranks
+        self._for_all_sizes = self._for_all_sizes or self.chooser.compute(Job("train", config, genotype, ranks.size))
+        with self.with_config(config)._on_stage(_TRAINING, self._for_all_sizes) as (staged, compute):
+            seconds, _ = self._step(TrainStage(staged, genotype, compute), 0)
+        return ranks.from_leader(lambda: seconds)
+
+    def training(self, genotype: AnyGenotype | None) -> Training:
         log.info("Timing the steps of the training.")
         config, paces = self.session.config, [self._training(genotype)]
         if config.train.baseline:
-            config = baseline_config(config, self.session.space.cost(genotype).macs)
-            paces.append(replace(self, session=self.session.with_config(config))._training(None))
-        return paces
+            paces.append(
+                self.with_config(baseline_config(config, self.session.space.cost(genotype).macs))._training(None)
+            )
+        return Training(config.train, split_sizes(self.session), paces)
 
     def search(self, typical: AnyGenotype, candidate: TrainPace) -> SearchPace:
         log.info("Timing the steps of the search.")
@@ -84,8 +96,7 @@ class Rehearsal:
         splits = session.data.splits
         some = replace(splits["train"], indices=splits["train"].indices[: _SCORED_BATCHES * settings.batch_size])
         data = replace(session.data, splits={"train": splits["train"], "validation": some})  # no test image is seen
-        changes = {"train.epochs": _ENDLESS, "train.test_every": None, "train.baseline": False}
-        with self._on_stage(changes, compute) as (staged, compute):
+        with self._on_stage(_TRAINING, compute) as (staged, compute):
             started = time.perf_counter()
             stage = TrainStage(replace(staged, data=data), genotype, compute)
             building = time.perf_counter() - started
@@ -97,7 +108,7 @@ class Rehearsal:
     def _supernet(self, stage_of: Callable[[Session, Compute], StageWork]) -> SupernetPace:
         session = self.session
         chosen = self.chooser.compute(Job("search", session.config, ranks=session.ranks.size))
-        with self._on_stage({"search.epochs": _ENDLESS, "search.warmup_epochs": 0}, chosen) as (staged, compute):
+        with self._on_stage({"search.epochs": ENDLESS, "search.warmup_epochs": 0}, chosen) as (staged, compute):
             started = time.perf_counter()
             stage = stage_of(staged, compute)
             building = time.perf_counter() - started
@@ -108,9 +119,7 @@ class Rehearsal:
             has_alpha, warm_up = isinstance(stage, SearchStage), first
             del stage
         if has_alpha and session.config.search.warmup_epochs:
-            with self._on_stage(
-                {"search.epochs": _ENDLESS, "search.warmup_epochs": _ENDLESS // 100}, chosen
-            ) as warming:
+            with self._on_stage({"search.epochs": ENDLESS, "search.warmup_epochs": ENDLESS // 100}, chosen) as warming:
                 warm_up, _ = self._step(stage_of(*warming), 0)
         setting_up = len(steps) * (building + excess)
         return SupernetPace(setting_up, mean(steps), mean(steps) * warm_up / first, ending, len(steps), has_alpha)
@@ -132,13 +141,7 @@ class Rehearsal:
 
     def _step(self, stage: StageWork, first: int) -> tuple[float, float]:
         """The seconds of a step, and what the first few took beyond that."""
-        with closing(stage.steps(first)) as steps:
-            untimed = self._timed(lambda: list(islice(steps, _UNTIMED_STEPS)))
-            count, seconds = _LEAST_STEPS, self._timed(lambda: list(islice(steps, _LEAST_STEPS)))
-            more = min(int(count * self.seconds / seconds) - count, _ENDLESS // 100)
-            if (more := self.session.ranks.greatest(max(more, 0))) > 0:
-                count, seconds = count + more, seconds + self._timed(lambda: list(islice(steps, more)))
-        return seconds / count, max(untimed - _UNTIMED_STEPS * seconds / count, 0)
+        return time_steps(stage, self.session, self.seconds, first)
 
     def _ending(self, stage: StageWork, session: Session) -> float:
         logbook = Logbook(session, stage.name, 0)
@@ -153,7 +156,4 @@ class Rehearsal:
             return 0.0
 
     def _timed(self, work: Callable[[], object]) -> float:
-        started = time.perf_counter()
-        work()
-        synchronise(self.session.device)
-        return time.perf_counter() - started
+        return seconds_of(work, self.session.device)

@@ -134,6 +134,10 @@ class SinglePathStage:
         for warning in session.space.warnings_before_search(self.trainer.search_space.decisions):
             log.warning(warning)
 
+    @property
+    def total_steps(self) -> int:
+        return self.settings.epochs * self.steps_per_epoch
+
     def state(self) -> dict[str, Tensor]:
         return self.trainer.state()
 
@@ -141,7 +145,7 @@ class SinglePathStage:
         self.trainer.model.optimiser.load(stored)
 
     def steps(self, first_step: int) -> Generator[Tensor]:
-        with closing(self.training.batches(first_step, self.settings.epochs * self.steps_per_epoch)) as batches:
+        with closing(self.training.batches(first_step, self.total_steps)) as batches:
             for step, batch in enumerate(batches, first_step):
                 epoch = step // self.steps_per_epoch
                 self.trainer.model.progress.fill_(epoch / self.settings.epochs)

@@ -76,6 +76,10 @@ class SearchStage:
         for warning in session.space.warnings_before_search(self.searcher.decisions):
             log.warning(warning)
 
+    @property
+    def total_steps(self) -> int:
+        return self.settings.epochs * self.steps_per_epoch
+
     def state(self) -> dict[str, Tensor]:
         return self.searcher.state()
 
@@ -87,7 +91,7 @@ class SearchStage:
         self.searcher.model.optimiser.load(stored)
 
     def steps(self, first_step: int) -> Generator[Tensor]:
-        total = self.settings.epochs * self.steps_per_epoch
+        total = self.total_steps
         mixed = partial(mixed_batch, settings=self.settings, classes=self.session.space.task.classes)
         with (
             closing(self.training.batches(first_step, total)) as training,

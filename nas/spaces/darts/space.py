@@ -27,6 +27,11 @@ def cell_decisions(ops: tuple[str, ...], nodes: int, edge_normalization: bool = 
     return Decisions(KINDS, (ops,) * sum(inputs), inputs, winners=2, barred=frozenset({NONE}), edge_groups=groups)
 
 
+# Cells and channels. The first few take images at half their size.
+_SIZES = ((3, 16), (5, 16), (5, 24), (5, 32), (5, 24), (8, 24), (8, 36), (14, 36))
+_COARSE_SIZES, _LEAST_HALVED = 4, 28
+
+
 class DartsSpace(Space):
     """DARTS's normal and reduction cells."""
 
@@ -39,6 +44,17 @@ class DartsSpace(Space):
         *("channel_divisor", "edge_normalization", "target_channels", "pool_norm", "drop_path"),
     )
     train_keys = ("auxiliary_weight", "drop_path")
+
+    def size_settings(self) -> list[dict[str, Any]]:
+        """Up to the config's own. The first thing to give is the resolution, which costs most."""
+        model, search = self.model, self.search
+        shrunk = [(min(cells, model.cells), min(channels, model.channels)) for cells, channels in _SIZES]
+        own = {"model.stem": model.stem, "search.stem": search.stem}
+        halving = {key: "medium" if stem == "small" else stem for key, stem in own.items()}
+        coarse = halving if min(self.task.input_shape[1:]) >= _LEAST_HALVED else own
+        rungs = [(size, coarse if place < _COARSE_SIZES else own) for place, size in enumerate(shrunk)]
+        rungs.append(((model.cells, model.channels), own))
+        return [{"model.cells": cells, "model.channels": channels, **stems} for (cells, channels), stems in rungs]
 
     def decisions(self) -> Decisions:
         search = self.search

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
@@ -58,6 +59,9 @@ class StackSpace(Space):
         super().check()
         self._given_guess()
 
+    def size_settings(self) -> list[dict[str, Any]]:
+        return [{"search.first_guess": rung.text} for rung in sizes.ladder(self._image, self._ops[0])]
+
     # Decisions and genotypes
 
     def decisions(self) -> Decisions:
@@ -84,12 +88,31 @@ class StackSpace(Space):
         stages = (usual.stages[min(row, 2)]._replace(op=op) for row, op in enumerate(ops))
         return StackGenotype(usual.resolution, tuple(stages))
 
-    def first_guess(self) -> StackGenotype:
-        """With each size moved to the nearest that the search may choose."""
-        pairs = zip(_sizes_of(self._guess), self._size_options, strict=True)
+    def guesses(self) -> Iterator[StackGenotype]:
+        yield (first := self._nearest(self._guess))
+        for rung in map(self._nearest, reversed(sizes.ladder(self._image, self._ops[0]))):
+            if self.cost(rung).macs < self.cost(first).macs:
+                yield rung
+
+    def variations(self, genotype: AnyGenotype) -> Iterator[AnyGenotype]:
+        assert isinstance(genotype, StackGenotype)
+        resolution, stages = genotype.resolution, genotype.stages
+        resized = [replace(genotype, resolution=round(resolution * factor)) for factor in (1.5, 1 / 1.5)]
+        scaled = [[stage._replace(width=round(stage.width * factor)) for stage in stages] for factor in (1.5, 1 / 1.5)]
+        deeper = [[stage._replace(depth=max(stage.depth + more, 1)) for stage in stages] for more in (1, -1)]
+        with_ops = [[*stages[:1], *(stage._replace(op=op) for stage in stages[1:])] for op in self._ops]
+        rebuilt = [StackGenotype(resolution, tuple(own)) for own in (*scaled, *deeper, *with_ops)]
+        # Small images have no detail to spare.
+        return map(self._nearest, [*resized, *rebuilt] if sizes.stem_stride(resolution) > 1 else [*rebuilt, *resized])
+
+    def _nearest(self, genotype: StackGenotype) -> StackGenotype:
+        """Of those that the search may choose."""
+        count = len(self._guess.stages)
+        stages = (*genotype.stages, *genotype.stages[-1:] * count)[:count]
+        pairs = zip(_sizes_of(replace(genotype, stages=stages)), self._size_options, strict=True)
         resolution, *others = (min(options, key=lambda own: abs(math.log(own / size))) for size, options in pairs)
-        ops = [stage.op if stage.op in self._ops else self._ops[0] for stage in self._guess.stages]
-        return StackGenotype(resolution, tuple(map(Stage, ops, others[: len(ops)], others[len(ops) :])))
+        ops = [stage.op if stage.op in self._ops else self._ops[0] for stage in stages]
+        return StackGenotype(resolution, tuple(map(Stage, ops, others[:count], others[count:])))
 
     @property
     def _image(self) -> sizes.Sides:
@@ -146,7 +169,7 @@ class StackSpace(Space):
 
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         assert self.costs_add_up
-        return StackSupernet(self.task, self.model, self.first_guess(), decisions.options)
+        return StackSupernet(self.task, self.model, self._nearest(self._guess), decisions.options)
 
     def shared_weights(self, supernet: Any, picks: list[Pick], decisions: Decisions) -> dict[str, Tensor]:
         state = {name: tensor for name, tensor in supernet.state_dict().items() if not name.startswith("stages.")}
@@ -184,7 +207,7 @@ class StackSpace(Space):
 
     def parts(self, decisions: Decisions) -> PartsOf:
         assert self.costs_add_up
-        guess, context = self.first_guess(), OpContext(circular_layout=self.model.circular_layout)
+        guess, context = self._nearest(self._guess), OpContext(circular_layout=self.model.circular_layout)
         all_sides = list(sizes.feature_sides(self._image, guess))
         widths = [stem_width(self.task, self.model, guess.resolution), *(stage.width for stage in guess.stages)]
 
