@@ -17,6 +17,7 @@ PLAIN = ("search.engine=plain", "train.engine=plain")
 EDGES = [("sep_circle_conv_3x3", 0), ("skip_connect", 1)]
 CELL = nas.Genotype(EDGES, [2], EDGES, [2])
 STAGES = "model.stages=[{channels: 4, blocks: 2, stride: 2}]"
+STACK = "8px,nor_conv_3x3-w4-d1,sep_conv_5x5-w6-d3"
 FAMILIES = {
     "cells": ((), CELL),
     "nb201": (
@@ -27,6 +28,7 @@ FAMILIES = {
         ("search.space=macro", STAGES, "model.stem_channels=4", "model.head_channels=8"),
         "12",
     ),
+    "stack": (("search.space=square", f"search.first_guess={STACK}", "model.stem_channels=4"), STACK),
     "small": (
         (),
         nas.load_genotype({"family": "small", "choices": {"activation": "tanh", "size": "3", "last layer": "none"}}),

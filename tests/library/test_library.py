@@ -28,6 +28,7 @@ from support import (
     CPU,
     ROOT,
     distance,
+    for_family,
     needs_interpreter,
     resolved,
     run_process,
@@ -45,6 +46,8 @@ from nas.reporting.machine import bench_text
 from nas.selfcheck.verdicts import Check, Verdict
 from nas.workflows.benchmarking import EXTENSIONS
 
+WITHOUT_KERNELS = ("stack", "small")
+
 
 def twins(kind, *settings, **how):
     return built(kind, *settings, **how), built(kind, *settings, *PLAIN, **how)
@@ -55,14 +58,14 @@ def twins(kind, *settings, **how):
 def test_every_family_trains_scores_and_copies_as_the_plain_modules_do(kind, family):
     ours, plain = twins(kind, family=family)
     assert distance(trained(ours), trained(plain)) < 1e-9
-    assert family == "small" or (ran_on(ours), ran_on(plain)) == ({"cpp"}, set())
+    assert family in WITHOUT_KERNELS or (ran_on(ours), ran_on(plain)) == ({"cpp"}, set())
     copies = copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
     with torch.no_grad():
         assert distance(ours.eval()(IMAGES), plain.eval()(IMAGES)) < 1e-9
     before, expected = flat(ours.state_dict().values()), trained(plain.train())
     for twin in copies:
         assert distance(trained(twin), expected) < 1e-9
-        assert family == "small" or ran_on(twin) == {"cpp"}
+        assert family in WITHOUT_KERNELS or ran_on(twin) == {"cpp"}
     assert torch.equal(flat(ours.state_dict().values()), before)
 
 
@@ -230,12 +233,15 @@ def test_a_stored_supernet_has_its_runs_weights_and_alpha(finished_run, tmp_path
         nas.load_supernet(tmp_path)
 
 
-def test_the_example_loop_gives_the_plain_modules_alpha():
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_example_loop_gives_the_plain_modules_alpha(family):
     script = ROOT / "examples" / "darts_loop.py"
     assert len(script.read_text().splitlines()) <= 40
     search, settings = runpy.run_path(script)["search"], ["search.nodes=2", "search.channels=4", "search.space=circle"]
+    if family != "cells":
+        settings = for_family(family, [*settings[:2], *FAMILIES[family][0]])
     first, ours, plain = search(settings, 0), search(settings, 3, 16), search([*settings, *PLAIN], 3, 16)
-    assert ran_on(ours) == {"cpp"}
+    assert ran_on(ours) == (set() if family in WITHOUT_KERNELS else {"cpp"})
     assert distance(ours.alpha, plain.alpha) < 1e-4 < 0.1 < distance(ours.alpha, first.alpha)
 
 

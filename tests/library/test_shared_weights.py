@@ -24,6 +24,7 @@ SPACES = {
     "cells": ("search.space=full", "search.nodes=2", "search.methods=[darts_minus]"),
     "nb201": ("search.space=full",),
     "mobile": ("search.space=full", "model.stages=[{channels: 4, block: mb1_3x3}, {channels: 6, blocks: 2}]"),
+    "stack": ("search.space=full",),
     "small": (),
 }
 

@@ -5,7 +5,8 @@ import math
 
 import pytest
 import torch
-from support import TINY, assert_same_bits
+from library_cases import FAMILIES, SMALL
+from support import TINY, assert_same_bits, for_family, on, random_batch, resolved, trainer_for
 from torch import nn
 
 import nas
@@ -94,6 +95,14 @@ def test_a_gradient_that_overflowed_moves_nothing():
     before = copy.deepcopy(weights.state() | optimiser.state())
     optimiser.step(torch.full_like(weights.values, math.inf), 0.1)
     torch.testing.assert_close(weights.state() | optimiser.state(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_fits_a_batch_in_every_family(family):
+    config = resolved("quickstart", *for_family(family, [*SMALL, *FAMILIES[family][0], *MUON]))
+    trainer, batch = trainer_for(config, nas.load_genotype(FAMILIES[family][1]), on("cpp")), random_batch(config, 8)
+    losses = [trainer.step(batch, step, 0, 0.1)[0, 0] for step in range(30)]
+    assert losses[-1] < 0.7 * losses[0]
 
 
 def test_a_run_continues_exactly(tmp_path):

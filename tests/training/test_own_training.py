@@ -101,6 +101,7 @@ def test_the_trials_take_them_and_progress_rises_in_each_stage(tmp_path):
     ("family", "backend", "blocks"),
     [
         *(("cells", "cpp", 3), ("cells", "torch", 3), ("nb201", "cpp", 3), ("mobile", "cpp", 2), ("small", "torch", 5)),
+        ("stack", "torch", 2),
         pytest.param("cells", "triton", 3, marks=[needs_interpreter, pytest.mark.slow]),
     ],
 )
