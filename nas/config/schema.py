@@ -368,7 +368,7 @@ _MACRO = tuple(MobileStage(channels=width, blocks=count, stride=2) for width, co
 
 class ModelConfig(Section):
     family: Annotated[str, Key.SEARCH] = "cells"
-    """`cells` (DARTS's), `nb201`, `mobile`, `stack`, another from `nas list families`, or one of your own."""
+    """`cells` (DARTS's), `nb201`, `mobile`, `stack`, `timm:NAME`, another from `nas list families`, or your own."""
     genotype: Annotated[str | None, Key.FAMILY | Key.FREE | Key.LOCAL] = None
     """The genotype that `nas train` and `nas cost` take when neither `--genotype` nor a search gives one."""
     channels: Annotated[Width, Key.FAMILY | Key.COST | Key.CHOOSABLE] = 36
@@ -385,6 +385,8 @@ class ModelConfig(Section):
     """The `stack` stem whitens the images' patches, and is not trained. False makes it an ordinary convolution."""
     head_channels: Annotated[Width, Key.FAMILY | Key.SEARCH] = 1280
     """Width of the last convolution of `mobile`."""
+    resolution: Annotated[Resolution | None, Key.FAMILY | Key.COST | Key.CHOOSABLE] = None
+    """The longer side to which a `timm:NAME` network resizes its input. Null leaves it as it is."""
     circular_layout: Annotated[Literal["even", "radial"], Key.SEARCH] = "even"
     """Where a circular kernel's points lie, in the search too."""
     depth: Annotated[Count, Field(le=2000), Key.FAMILY] = 20

@@ -42,6 +42,8 @@ def check_experiment(experiment: Experiment, config: Config, device: torch.devic
     if experiment.trains or any(setup.trains_trials for setup in searches):
         for genotype in genotypes:
             check_training_fits(config, genotype, device)
+    if experiment.trains and not config.train.init_from:
+        space.pretrained_weights()  # any download fails here, and comes before a time limit is shared out
 
 
 def _conflict(experiment: Experiment, begun: list[str], is_searching: bool) -> str | None:

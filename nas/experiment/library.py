@@ -26,13 +26,18 @@ log = logging.getLogger("nas")
 def build_network(config: ConfigSource, overrides: Overrides = (), genotype: GenotypeSource | None = None) -> nn.Module:
     """The untrained network that `model` and the genotype describe: normalised images in, logits out.
 
-    It is an ordinary module whose cells or blocks run on the kernels. It has no auxiliary head.
+    It is an ordinary module whose cells or blocks run on the kernels. It has no auxiliary head. A timm model that
+    you name comes with its pretrained weights.
     """
     settings = prepare_config(config, overrides)
     chosen = choose_genotype(space_of(settings), genotype)
     check_genotype(space_of(settings := with_data_facts(settings)), chosen)
     with _drawing(settings, weights_seed(settings.seed, settings.train)):
-        return network_on_kernels(settings, chosen)
+        network = network_on_kernels(settings, chosen)
+    if "model.family" in settings.written and (weights := space_of(settings).pretrained_weights()):
+        heads = space_of(settings).head_names(chosen)
+        network.load_state_dict({name: weights[name] for name in weights if not name.startswith(heads)}, strict=False)
+    return network
 
 
 def build_supernet(config: ConfigSource, overrides: Overrides = ()) -> Supernet:

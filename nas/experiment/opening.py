@@ -16,6 +16,7 @@ from nas.data import summary
 from nas.data.opening import open_data
 from nas.data.prepared import Data
 from nas.experiment.checks import check_experiment
+from nas.experiment.fine_tuning import with_pretrained_moments
 from nas.experiment.latency import keeping_timings
 from nas.experiment.reopening import check_as_recorded
 from nas.experiment.resolving import Experiment
@@ -87,6 +88,8 @@ def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple
     config, data = open_data(
         config, device, hardware.workers_for(config), folder.index_file, fixed, experiment.datasets
     )
+    config = with_pretrained_moments(config, experiment.config)
+    data.config = config.data
     if has_begun:
         check_as_recorded(data, folder)
     check_experiment(experiment, config, device)

@@ -10,6 +10,7 @@ from nas.config.unused import refuse_unused
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.experiment import settings
+from nas.experiment.fine_tuning import with_fine_tuning
 from nas.experiment.going_on import with_source_supernet
 from nas.genotype import AnyGenotype
 from nas.runtime.ranks import launched_ranks
@@ -99,6 +100,7 @@ def resolve(
         config = settings.with_source_model(config, folder, *given)
     elif searching:
         config = with_source_supernet(config, folder)
+    config = with_fine_tuning(config, is_new)
     config = settings.checked(settings.continued(config, folder, command), searching, is_new)
     check_run_apart_from_data(folder, config.data)
     _check_command(command, config)

@@ -42,6 +42,8 @@ def _conclude(session: Session, genotype: AnyGenotype | None, whose: str) -> dic
         log.warning(whose + warning)
     if skipped:
         log.warning(f"{len(skipped)} unreadable image(s) were skipped; result.json names them.")
+    if space.pretraining():
+        result["pretrained"] = True
     if planned := folder.planned():
         result["chosen"] = {key: choice["chosen"] for key, choice in planned.items()}
     if resnet := folder.baseline.read("result.json"):

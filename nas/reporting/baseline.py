@@ -25,7 +25,7 @@ def baseline_section(folder: RunFolder) -> dict[str, Any] | None:
     sizes = _class_sizes(folder)
     # A mean over classes is as uncertain as a plain mean over this many images.
     images = len(sizes) ** 2 / sum(1 / size for size in sizes) if config.train.balance_classes else sum(sizes)
-    has_head_start = config.train.init_from or config.train.from_trial
+    has_head_start = config.train.init_from or config.train.from_trial or ours.get("pretrained")
     head_start = " This run began with trained weights, and the ResNet did not." if has_head_start else ""
     return {
         "verdict": _verdict(ours[key], theirs[key], score, images) + head_start,

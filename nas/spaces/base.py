@@ -38,6 +38,16 @@ class Part(NamedTuple):
 
 _ENOUGH_EPOCHS = 10
 
+
+class Pretraining(NamedTuple):
+    """What a pretrained network expects of its input, and how it is best fine-tuned."""
+
+    image_size: tuple[int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    training: dict[str, Any]  # `train` settings
+
+
 PartsOf = Callable[[Pick], list[Part]]
 
 
@@ -166,6 +176,13 @@ class Space:
     def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
         """The one to train: images in, logits out. A `FixedNetwork` can be run by the kernels."""
         raise NotImplementedError
+
+    def pretraining(self) -> Pretraining | None:
+        return None
+
+    def pretrained_weights(self) -> dict[str, Tensor] | None:
+        """For `network`. It may download them, so only a new training asks."""
+        return None
 
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         """It takes images, a `Mixing` for each kind, and an engine. `extra_skip` adds a last candidate to each row."""

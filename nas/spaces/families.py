@@ -14,7 +14,8 @@ def families() -> dict[str, type[Space]]:
 def space_of(config: Config) -> Space:
     """It can build networks once `config` leaves nothing to the data."""
     known, data = families(), config.data
-    if config.model.family not in known:
+    source, colon, _ = config.model.family.partition(":")
+    if (family := f"{source}:NAME" if colon else source) not in known:
         raise InputError(
             f"Unknown model.family '{config.model.family}'. {suggest(config.model.family, known)} For a network of "
             "your own, name its module in the config's `plugins`, pass `nas --plugin MODULE`, or import it first."
@@ -22,7 +23,7 @@ def space_of(config: Config) -> Space:
     task = None
     if data.channels and data.image_size and data.classes:
         task = Task((data.channels, *data.image_size), data.classes)
-    return known[config.model.family](config.model, config.search, task)
+    return known[family](config.model, config.search, task)
 
 
 def check_genotype(space: Space, genotype: AnyGenotype | None, origin: str = "the genotype") -> None:

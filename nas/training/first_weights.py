@@ -92,7 +92,8 @@ def donor_of(session: Session, earlier: RunFolder | None = None) -> Donor | None
     if settings.from_trial:
         return Donor(folder.winners_weights, list(range(len(classes))))
     if not settings.init_from:
-        return None
+        weights = session.space.pretrained_weights()
+        return Donor(Path(session.space.family), None, weights) if weights else None
     source = RunFolder.existing(settings.init_from)
     return Donor(source.checkpoint("train"), class_order(source, classes))
 

@@ -77,7 +77,7 @@ def _estimates(
         check_genotype(session.space, genotype)
     check_training_fits(session.config, genotype, session.device)
     images = -(-len(session.data.splits["train"]) // cards)
-    chosen = deadline.plan_network(replace(rehearsal, seconds=0), images) if searches and deadline.minutes else {}
+    chosen = deadline.plan_network(replace(rehearsal, seconds=0), images) if deadline.minutes and not genotype else {}
     rehearsal = rehearsal.with_config(config := session.config.updated(chosen))
     genotype = typical_genotype(config) if searches else genotype
     training = rehearsal.training(genotype)

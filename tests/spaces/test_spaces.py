@@ -46,7 +46,7 @@ PLUGIN = ("--plugin", ROOT / "tests" / "user_networks.py")
 
 def test_every_built_in_family_is_held_to_the_contract():
     built_in = {name for name, space in families().items() if not space.__module__.startswith("nas.spaces.module")}
-    assert built_in == FAMILIES.keys() - {"small", "fixed"}
+    assert built_in - {"timm:NAME"} == FAMILIES.keys() - {"small", "fixed"}  # test_pretrained.py has that one
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -68,9 +68,14 @@ class Deadline:
 
     def plan_network(self, rehearsal: Rehearsal, images: int) -> dict[str, Any]:
         session, config = rehearsal.session, rehearsal.session.config
-        searching = SEARCH_SHARE * (not SearchSetup(config.search).strategy.starts_from_guess)
-        seconds = session.ranks.from_leader(lambda: self.offered(is_paced=True)) * (1 - searching)
-        return fit_network(config, images, seconds / (1 + config.train.baseline), rehearsal.step_of, session.ranks)
+        seconds, scored = session.ranks.from_leader(lambda: self.offered(is_paced=True)), 0
+        if session.space.has_decisions:
+            seconds *= 1 - SEARCH_SHARE * (not SearchSetup(config.search).strategy.starts_from_guess)
+        else:  # a pretrained network trains so briefly that scoring it weighs as much
+            sizes = split_sizes(session)
+            scored = sizes.get("validation", 0) + sizes["test"] * (config.train.test_every is not None)
+        seconds /= 1 + config.train.baseline
+        return fit_network(config, images, seconds, rehearsal.step_of, session.ranks, scored)
 
     def plan_search(self, config: Config, pace: SearchPace, training: Training, then_training: bool) -> Fit:
         offered = self.offered(is_paced=then_training and "train.epochs" in config.open_keys)
@@ -126,10 +131,10 @@ class Deadline:
         if not self.minutes:
             return session
         with self._rehearsal(session, chooser) as rehearsal:
-            training = rehearsal.training(genotype)
+            size = {} if genotype else self.plan_network(rehearsal, len(session.data.splits["train"]))
+            training = rehearsal.with_config(config := session.config.updated(size)).training(genotype)
 
         def choose() -> Config:
-            config = session.config
             fit = fit_training(config, training, offered := self.offered("train.epochs" in config.open_keys))
             if self.first == "train":
                 self.check(fit, offered, config, ("train",))
@@ -139,7 +144,7 @@ class Deadline:
             if has_winner and "train.from_trial" in config.open_keys:
                 fit.chosen["train.from_trial"] = True
             folder.write("plan.json", folder.read("plan.json") | {"paces": list(map(asdict, training.paces))})
-            return self._stored(session, "train", fit)
+            return self._stored(session, "train", Fit(size | fit.chosen, fit.seconds))
 
         return session.with_config(ranks.from_leader(choose))
 

@@ -63,7 +63,7 @@ class Rehearsal:
     def with_config(self, config: Config) -> "Rehearsal":
         return replace(self, session=self.session.with_config(config))
 
-    def step_of(self, config: Config, genotype: AnyGenotype) -> float:
+    def step_of(self, config: Config, genotype: AnyGenotype | None) -> float:
         """The seconds of a training step, the same on all ranks."""
         ranks = self.session.ranks
         self._for_all_sizes = self._for_all_sizes or self.chooser.compute(Job("train", config, genotype, ranks.size))

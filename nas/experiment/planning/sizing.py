@@ -18,20 +18,29 @@ from nas.spaces.families import space_of
 log = logging.getLogger("nas")
 
 _GROWTH = 0.8  # a step's time grows with at most about this power of the MACs
+_FORWARD = 0.5  # of a training step's time, since scoring is in float32
 _NEARLY_FREE = 1.3  # where loading or launching sets the pace, a network this much slower than the least is taken
 
 
 class _Rung(NamedTuple):
     size: dict[str, Any]
     config: Config
-    genotype: AnyGenotype  # stands for those of this size
+    genotype: AnyGenotype | None  # stands for those of this size
     macs: int
 
 
 def fit_network(
-    config: Config, images: int, seconds: float, time_step: Callable[[Config, AnyGenotype], float], ranks: Ranks
+    config: Config,
+    images: int,
+    seconds: float,
+    time_step: Callable[[Config, AnyGenotype | None], float],
+    ranks: Ranks,
+    scored: int = 0,
 ) -> dict[str, Any]:
-    """For a training of so many seconds. Only a few sizes are timed, and none that is far too large."""
+    """For a training of so many seconds. Only a few sizes are timed, and none that is far too large.
+
+    Those seconds must also pay for a forward pass of `scored` images.
+    """
     rungs = ranks.from_leader(lambda: _rungs(config))
     if len(rungs) < 2:
         return rungs[0].size if rungs else {}
@@ -41,7 +50,8 @@ def fit_network(
 
     def fits(rung: int, step: float) -> bool:
         epochs = space_of(config).enough_epochs(images, macs[rung])
-        is_in_time = step * epochs * config.train.steps_per_epoch(images) <= seconds
+        steps = epochs * config.train.steps_per_epoch(images) + _FORWARD * scored / config.train.batch_size
+        is_in_time = step * steps <= seconds
         return is_in_time or step <= _NEARLY_FREE * timed(0)
 
     best, end = 0, len(rungs)  # the first is known to fit, and the second not to
@@ -60,15 +70,17 @@ def _rungs(config: Config) -> list[_Rung]:
         if space_of(sized := config.updated(size)).costs_add_up:  # each op would be timed at each size
             sized = sized.updated({"search.max_latency_ms": None})
         with suppress(InputError):
-            is_reusable = rungs and not any(space_of(sized).guesses())  # a genotype without sizes suits them all
-            genotype = rungs[-1].genotype if is_reusable else typical_genotype(sized)
+            genotype = None
+            if space_of(sized).has_decisions:
+                is_reusable = rungs and not any(space_of(sized).guesses())  # a genotype without sizes suits them all
+                genotype = rungs[-1].genotype if is_reusable else typical_genotype(sized)
             macs = space_of(sized).cost(genotype).macs
             if not rungs or macs > rungs[-1].macs:
                 rungs.append(_Rung(size, sized, genotype, macs))
     return rungs
 
 
-def _is_too_slow(config: Config, typical: AnyGenotype) -> bool:
+def _is_too_slow(config: Config, typical: AnyGenotype | None) -> bool:
     """The search could meet the latency budget at this size only by leaving ops out."""
     space, budget = space_of(config), config.search.max_latency_ms
     if not (budget and space.costs_add_up) or not (timings := Timings(space)).can_give(whole(space, typical)):

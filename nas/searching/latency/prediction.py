@@ -19,6 +19,7 @@ _SCALES = 0.25, 4.0  # beyond these, the fit has followed noise
 
 def whole(space: Space, genotype: AnyGenotype | None) -> Part:
     name = f"network {genotype.text if genotype else space.family}"
+    name += f" at {space.model.resolution}" * bool(space.model.resolution)  # which its layers do not show
     return Part(name, space.task.input_shape, partial(space.network, genotype))
 
 

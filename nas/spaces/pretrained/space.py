@@ -1,0 +1,116 @@
+"""The space of `timm:NAME`: one pretrained network, with nothing to decide."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nas.costs.counting import Cost, count_cost
+from nas.errors import InputError
+from nas.genotype import AnyGenotype
+from nas.spaces.base import Pretraining, Space
+from nas.spaces.pretrained import models
+
+_FINE_TUNING = {
+    "epochs": 10,
+    "batch_size": 32,
+    "optimizer": "adamw",
+    "lr": 1e-3,
+    "weight_decay": 0.05,
+    "decay_norms_and_biases": False,
+    "schedule": "linear",
+    "per_step_schedule": True,
+    "ramp_epochs": 1,
+    "label_smoothing": 0.1,
+    "grad_clip": None,
+    "test_every": 0,
+}
+_RATE_WITHOUT_BN = 1e-4
+_RESOLUTIONS = 64, 96, 128, 160, 224, 288, 384
+_ENOUGH_EPOCHS, _ENOUGH_IMAGES = 2, 8000
+
+
+class PretrainedSpace(Space):
+    """A pretrained model from timm, which is fine-tuned."""
+
+    model_keys = ("resolution",)
+    takes_genotypes = False
+    gains_from_bfloat16 = True
+
+    @property
+    def name(self) -> str:
+        return self.family.partition(":")[2]
+
+    @property
+    def description(self) -> Any:
+        return models.description(self.name)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of an image, as the model itself sees it."""
+        channels, height, width = self.task.input_shape
+        if (side := self.model.resolution) is None:
+            return channels, height, width
+        if self.description.fixed_input_size:
+            return channels, side, side
+        return channels, max(side * height // max(height, width), 1), max(side * width // max(height, width), 1)
+
+    def check(self) -> None:
+        super().check()
+        models.description(self.name)
+
+    def wants_search(self, only_searching: bool) -> bool:
+        return only_searching and super().wants_search(only_searching)
+
+    def pretraining(self) -> Pretraining:
+        own = self.description
+        with torch.device("meta"):
+            layers = models.untrained(self.name, 2, own.input_size).modules()
+        # BN makes a network indifferent to its weights' scale. One without it forgets at such a rate.
+        rate = {} if any(isinstance(layer, nn.BatchNorm2d) for layer in layers) else {"lr": _RATE_WITHOUT_BN}
+        return Pretraining(own.input_size[1:], own.mean, own.std, _FINE_TUNING | rate)
+
+    def pretrained_weights(self) -> dict[str, Tensor]:
+        return models.downloaded(self.name, self.task.classes, self.shape).state_dict()
+
+    def size_settings(self) -> list[dict[str, Any]]:
+        own = max(self.description.input_size[1:])
+        smaller = () if self.description.fixed_input_size else _RESOLUTIONS
+        return [{"model.resolution": side} for side in (*(side for side in smaller if side < own), own)]
+
+    def enough_epochs(self, images: int, macs: int) -> float:
+        """Its features are there already, so few steps on sharp images beat many on coarse ones."""
+        return min(_ENOUGH_EPOCHS, _ENOUGH_IMAGES / images)
+
+    def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
+        network = models.untrained(self.name, self.task.classes, self.shape)
+        if self.shape != self.task.input_shape:  # a wrapper would change the tensors' names from timm's
+            network.register_forward_pre_hook(partial(_resized, self.shape[1:]))
+        return network
+
+    def head_names(self, genotype: AnyGenotype | None) -> tuple[str, ...]:
+        names = self.description.classifier
+        return tuple(f"{name}." for name in ([names] if isinstance(names, str) else names or ()))
+
+    def cost(self, genotype: AnyGenotype | None) -> Cost:
+        try:
+            with torch.device("meta"):
+                network = self.network(None)
+            return count_cost(network, self.task.input_shape, left_out=())
+        except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{self.family} cannot take images of {' × '.join(map(str, self.shape))}: {models.first_line(error)}. "
+                "Remove data.image_size and model.resolution."
+            ) from error
+
+
+def _resized(size: tuple[int, int], network: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    (images,) = inputs
+    if (window := min(images.shape[2] // size[0], images.shape[3] // size[1])) > 1:
+        images = F.avg_pool2d(images, window)  # interpolation alone would skip pixels
+    return F.interpolate(images, size, mode="bilinear")
+
+
+FAMILIES = {"timm:NAME": PretrainedSpace}

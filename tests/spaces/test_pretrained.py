@@ -1,0 +1,193 @@
+"""`model.family=timm:NAME`. A function stands in for the hub, and counts what is asked of it."""
+
+import json
+import os
+import shutil
+import sys
+
+import onnxruntime
+import pytest
+import timm
+import torch
+from support import assert_same_bits, distance, make_images, stored
+
+import nas
+from nas.common.generators import seeded
+from nas.experiment.planning.sizing import fit_network
+from nas.experiment.settings import prepare_config, with_data_facts
+from nas.runtime.ranks import Ranks
+from nas.searching.latency.prediction import whole
+from nas.spaces.families import space_of
+from nas.spaces.pretrained import models
+from nas.store.run_folder import RunFolder
+
+NAME = "test_resnet.r160_in1k"  # timm's own tiny model, of 160 pixels
+FAMILY = f"model.family=timm:{NAME}"
+BRIEF = (FAMILY, "device=cpu", "data.limit=20", "train.epochs=2", "train.batch_size=10")
+
+
+def published():
+    with seeded(5):
+        return timm.create_model(NAME).state_dict()
+
+
+def stand_in_for_the_hub(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "timm.models._builder.load_state_dict_from_hf", lambda name, **_: asked.append(name) or published()
+    )
+    return asked
+
+
+@pytest.fixture(autouse=True)
+def downloads(request, monkeypatch):
+    return None if "real" in request.node.name else stand_in_for_the_hub(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """At a rate that leaves the weights where they began."""
+    folder = tmp_path_factory.mktemp("tuned")
+    root = make_images(folder / "images", {"cat": 10, "dog": 10})
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        assert stand_in_for_the_hub(monkeypatch) == []
+        nas.run("folder", [*BRIEF, f"data.root={root}", "train.lr=1e-9"], out=folder / "run")
+    return folder / "run", root
+
+
+def test_it_starts_from_the_published_weights_with_their_own_input(tuned):
+    config, own, weights = RunFolder(tuned[0]).config(), timm.get_pretrained_cfg(NAME), stored(tuned[0], "train")
+    assert (config.data.image_size, config.data.mean, config.data.std) == ((160, 160), own.mean, own.std)
+    assert (config.train.optimizer, config.train.schedule, config.train.lr) == ("adamw", "linear", 1e-9)
+    assert config.train.ramp_epochs == 0.2
+    for name in ("conv1.0.weight", "layer4.0.conv1.weight"):
+        assert distance(weights[f"weights/{name}"], published()[name]) < 1e-5
+    assert weights["weights/fc.weight"].shape[0] == 2
+
+
+def test_a_stored_run_is_used_without_the_hub(tuned, downloads, tmp_path):
+    run, root = tuned
+    result, theirs = json.loads((run / "result.json").read_text()), timm.create_model(NAME, num_classes=2).eval()
+    assert nas.evaluate(run)["top1"] == result["top1"]
+    assert len(nas.predict(run, root / "cat")) == 10
+    theirs.load_state_dict(nas.load_model(run).state_dict())
+    assert nas.cost(run)["parameters"] == result["parameters"] == sum(map(torch.numel, theirs.parameters()))
+    nas.build_network(run)
+    nas.train("folder", [*BRIEF[1:], f"data.root={root}", f"train.init_from={run}"], out=tmp_path / "further")
+    assert RunFolder(tmp_path / "further").config().train.lr == 1e-3  # and not the recipe's
+    assert downloads == []
+
+
+def test_it_continues_exactly_and_without_the_hub(downloads, tmp_path):
+    settings = [*BRIEF, "model.resolution=40"]
+    nas.run("quickstart", settings, out=tmp_path / "whole")
+    with pytest.raises(nas.Paused):
+        nas.run("quickstart", [*settings, "runtime.pause_after_epochs=1"], out=tmp_path / "paused")
+    assert set(downloads) == {f"timm/{NAME}"}
+    downloads.clear()
+    nas.run("quickstart", settings, out=tmp_path / "paused")
+    assert_same_bits(tmp_path / "whole", tmp_path / "paused", ["train"])
+    data = RunFolder(tmp_path / "paused").config().data
+    assert (data.image_size, data.mean, downloads) == ((28, 28), pytest.approx([0.5]), [])
+
+
+@pytest.mark.slow
+def test_an_export_resizes_as_the_network_does(tmp_path):
+    run = nas.train("quickstart", [*BRIEF, "model.resolution=40"], out=tmp_path)["run"]
+    theirs, images = timm.create_model(NAME, num_classes=10, in_chans=1).eval(), torch.randn(3, 1, 28, 28)
+    theirs.load_state_dict(nas.load_model(run).state_dict())
+    expected = theirs(torch.nn.functional.interpolate(images, 40, mode="bilinear"))
+    (logits,) = onnxruntime.InferenceSession(nas.export(run)).run(None, {"images": images.numpy()})
+    assert distance(logits, expected) < 1e-5
+    assert distance(torch.export.load(nas.export(run, "pt2")).module()(images), expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["hf-hub:timm/resnet18.a1_in1k", "local-dir:.", "hf_hub:a", "../x", ""])
+def test_a_runs_config_cannot_name_another_source(name, tuned, cli, monkeypatch, tmp_path):
+    folder = RunFolder(shutil.copytree(tuned[0], tmp_path / "run"))
+    folder.write_config(folder.config().updated({"model.family": f"timm:{name}"}), has_genotype=False)
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: pytest.fail("timm was given the name"))
+    for command in (["evaluate"], ["export"], ["cost"], ["predict"], ["train"]):
+        more = {"predict": [tuned[1]], "train": ["--out", tmp_path / "new"]}.get(command[0], [])
+        assert "timm's own list" in cli(*command, folder.path, *more, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["train", "model.family=timm:resnet18.a1_in1"], "Did you mean 'resnet18.a1_in1k'?"),
+        (["search", FAMILY], "nothing to search"),
+        (["train", FAMILY, "--genotype", "darts_v2"], "takes no genotype"),
+        (["train", FAMILY, "model.depth=50"], "model.depth would be ignored"),
+        (["run", "model.resolution=64"], "model.resolution would be ignored"),
+        (["train", FAMILY, "train.min_lr=0.002"], "Lower min_lr"),
+        (["train", "model.family=timm:test_vit.r160_in1k", "data.image_size=4", "data.limit=20"], "cannot take images"),
+    ],
+)
+def test_what_is_refused(words, message, cli, downloads, tmp_path):
+    assert message in cli(words[0], "quickstart", *words[1:], "--out", tmp_path / "run", status=2).err
+    assert not (tmp_path / "run").exists() and not downloads
+
+
+def test_without_the_hub_or_timm_the_message_has_the_mend(cli, monkeypatch, tmp_path):
+    def unreachable(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", unreachable)
+    assert "HF_HUB_OFFLINE" in cli("train", "quickstart", *BRIEF, "--out", tmp_path / "run", status=2).err
+    assert not (tmp_path / "run").exists()
+    monkeypatch.setitem(sys.modules, "timm", None)
+    models.description.cache_clear()
+    assert "pip install timm" in cli("cost", "quickstart", FAMILY, status=2).err
+
+
+def test_costs_are_the_published_ones_and_a_written_size_is_obeyed(downloads):
+    def cost(*settings):
+        return nas.cost("resnet_imagenet", ["model.family=timm:resnet18.a1_in1k", *settings])
+
+    assert (
+        cost() == nas.cost("resnet_imagenet", ["model.depth=18"]) == {"parameters": 11_689_512, "macs": 1_814_073_344}
+    )
+    assert cost("data.image_size=64") == cost("model.resolution=64") != cost()
+    assert downloads == []
+
+
+def test_a_timing_at_one_resolution_does_not_stand_for_another():
+    configs = (prepare_config("cifar10_cpu", [FAMILY, f"model.resolution={side}"]) for side in (64, 96))
+    assert len({whole(space_of(with_data_facts(config)), None).name for config in configs}) == 2
+
+
+def test_a_named_network_for_ones_own_loop_is_pretrained():
+    network = nas.build_network("cifar10_cpu", [FAMILY])
+    assert torch.equal(network.conv1[0].weight, published()["conv1.0.weight"])
+
+
+@pytest.mark.parametrize(("seconds", "side"), [(1, 64), (1500, 96), (3000, 128), (1e6, 160)])
+def test_a_time_limit_takes_the_sharpest_images_that_get_enough_steps(seconds, side):
+    config = with_data_facts(prepare_config("cifar10_cpu", [FAMILY, "time_limit_minutes=5"]))
+    assert config.data.image_size == (32, 32)
+
+    def step_of(sized, _):
+        return (sized.model.resolution / 64) ** 2 * 2
+
+    assert fit_network(config, 50_000, seconds, step_of, Ranks()) == {"model.resolution": side}
+    written = prepare_config("cifar10_cpu", [FAMILY, "time_limit_minutes=5", "data.image_size=48"])
+    assert fit_network(with_data_facts(written), 50_000, seconds, step_of, Ranks()) == {}
+
+
+@pytest.mark.slow
+def test_a_run_within_a_time_limit_stores_its_resolution(tmp_path):
+    result = nas.run("auto", [*BRIEF, "data.name=fashion_mnist", "time_limit_minutes=60"], out=tmp_path)
+    assert result["chosen"]["model.resolution"] == RunFolder(tmp_path).config().model.resolution == 160
+    assert nas.evaluate(tmp_path)["top1"] == result["top1"]
+
+
+@pytest.mark.slow
+def test_the_real_resnet_learns_from_few_images(tmp_path):
+    settings = ["model.family=timm:resnet18.a1_in1k", "data.limit=200", "model.resolution=64", "train.epochs=5"]
+    try:
+        result = nas.train("quickstart", settings, out=tmp_path)
+    except nas.InputError as error:
+        assert "Cannot get the weights" in str(error) and not os.environ.get("CI")
+        pytest.skip("the hub cannot be reached")
+    assert result["top1"] > 60
