@@ -10,7 +10,7 @@ from typing import Any
 from nas.common.significance import mean_and_deviation, welch_p_value
 from nas.config import Key, keys_marked
 from nas.reporting.labels import abridged, setting_text, three_digits
-from nas.reporting.summaries import Summary, distinct_names, summaries_in_study, summary_of
+from nas.reporting.summaries import Chosen, Summary, distinct_names, summaries_in_study, summary_of
 from nas.reporting.tables import Table, spread
 from nas.store.run_folder import RunFolder
 
@@ -72,9 +72,9 @@ class Row:
     def mark(self) -> str:
         return "†" * (len(self.finished) < len(self.runs))
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
-        return self.runs[0].settings
+        return {key: "chosen" if isinstance(own, Chosen) else own for key, own in self.runs[0].settings.items()}
 
     @property
     def data(self) -> tuple[Any, ...]:
@@ -107,7 +107,8 @@ class Comparison:
         from_data = keys_marked(Key.FROM_DATA)
 
         def differs(key: str) -> bool:
-            found = {(row.data, _canonical(row.settings[key])) for row in self.rows if key in row.settings}
+            values = ((row.data, row.runs[0].settings[key]) for row in self.rows if key in row.settings)
+            found = {(data, _canonical(own.instead_of if isinstance(own, Chosen) else own)) for data, own in values}
             return len(found) > len(dict(found)) if key in from_data else len({value for _, value in found}) > 1
 
         return list(filter(differs, dict.fromkeys(key for row in self.rows for key in row.settings)))
@@ -120,13 +121,14 @@ class Comparison:
         reference = self.reference(row)
         return None if reference is row else welch_p_value(row.values(row.score), reference.values(row.score))
 
-    def label(self, row: Row) -> str:
+    @cached_property
+    def labels(self) -> dict[str, Row]:
         """For a chart's legend: the settings, if they are few and tell the rows apart."""
         by_settings, by_names = self._settings_in_a_line, self._title
         for way in (by_settings, by_names) if len(self.keys) <= _KEYS_IN_A_LABEL else (by_names,):
             if len(set(filter(None, map(way, self.rows)))) == len(self.rows):
-                return way(row) + row.mark
-        return f"{by_names(row)}, {by_settings(row)}{row.mark}"
+                return {way(row) + row.mark: row for row in self.rows}
+        return {f"{by_names(row)}, {by_settings(row)}{row.mark}": row for row in self.rows}
 
     def records(self) -> list[dict[str, Any]]:
         """A row's `p_value` is against the row whose index is its `reference`."""
@@ -242,7 +244,7 @@ def _named(key: str, statistics: tuple[float | None, float | None]) -> dict[str,
 
 
 def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+    return json.dumps(value, sort_keys=True, default=vars)
 
 
 def _in_a_cell(value: Any) -> Any:

@@ -25,24 +25,30 @@ History = list[dict[str, Any]]
 
 def cost_charts(comparison: Comparison) -> Iterator[Chart]:
     """Each kind of score against each kind of cost."""
-    labels = list(map(comparison.label, comparison.rows))
     for score, title in SCORES.items():
         for cost, (across, unit) in COSTS.items():
             dots, deviations = {}, {}
-            for row in (row for row in comparison.rows if row.score == score):
+            for label, row in comparison.labels.items():
                 (mean, deviation), spent = row.statistics(score), row.statistics(cost)[0]
-                if mean is not None and spent:
-                    label = comparison.label(row)
+                if row.score == score and mean is not None and spent:
                     dots[label], deviations[label] = [(spent / unit, mean)], [deviation or 0]
             if dots:
-                yield Chart(f"{score}-{cost}", across, title[0].upper() + title[1:], {}, dots, deviations, among=labels)
+                yield Chart(
+                    f"{score}-{cost}",
+                    across,
+                    title[0].upper() + title[1:],
+                    {},
+                    dots,
+                    deviations,
+                    among=list(comparison.labels),
+                )
 
 
 def curve_charts(comparison: Comparison, stage: Stage) -> Iterator[Chart]:
     """A row shows its finished runs, or without any, the others."""
     histories = {
-        comparison.label(row): [run.folder.metrics(stage) for run in row.finished or row.runs if run.folder]
-        for row in comparison.rows
+        label: [run.folder.metrics(stage) for run in row.finished or row.runs if run.folder]
+        for label, row in comparison.labels.items()
     }
     for key, title in _CURVES[stage].items():
         yield from _mean_chart(f"{stage}-{key}", title, key, histories)

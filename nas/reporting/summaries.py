@@ -27,6 +27,13 @@ _FIGURES = ("top1", "top5", "balanced_top1", "val_top1", "val_balanced_top1", "p
 _TIMES = ("search_seconds", "train_seconds")
 
 
+@dataclass(frozen=True)
+class Chosen:
+    """Stands for a setting that a time limit may have changed, and so may differ from seed to seed."""
+
+    instead_of: Any
+
+
 @dataclass(frozen=True, eq=False)
 class Summary:
     name: str
@@ -43,7 +50,7 @@ class Summary:
 def summary_of(folder: RunFolder, name: str) -> Summary:
     config, result, begun = folder.config(), folder.read("result.json"), folder.stages_begun()
     trained, genotype = folder.metrics("train"), folder.genotype()
-    settings = settings_of(config) | dict.fromkeys(config.open_keys if config.time_limit_minutes else (), "chosen")
+    settings = settings_of(config) | {key: Chosen(value) for key, value in _left_open(folder, config).items()}
     has_searched = "search" in begun or folder.metrics("search") or "search_seconds" in result
     if has_searched or (config.model.genotype and not genotype):  # the file is named before it is found
         settings["genotype"] = "searched"
@@ -103,6 +110,15 @@ def status(folder: RunFolder) -> str:
     return "; ".join(parts) or (
         "imported" if "imported_from" in folder.read("result.json") else "no epoch has ended yet"
     )
+
+
+def _left_open(folder: RunFolder, config: Config) -> dict[str, Any]:
+    """With the values that they had before the time limit chose."""
+    if not config.time_limit_minutes:
+        return {}
+    plan, values = folder.read("plan.json"), config.flat()
+    before = {key: choice["instead_of"] for stage in STAGES[::-1] for key, choice in plan.get(stage, {}).items()}
+    return {key: before.get(key, values[key]) for key in (*config.open_keys, "train.step_plan")}
 
 
 def _split(key: str) -> tuple[str, str, str]:

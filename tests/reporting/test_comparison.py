@@ -93,6 +93,21 @@ def test_only_like_is_averaged_or_tested_with_like(rows, tmp_path):
     assert [row["p_value"] is not None for row in found] == [False, True, False, False]
 
 
+def test_what_a_time_limit_chose_parts_no_seeds(rows, tmp_path):
+    runs = [make_run(tmp_path / "unlimited", 0, 50, "train.epochs=4")]
+    for seed, epochs in enumerate((7, 9)):
+        limited = ["time_limit_minutes=1", "time_limit_chooses=[train.epochs, model.cells]"]
+        steps = [f"train.epochs={epochs}", f"train.step_plan=[[0, {5 * epochs}]]"]
+        runs.append(make_run(tmp_path / f"limited-{seed}", seed, 60, *steps, *limited))
+        choices = {"train.epochs": (2, epochs), "train.step_plan": (None, [[0, 5 * epochs]])}
+        plan = {key: {"instead_of": before, "chosen": after} for key, (before, after) in choices.items()}
+        RunFolder(runs[-1]).write("plan.json", {"train": plan})
+    assert [(row["count"], row["settings"]) for row in rows(*runs)] == [
+        (1, {"train.epochs": 4, "time_limit_minutes": None}),
+        (2, {"train.epochs": "chosen", "time_limit_minutes": 1}),
+    ]
+
+
 def test_two_folders_of_images_are_two_rows(rows, tmp_path):
     runs = [make_run(tmp_path / name, seed, 50) for seed, name in enumerate("ab")]
     for folder in map(RunFolder, runs):
