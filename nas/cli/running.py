@@ -79,9 +79,13 @@ def study(
     out: OutOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Search with several seeds, against random cells, and retrain the winner."""
+    """Search with several seeds, against random cells, and retrain the winner. Or run an ablation, by study.vary."""
+    from nas.reporting.comparison import compare
+    from nas.store.run_folder import RunFolder
+
     result = nas.study(config, settings or (), genotypes=genotype or (), names=name or (), out=out)
-    print_json(result) if json else print(study_table(result).text(), *map(printable, result["verdicts"]), sep="\n")
+    table = compare([RunFolder.existing(result["run"])]).table() if "table" in result else study_table(result)
+    print_json(result) if json else print(table.text(), *map(printable, result["verdicts"]), sep="\n")
 
 
 @command(rich_help_panel=_PANEL)

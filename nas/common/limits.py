@@ -18,3 +18,4 @@ TABLE_BYTES = 512 * 2**20
 TABLE_COLUMNS = 20_000
 ARRAY_BYTES = 256 * 2**30  # of an array in an .npz, unpacked
 TRIALS = 100_000
+COMBINATIONS = 1000  # of study.vary

@@ -32,6 +32,15 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in shipped("configs").glob("[!_]*.yaml"))
 
 
+def with_overrides(config: Config, overrides: Mapping[str, Any], place: str) -> Config:
+    """`place` says in an error where they were written."""
+    layers = _Layers()
+    layers.add(config.model_dump(), "the config")
+    layers.origin = config.origin
+    layers.add(overrides, place)
+    return layers.validate()
+
+
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """Load a recipe's name, a YAML path or a mapping. Overrides are `key=value` texts, or a mapping."""
     layers = _Layers()
@@ -113,6 +122,8 @@ class _Layers:
         is_a_runs = text.startswith(RUN_HEADER) or (path.parent / "checkpoints" / "train.safetensors").exists()
         if "plugins" in values:  # a run folder from someone else must not choose code to run
             values["plugins"] = [] if is_a_runs else _beside(path.parent, values["plugins"])
+        if is_a_runs and isinstance(study := values.get("study"), dict):  # nor commands for a job to run
+            study.pop("slurm", None)
         if isinstance(model := values.get("model"), dict) and isinstance(genotype := model.get("genotype"), str):
             beside = path.parent / genotype
             if is_a_runs or (os.path.exists(beside) and not genotype.isidentifier()):
@@ -159,6 +170,8 @@ class _Layers:
         if path == ("data", "name") and self.chosen_for_data and value != self.values.get("data", {}).get("name"):
             for section, key in self.chosen_for_data:
                 self.values.get(section, {}).pop(key, None)
+        if path[:2] == ("study", "vary") and path[2:]:
+            path = (*path[:2], ".".join(path[2:]))
         holder = self.values
         for name in path[:-1]:
             inner = holder.get(name)

@@ -1,5 +1,6 @@
 """Every config key. The docstrings are the source of `docs/config.md`."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -493,9 +494,27 @@ class TrainConfig(StageConfig):
         return self
 
 
+def _by_dotted_key(vary: Any) -> Any:
+    if not isinstance(vary, Mapping):
+        raise ValueError("should map keys to lists of values, as in {train.lr: [0.1, 0.05]}")
+    dotted: dict[str, Any] = {}
+    for key, values in vary.items():
+        if isinstance(values, Mapping) and values:
+            dotted |= {f"{key}.{inner}": each for inner, each in _by_dotted_key(values).items()}
+        elif isinstance(values, list | tuple) and values:
+            dotted[key] = values
+        else:
+            raise ValueError(f"needs a list of one value or more for {key}")
+    if math.prod(map(len, dotted.values())) > limits.COMBINATIONS:
+        raise ValueError(f"has over {limits.COMBINATIONS:,} combinations")
+    return dotted
+
+
 class StudyConfig(Section):
     searches: Annotated[Count, Key.RISES] = 4
-    """Searches, each with its own seed, and as many random cells."""
+    """Searches, each with its own seed, and as many random cells. With `vary`, the seeds of each combination."""
+    vary: Annotated[dict[str, tuple[Any, ...]], BeforeValidator(_by_dotted_key), Key.FREE] = Field(default_factory=dict)
+    """`{key: [values]}`. Every combination is searched, retrained and tested."""
     strategies: Annotated[tuple[str, ...], OneOrMore] = ()
     """Compare these strategies: whatever each search finds is retrained in full, and tested."""
     random_search: bool = False
@@ -511,7 +530,9 @@ class StudyConfig(Section):
     baseline: Annotated[bool, Key.FREE] = True
     """Also train a ResNet of the result's MACs, with as many seeds."""
     parallel: Annotated[Count | None, Key.FREE | Key.LOCAL] = None
-    """Trials that run at once. Null is one on each local GPU, or one on the CPU."""
+    """Trials that run at once. Null is one on each local GPU, or one on the CPU. With `slurm`, it is up to 256."""
+    slurm: Annotated[dict[str, Any] | None, Key.FREE | Key.LOCAL] = None
+    """submitit's parameters, such as `{partition: gpu, timeout_min: 240}`. The study's runs become a job array."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -608,12 +629,13 @@ class Config(Section):
     def settings_of(self, stage: Stage) -> StageConfig:
         return {"search": self.search, "train": self.train}[stage]
 
-    def flat(self) -> dict[str, Any]:
+    def flat(self, as_json: bool = False) -> dict[str, Any]:
         """Every value under its dotted key."""
         values: dict[str, Any] = {}
         for name, value in self:
             if isinstance(value, Section):
-                values |= {f"{name}.{key}": item for key, item in value}
+                items = value.model_dump(mode="json").items() if as_json else value
+                values |= {f"{name}.{key}": item for key, item in items}
             else:
                 values[name] = value
         return values

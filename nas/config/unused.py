@@ -8,14 +8,18 @@ from nas.errors import InputError
 _OF_OWN_DATA = ("image_column", "label_column", "split_column", "group_column", "no_label", "merge_case", "labels")
 
 
+class Unused(InputError):
+    keys: frozenset[str] = frozenset()
+
+
 def refuse_unused(config: Config, reasons: Mapping[str, str]) -> None:
     """`reasons` says of each key why it is not read. A recipe's value is no wish of the user's, nor is a default."""
     values = config.flat()
     if keys := [key for key in reasons if key in config.written and values[key] not in (DEFAULTS[key], False)]:
         same = [key for key in keys if reasons[key] == reasons[keys[0]]]
-        raise InputError(
-            f"{', '.join(same)} would be ignored {reasons[keys[0]]}. Remove {'them' if same[1:] else 'it'}."
-        )
+        error = Unused(f"{', '.join(same)} would be ignored {reasons[keys[0]]}. Remove {'them' if same[1:] else 'it'}.")
+        error.keys = frozenset(same)
+        raise error
 
 
 def unused_keys(config: Config) -> dict[str, str]:

@@ -36,10 +36,11 @@ def check_experiment(experiment: Experiment, config: Config, device: torch.devic
     if config.train.init_from and experiment.trains:
         check_nothing_is_redrawn(config, genotypes[0])
     if "search" not in begun and any(setup.strategy.supernet_stage for setup in searches):
-        check_supernet_fits(config, device)
+        if not experiment.is_remote:
+            check_supernet_fits(config, device)
         if config.search.init_from:
             check_source_supernet(config)
-    if experiment.trains or any(setup.trains_trials for setup in searches):
+    if not experiment.is_remote and (experiment.trains or any(setup.trains_trials for setup in searches)):
         for genotype in genotypes:
             check_training_fits(config, genotype, device)
     if experiment.trains and not config.train.init_from:

@@ -37,7 +37,7 @@ log = logging.getLogger("nas")
 def open_session(experiment: Experiment, hooks: Hooks) -> Iterator[Session]:
     """The leader claims the folder, and downloads or lists the data. The others then read what it left."""
     runtime, device, data = experiment.config.runtime, torch.device("cpu"), None
-    if experiment.needs_images:
+    if experiment.needs_images and not experiment.is_remote:
         device = hardware.choose_device(experiment.config.device)
         check_named_backend(runtime.backend, device, choose_precision(runtime.precision, device))
     with (
@@ -67,11 +67,13 @@ def open_session(experiment: Experiment, hooks: Hooks) -> Iterator[Session]:
         yield Session(config, space_of(config), folder, data, device, ranks, stopper, hooks)
 
 
-def record_settings(folder: RunFolder, config: Config, device: torch.device, ranks: Ranks) -> None:
+def record_settings(folder: RunFolder, config: Config, device: torch.device | None, ranks: Ranks) -> None:
+    """`device` is None for a study that does not know where its runs will be."""
     root = config.data.root or ("data" if config.data.name.startswith(("cifar", TORCHVISION)) else None)
     stored = config.updated({"data.root": root and os.path.abspath(os.path.expanduser(root))})
     folder.write_config(stored, space_of(config).has_decisions)
-    facts = {**hardware.software_versions(device), "device": hardware.describe_device(device), "ranks": ranks.size}
+    machine = {"device": hardware.describe_device(device), "ranks": ranks.size} if device else {}
+    facts = {**hardware.software_versions(device or torch.device("cpu")), **machine}
     recipe = {} if folder.stages_begun() else {"recipe": config.origin.recipe}
     folder.write("environment.json", folder.read("environment.json") | facts | recipe)
 
@@ -99,7 +101,7 @@ def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple
         replace(data, skipped=set()).check_training_images()
     if not fixed and config.train.test_every is not None:
         replace(data, skipped=set()).check_test_images()  # a search counts only those that it meets
-    record_settings(folder, config, device, ranks)
+    record_settings(folder, config, None if experiment.is_remote else device, ranks)
     data.inventory.write(folder.index_file)
     folder.write("data.json", summary.record(data))
     log.info(f"Run folder {folder.path}, on {device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
@@ -109,8 +111,10 @@ def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple
 
 def _takes_a_studys_data(folder: RunFolder) -> bool:
     """All of a study's trials must split the same images, or one would be tested on what another chose by."""
-    if not ((study := folder.study) and study.index_file.exists() and folder.index_file.exists()):
+    if not ((study := folder.study) and folder.index_file.exists()):
         return False
+    if not study.index_file.exists():  # each combination of `study.vary` has data of its own
+        return "combinations" in study.read("study.json")
     folder.index_file.unlink()  # it may be from before the study began
     study.share_index_with(folder)
     return True

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from nas.config import Config, StageConfig
@@ -39,6 +39,7 @@ class Experiment:
     datasets: Datasets | None
     genotypes: list[AnyGenotype | None]  # to train as they are
     searches: list[SearchSetup]  # a study may have several
+    is_remote: bool = False  # its work is for a cluster's nodes, so this machine's device and memory say nothing
 
     @property
     def genotype(self) -> AnyGenotype | None:
@@ -115,6 +116,8 @@ def resolve(
     searched = strategy_configs(config).values() if command == "study" else [config]
     searches = [SearchSetup(each.search) for each in searched if searching]
     experiment = Experiment(command, config, folder, datasets, genotypes, searches)
+    if command == "study":
+        experiment = replace(experiment, is_remote=config.study.slurm is not None)
     if space.is_settled and experiment.searches_in(space):
         SearchSpace(space)  # refuses unknown ops and methods
     for stage in experiment.stages:
@@ -141,8 +144,6 @@ def _check_command(command: Command, config: Config) -> None:
         raise InputError("train.init_from needs its own run's genotype, not a searched one. Use `nas train`.")
     if command != "study":
         return
-    if launched_ranks() > 1:
-        raise InputError("A study spreads its trials over the local GPUs itself. Start it without torchrun.")
     if config.train.init_from or config.train.from_trial or config.train.test_every is None:
         raise InputError(
             "A study trains from scratch and tests its winner. Remove train.init_from, train.from_trial and "
@@ -151,7 +152,10 @@ def _check_command(command: Command, config: Config) -> None:
     if config.search.init_from:
         raise InputError("A study's searches are independent, so none can start from another. Remove search.init_from.")
     if config.time_limit_minutes:
-        raise InputError("time_limit_minutes sizes one run, and a study's must all be alike. Set its epochs instead.")
+        raise InputError(
+            "time_limit_minutes sizes one run, and this study's must all be alike. Set its epochs instead, or compare "
+            "whole runs with study.vary."
+        )
     if config.study.table_column and not config.search.table:
         raise InputError("study.table_column needs a table. Set search.table to its CSV file.")
 
@@ -170,10 +174,6 @@ def _unused_keys(experiment: Experiment) -> dict[str, str]:
         reasons["search.table_better"] = "since no trial is looked up in a search.table"
     if not any(setup.trains_trials for setup in searches) and experiment.command != "train":
         reasons["train.from_trial"] = "since no trial is trained"
-    if experiment.command == "study" and config.runtime.ranks != "all":
-        reasons["runtime.ranks"] = "by a study, in which study.parallel says how many runs go at once"
-    if experiment.command == "study" and not config.study.baseline:
-        reasons["train.baseline"] = "by a study, which has one baseline for all its runs, and study.baseline is false"
     if launched_ranks() > 1 and config.runtime.ranks not in ("all", launched_ranks()):
         reasons["runtime.ranks"] = f"since the launcher has started {launched_ranks()} ranks"
     return reasons

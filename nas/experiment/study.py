@@ -8,67 +8,39 @@ from random import Random
 from typing import Any
 
 from nas.common import limits
-from nas.common.files import PathLike
-from nas.common.hooks import Hooks
 from nas.common.seeds import derive_seed
-from nas.config import Config, Stage
+from nas.config import Config
 from nas.config.changes import changes
-from nas.data.readers.python import Datasets
-from nas.errors import Diverged, InputError
+from nas.errors import Diverged
 from nas.experiment.baseline import baseline_config
-from nas.experiment.opening import open_session
-from nas.experiment.resolving import Experiment, resolve, strategy_configs
-from nas.experiment.stopping import continuable
+from nas.experiment.combinations import Combination
+from nas.experiment.resolving import strategy_configs
 from nas.experiment.study_record import Group, Round, StudyRecord, verdict
-from nas.experiment.study_runs import StudyRuns, executor_for
+from nas.experiment.study_runs import StudyRuns
 from nas.experiment.table_study import TableJudge
 from nas.genotype import AnyGenotype
 from nas.reporting.diagram import try_to_render_cells
 from nas.runtime.session import Session
 from nas.searching.pool import Pool
 from nas.searching.setup import SearchSetup
-from nas.spaces.genotypes import GenotypeSource
+from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder
+from nas.trials.executors import Executor
 from nas.trials.ledger import Candidate, Ledger
-from nas.trials.trial import Trial, brief_config
+from nas.trials.trial import Trial, TrialCommand, brief_config
 
 _RANDOM_SEARCH = {"search.strategy": "random", "search.proxies": None}
 
 Networks = Mapping[int, AnyGenotype | None]  # by seed
 
 
-def run_study(
-    config: Config, out: PathLike | None, datasets: Datasets | None, given: Sequence[tuple[str, GenotypeSource]]
-) -> dict[str, Any]:
-    """`given` are named genotypes to compare. Without any, it searches."""
-    folder = RunFolder.named(out, f"{config.origin.name}-study")
-    with continuable(folder):
-        experiment = resolve("study", config, folder, datasets, [source for _, source in given])
-        judge = TableJudge(experiment.config, folder) if experiment.config.search.table and not given else None
-        described = [genotype.to_dict() for genotype in experiment.genotypes if genotype]
-        if folder.stages_begun() and [*filter(None, folder.read("study.json").get("compared", described))] != described:
-            raise InputError(f"{folder.path} holds a study of other genotypes. Give the same, or choose another --out.")
-
-        with open_session(experiment, Hooks()) as session:
-            study = Study(experiment, session, described)
-            if not experiment.searches_in(session.space):  # a network with nothing to decide is repeated as it is
-                study.compare_genotypes([name for name, _ in given] or [session.space.family], experiment.genotypes)
-            elif judge:
-                study.judge_by_table(judge)
-            elif session.config.study.strategies:
-                study.compare_strategies()
-            else:
-                study.search_and_choose()
-        return folder.read("study.json") | {"run": str(folder.path)}
-
-
 class Study:
-    def __init__(self, experiment: Experiment, session: Session, described: list[dict[str, Any]]) -> None:
-        self.session, self.folder, self.settings = session, session.folder, session.config.study
-        self.config = config = session.config.updated({"train.baseline": False})  # the study has one for all
+    def __init__(self, config: Config, folder: RunFolder, executor: Executor, identity: dict[str, Any]) -> None:
+        self.folder, self.settings = folder, config.study
+        self.config = config = config.updated({"train.baseline": False})  # the study has one for all
         self.seeds = range(config.seed, config.seed + self.settings.searches)
-        self.runs = StudyRuns(self.folder, config, executor_for(experiment))
-        self.record = StudyRecord(self.folder, config, described)
+        self.runs = StudyRuns(folder, config, executor)
+        self.record = StudyRecord(folder, config, identity)
         self.searches: list[Trial] = []
         self.record.save()
 
@@ -111,7 +83,7 @@ class Study:
         self.record.compare(groups := self._finish(rounds))
         self._conclude(groups[0], headline=groups[0] if len(groups) == 1 else None)
 
-    def judge_by_table(self, judge: TableJudge) -> None:
+    def judge_by_table(self, judge: TableJudge, session: Session) -> None:
         """Nothing is retrained, so there is no ResNet to hold it against."""
         groups = []
         for number, (name, config) in enumerate(strategy_configs(self.config).items(), 1):
@@ -119,9 +91,25 @@ class Study:
                 searches = self._search(f"search{number}", config)
                 groups.append(judge.group(name, _found(searches), self._pool, searches))
             else:
-                groups.append(judge.searched_in_memory(name, self.session.with_config(config), self.seeds))
+                groups.append(judge.searched_in_memory(name, session.with_config(config), self.seeds))
         self.record.compare([*groups, judge.group("no search", self._random_cells(), self._pool)])
         self.record.finish(None, self.searches)
+
+    def compare_combinations(self, combinations: Sequence[Combination]) -> None:
+        """Each run is a whole one, so none waits for another's search. The table has the p-values."""
+        rounds = []
+        for each in combinations:
+            trials = self._trials(each.role, each.config, dict.fromkeys(self.seeds, each.genotype), each.command)
+            for trial in trials:
+                trials[0].folder.share_index_with(trial.folder)
+            rounds.append(Round(each.name, trials, trials))
+        self.searches = [trial for round in rounds for trial in round.trials]
+        self.runs.finish(self.searches)
+        groups = self.record.content["groups"]
+        for each, round in zip(combinations, rounds, strict=True):
+            groups.append(self.record.group(*round, _split(each.config)) | {"settings": each.columns})
+        first = combinations[0]
+        self._conclude(groups[0], None, first.config, f"{first.role}-resnet")
 
     def _search(self, role: str, config: Config) -> list[Trial]:
         return self._searched(self._trials(role, config, dict.fromkeys(self.seeds), "search"))
@@ -179,38 +167,44 @@ class Study:
         self.record.save()
         return winner.genotype
 
-    def _conclude(self, group: Group, headline: Group | None) -> None:
-        """The ResNet has the seeds and the mean MACs of `group`."""
+    def _conclude(
+        self, group: Group, headline: Group | None, trained: Config | None = None, role: str = "resnet"
+    ) -> None:
+        """The ResNet has the seeds, the images and the mean MACs of `group`, which was `trained` so."""
         if self.settings.baseline and group["trials"]:
             self.record.save()
-            config = baseline_config(self.config, group["macs"])
-            role = self._role("resnet", lambda folder: folder.config().model == config.model)
+            config = baseline_config(trained or self.config, group["macs"])
+            role = self._role(role, lambda folder: folder.config().model == config.model)
             resnets = self._trials(role, config, {row["seed"]: None for row in group["trials"]})
+            for resnet in resnets:
+                RunFolder(self.folder.path / group["trials"][0]["run"]).share_index_with(resnet.folder)
             try:
-                (baseline,) = self._finish([Round(f"ResNet-{config.model.depth}", resnets)])
+                (baseline,) = self._finish([Round(f"ResNet-{config.model.depth}", resnets)], _split(config))
+                if settings := group.get("settings"):
+                    baseline["settings"] = settings | {"model.family": config.model.family}
                 self.record.say(verdict(group, baseline), baseline=baseline)
             except Diverged:
                 self.record.say("Every ResNet diverged, so there is no baseline.")
         self.record.finish(headline, self.searches)
 
-    def _trials(self, role: str, config: Config, networks: Networks, stage: Stage = "train") -> list[Trial]:
+    def _trials(self, role: str, config: Config, networks: Networks, command: TrialCommand = "train") -> list[Trial]:
         return [
-            Trial(self._folder(role, seed), config.updated({"seed": seed}), genotype, stage=stage)
+            Trial(self.folder.trial(role, seed), config.updated({"seed": seed}), genotype, command=command)
             for seed, genotype in networks.items()
         ]
 
     def _random_cells(self) -> Networks:
         """One that is stored stands."""
         return {
-            seed: self._folder("random", seed).genotype()
+            seed: self.folder.trial("random", seed).genotype()
             or next(self._pool.draws(Random(derive_seed(seed, "random cell"))))
             for seed in self.seeds
         }
 
     @cached_property
     def _pool(self) -> Pool:
-        session = self.session.with_config(self.config.updated(_RANDOM_SEARCH))
-        return SearchSetup(session.config.search).pool(session.space)
+        config = self.config.updated(_RANDOM_SEARCH)
+        return SearchSetup(config.search).pool(space_of(config))
 
     def _role(self, name: str, is_same: Callable[[RunFolder], bool]) -> str:
         """More searches may bring another network. Its trials are then numbered, and the earlier one's are kept."""
@@ -221,8 +215,9 @@ class Study:
         files = (file for role in roles for file in self.folder.path.glob(f"trials/{role}-[0-9]*/config.yaml"))
         return (RunFolder(file.parent) for file in files)
 
-    def _folder(self, role: str, seed: int) -> RunFolder:
-        return RunFolder(self.folder.path / "trials" / f"{role}-{seed}")
+
+def _split(config: Config) -> str:
+    return "val" if config.train.test_every is None else "test"
 
 
 def _found(searches: list[Trial]) -> Networks:

@@ -20,6 +20,7 @@ Curve = list[tuple[float, float]]
 
 _SIGNIFICANCE = 0.05
 _CURVE_POINTS = 100
+_COSTS = ("parameters", "macs", "train_seconds", "latency_ms")
 
 
 class Round(NamedTuple):
@@ -31,12 +32,12 @@ class Round(NamedTuple):
 
 
 class StudyRecord:
-    def __init__(self, folder: RunFolder, config: Config, compared: list[dict[str, Any]]) -> None:
-        self.folder, self.stored = folder, folder.read("study.json")
+    def __init__(self, folder: RunFolder, config: Config, identity: dict[str, Any]) -> None:
+        """`identity` says what its runs are, and is stored before any of them begins."""
+        self.folder, self.stored, self.identity = folder, folder.read("study.json"), identity
         begun_with = self.stored.get("groups")
         self.metric = metric_of(begun_with[0]) if begun_with else metric_for(config.train)
-        self.content: dict[str, Any] = {"groups": [], "verdicts": [], "compared": compared}
-        self.chance = 100 / (config.data.classes or 1)
+        self.content: dict[str, Any] = {"groups": [], "verdicts": []}
 
     def group(self, name: str, trials: list[Trial], searches: Sequence[Trial], split: str) -> Group:
         """Scored on "val" or on "test"."""
@@ -44,9 +45,10 @@ class StudyRecord:
         for trial in (trial for trial in trials if not trial.has_diverged()):
             row = {"run": f"trials/{trial.folder.path.name}", "seed": trial.config.seed, **trial.scores(split)}
             result = trial.folder.read("result.json")
-            rows.append(row | {key: result[key] for key in ("parameters", "macs", "train_seconds")})
+            rows.append(row | {key: result[key] for key in (*_COSTS, "search_seconds") if key in result})
         about: Group = {"name": name, "split": {"val": "validation"}.get(split, split), "metric": self.metric}
-        about |= {"epochs": trials[0].config.train.length, "chance": self.chance}
+        first = trials[0].folder
+        about |= {"epochs": first.config().train.length, "chance": 100 / len(first.classes())}
         return group_of(about, rows, searches, trials)
 
     def compare(self, groups: list[Group]) -> None:
@@ -72,14 +74,14 @@ class StudyRecord:
     def save(self, finished: bool = False) -> None:
         """What an earlier command found stays until there is something to put in its place."""
         record = self.stored if self.stored.get("groups") and not self.content["groups"] else self.content
-        self.folder.write("study.json", record | {"finished": finished})
+        self.folder.write("study.json", record | self.identity | {"finished": finished})
         write_report(self.folder, self.folder.path / "report.html")
 
 
 def group_of(about: Group, rows: list[Group], searches: Sequence[Trial], trials: Sequence[Trial] = ()) -> Group:
     """A run that diverged counts at `about["chance"]`. To leave it out would flatter whatever is unstable."""
-    diverged = [trial.folder.path.name for trial in (*searches, *trials) if trial.has_diverged()]
-    group = about | {"diverged": diverged, "trials": rows}
+    diverged = {trial.folder.path.name: None for trial in (*searches, *trials) if trial.has_diverged()}
+    group = about | {"diverged": list(diverged), "trials": rows}
     group["mean"], group["std"] = mean_and_deviation(scores_of(group)) if rows else (None, None)
     group |= {key: round(fmean(row[key] for row in rows)) if rows else None for key in ("parameters", "macs")}
     if seconds := _search_seconds(searches):
@@ -111,4 +113,5 @@ def mean_curve(curves: Sequence[Curve]) -> Curve:
 
 
 def _search_seconds(searches: Sequence[Trial]) -> list[float]:
-    return [search.folder.read("result.json")["search_seconds"] for search in searches if not search.has_diverged()]
+    results = (search.folder.read("result.json") for search in searches if not search.has_diverged())
+    return [result["search_seconds"] for result in results if "search_seconds" in result]

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -11,13 +11,14 @@ from nas.config import Config
 from nas.config.changes import STANDING_KEYS
 from nas.config.schema import Origin
 from nas.data.readers.python import Datasets
-from nas.errors import Diverged, Paused
+from nas.errors import Diverged, InputError, Paused
 from nas.experiment.pipeline import run_experiment
 from nas.experiment.resolving import Experiment
 from nas.runtime.cards import card_count
 from nas.store.run_folder import RunFolder
 from nas.trials.executors import Executor, InChildren
 from nas.trials.ledger import Ledger
+from nas.trials.slurm import OnSlurm, refuse_queued_jobs
 from nas.trials.trial import Trial
 
 log = logging.getLogger("nas")
@@ -31,19 +32,24 @@ class InThisProcess:
         for trial in trials:
             given = [trial.genotype] if trial.genotype else []
             with suppress(Diverged):
-                run_experiment(trial.stage, trial.config, trial.folder.path, self.datasets, Hooks(), given)
+                run_experiment(trial.command, trial.config, trial.folder.path, self.datasets, Hooks(), given)
 
 
-def executor_for(experiment: Experiment) -> Executor:
-    config = experiment.config
+def executor_for(config: Config, folder: RunFolder, experiments: Sequence[Experiment]) -> Executor:
+    unportable = next(filter(None, (experiment.unportable for experiment in experiments)), None)
+    if config.study.slurm is not None:
+        if unportable:
+            raise InputError(f"study.slurm cannot pass {unportable} to a job. Name the data and the network by keys.")
+        return OnSlurm(folder, config.study.slurm, config.study.parallel)
+    refuse_queued_jobs(folder)
     cards = card_count(config.device) if config.device in ("auto", "cuda") else 0
     places = [f"cuda:{card}" for card in range(cards)] or [config.device]
     devices = [places[slot % len(places)] for slot in range(config.study.parallel or len(places))]
-    if len(devices) > 1 and not experiment.unportable:
-        return InChildren(devices)
+    if len(devices) > 1 and not unportable:
+        return InChildren(devices, config.device)
     if len(devices) > 1:
-        log.warning(f"The trials run one at a time, since {experiment.unportable} cannot be passed to other processes.")
-    return InThisProcess(experiment.datasets)
+        log.warning(f"The trials run one at a time, since {unportable} cannot be passed to other processes.")
+    return InThisProcess(experiments[0].datasets)
 
 
 class StudyRuns:
@@ -83,7 +89,8 @@ class StudyRuns:
             self.folder.share_index_with(trial.folder)
             log.info(f"Trial {trial.folder.path.name}")
             origin = Origin(written=frozenset(STANDING_KEYS))  # the study has settled those for all its trials
-            yield replace(trial, config=trial.config.updated({"runtime.ranks": 1, **left}).with_origin(origin))
+            alone = trial.config.updated({"runtime.ranks": 1, "study.slurm": None, **left})
+            yield replace(trial, config=alone.with_origin(origin))
 
     def _epochs_done(self) -> int:
         folders = list(map(RunFolder, self.folder.path.glob("trials/*")))

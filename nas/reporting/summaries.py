@@ -74,7 +74,11 @@ def summaries_in_study(folder: RunFolder, name: str) -> Iterator[list[Summary]]:
         yield [Summary(name, progress, shared)]
     for group in study_groups(study):
         title = name if group.get("settings") else f"{name}: {group['name']}"
-        summary = partial(Summary, title, progress, shared | group.get("settings", {}))
+        settings = shared | group.get("settings", {})
+        if group is study.get("baseline") and group.get("settings"):  # it was not searched, and has sizes of its own
+            is_others = ("search.", "genotype", "model.")
+            settings = {k: value for k, value in settings.items() if k == "model.family" or not k.startswith(is_others)}
+        summary = partial(Summary, title, progress, settings)
         yield [
             *(summary("finished", run["seed"], _figures(run, group), _run(folder, run)) for run in group["trials"]),
             *(summary("diverged", chance=group["chance"], trial=run) for run in group.get("diverged", ())),

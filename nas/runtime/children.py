@@ -26,6 +26,16 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 10  # for the other ranks to notice a failure themselves
 
 
+def command_line(
+    command: str, config: Config, genotype: AnyGenotype | None, folder: RunFolder, config_file: Path
+) -> list[str]:
+    """Writes `config_file`, which it names."""
+    recipe = f"extends: {config.origin.recipe}\n" if config.origin.recipe else ""  # only for its name
+    config_file.write_text(recipe + dump_config(config.updated({"plugins": loaded_plugins()})), encoding="utf-8")
+    given = ["--genotype", genotype.to_json()] if genotype else []
+    return [*python_module("nas"), command, str(config_file), "--out", str(folder.path), *given]
+
+
 class Children:
     """Child processes that get our stop signals, and do not outlive us."""
 
@@ -37,12 +47,7 @@ class Children:
     def start(
         self, command: str, config: Config, genotype: AnyGenotype | None, folder: RunFolder, **variables: str
     ) -> subprocess.Popen:
-        config_file = self.scratch / f"{len(self.processes)}.yaml"
-        recipe = f"extends: {config.origin.recipe}\n" if config.origin.recipe else ""  # only for its name
-        config_file.write_text(recipe + dump_config(config.updated({"plugins": loaded_plugins()})), encoding="utf-8")
-        arguments = [*python_module("nas"), command, str(config_file), "--out", str(folder.path)]
-        if genotype is not None:
-            arguments += ["--genotype", genotype.to_json()]
+        arguments = command_line(command, config, genotype, folder, self.scratch / f"{len(self.processes)}.yaml")
         threads = max(min(torch.get_num_threads(), usable_cores()) // self.share_of_cores, 1)
         variables |= {PARENT: str(os.getpid()), "LOCAL_WORLD_SIZE": str(self.share_of_cores)}
         environment = {"OMP_NUM_THREADS": str(threads)} | child_environment() | variables

@@ -22,12 +22,13 @@ from nas.spaces.genotypes import load_genotype, stored_genotype
 
 _CHECKPOINTS: dict[Stage, str] = {"search": "search.safetensors", "train": "train.safetensors"}
 LEDGER_FILE = "checkpoints/trials.json"
+JOBS_FILE = "jobs.json"
 PAGES = ("report.html", "mistakes.html")
-SUBFOLDERS = ("checkpoints", "epochs", "cells", "tensorboard", "baseline", "trials", "export")
+SUBFOLDERS = ("checkpoints", "epochs", "cells", "tensorboard", "baseline", "trials", "export", "jobs")
 FILES = (
     *("config.yaml", "genotype.json", "metrics.jsonl", "candidates.jsonl"),
     *("result.json", "data.json", "study.json", "review.json", "plan.json", "clock.json", "latency.json"),
-    *PAGES,
+    *(JOBS_FILE, *PAGES),
 )
 _FORMATS = {
     "result.json": formats.RESULT,
@@ -39,6 +40,7 @@ _FORMATS = {
     "clock.json": formats.CLOCK,
     "diverged.json": formats.DIVERGED,
     LEDGER_FILE: formats.LEDGER,
+    JOBS_FILE: formats.JOBS,
 }
 
 
@@ -94,6 +96,10 @@ class RunFolder:
     @property
     def baseline(self) -> "RunFolder":
         return RunFolder(self.path / "baseline")
+
+    def trial(self, role: str, seed: int) -> "RunFolder":
+        """One of a study's runs."""
+        return RunFolder(self.path / "trials" / f"{role}-{seed}")
 
     def share_index_with(self, other: "RunFolder") -> None:
         """So that a run within this one reads the same images, and need not list them."""
@@ -155,7 +161,7 @@ class RunFolder:
             "search": "search" in stored or has_tried or ledger.get("finished"),
             "trials": has_tried and not ledger.get("finished"),
             "train": "train" in stored,
-            "study": any(self.path.glob("trials/*/checkpoints/*.*")) or study.get("groups"),
+            "study": any(self.path.glob("trials/*/checkpoints/*.*")) or study.get("groups") or self.read(JOBS_FILE),
         }
         return [name for name, has_begun in begun.items() if has_begun]
 

@@ -80,6 +80,7 @@ class InChildren:
     """Each trial is a command in a child process. A device may be listed twice."""
 
     devices: Sequence[str]
+    instead_of: str  # the study's `device`. A trial that names another keeps it
 
     def run(self, trials: Iterable[Trial]) -> None:
         """Once one ends unfinished, no other starts. Those under way still finish."""
@@ -92,8 +93,9 @@ class InChildren:
         with children(slots) as group:
             for trial in trials:
                 slot = min({*range(slots)} - busy.keys())
-                config = trial.config.updated({"device": self.devices[slot]})
-                busy[slot] = trial, group.start(trial.stage, config, trial.genotype, trial.folder)
+                is_placed = trial.config.device != self.instead_of
+                config = trial.config if is_placed else trial.config.updated({"device": self.devices[slot]})
+                busy[slot] = trial, group.start(trial.command, config, trial.genotype, trial.folder)
                 group.wait_until(lambda: len(busy) < slots or bool(ended()))
                 freed = ended()
                 if group.signal or not all(busy[slot][0].is_done() for slot in freed):

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
-from nas.config import Config, Key, Stage, keys_marked
+from nas.config import Config, Key, keys_marked
 from nas.config.schema import DEFAULTS
 from nas.errors import Diverged
 from nas.genotype import AnyGenotype
@@ -20,6 +21,8 @@ from nas.training.stage import TrainStage
 from nas.trials.ledger import Outcome
 from nas.trials.metric import metric_for
 
+TrialCommand = Literal["run", "search", "train"]
+
 
 def brief_config(config: Config, epochs: int) -> Config:
     """The training of `config`, pressed into so many epochs. It never sees the test split."""
@@ -33,7 +36,7 @@ class Trial:
     config: Config
     genotype: AnyGenotype | None = None
     start: RunFolder | None = None  # of an earlier trial of this network, whose weights it advances
-    stage: Stage = "train"  # a study's trials also search
+    command: TrialCommand = "train"  # a study's trials also search
     rung: int = 0  # how many trials its weights have been through
 
     def train(
@@ -74,9 +77,8 @@ class Trial:
 
     def is_done(self) -> bool:
         """As a run of its own, which ends in a result."""
-        return self.has_diverged() or bool(
-            self.folder.read("result.json") and stage_is_finished(self.folder, self.stage)
-        )
+        is_finished = stage_is_finished(self.folder, "search" if self.command == "search" else "train")
+        return self.has_diverged() or bool(is_finished and self.folder.read("result.json"))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from nas.common.files import PathLike
 from nas.config import ConfigSource, Overrides, load_config
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
-from nas.experiment.study import run_study
+from nas.experiment.study_pipeline import run_study
 from nas.genotype import AnyGenotype
 from nas.spaces.genotypes import GenotypeSource, load_genotype
 
@@ -24,6 +24,7 @@ def study(
 ) -> dict[str, Any]:
     """Search with several seeds, compare the cells with random ones on held-out images, and retrain the best.
 
+    With `study.vary`, run every combination of its values with several seeds, and add the result's `table`.
     With `study.strategies` or `search.table`, compare strategies by all that they find instead.
     With `genotypes`, train each of those with several seeds instead; likewise a hand-designed network.
     `names` picks from the first of them, when that has several. `datasets` is as in `run`. Returns `study.json`.
