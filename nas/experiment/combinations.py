@@ -46,7 +46,8 @@ class Combination:
 
     @property
     def columns(self) -> dict[str, Any]:
-        return self.settings | ({"genotype": self.given[0]} if self.given else {})
+        chosen = [key for key in self.settings if self.config.time_limit_minutes and key in self.config.open_keys]
+        return self.settings | dict.fromkeys(chosen, "chosen") | ({"genotype": self.given[0]} if self.given else {})
 
     @property
     def command(self) -> TrialCommand:
@@ -59,7 +60,8 @@ class Combination:
         return load_genotype(self.given[1]) if self.given else load_genotype(named) if named else None
 
     def stored(self) -> dict[str, Any]:
-        return {"settings": self.settings, "genotype": (genotype := self.genotype) and genotype.to_dict()}
+        settings = {key: value for key, value in self.settings.items() if key in self.varied}
+        return {"settings": settings, "genotype": self.genotype and self.genotype.to_dict()}
 
 
 class Combinations:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nas.common.hooks import Hooks
+from nas.common.progress import timed_command
 from nas.config import Config
 from nas.config.changes import STANDING_KEYS
 from nas.config.schema import Origin
@@ -31,7 +32,7 @@ class InThisProcess:
     def run(self, trials: Iterable[Trial]) -> None:
         for trial in trials:
             given = [trial.genotype] if trial.genotype else []
-            with suppress(Diverged):
+            with suppress(Diverged), timed_command():  # a time limit is each run's own
                 run_experiment(trial.command, trial.config, trial.folder.path, self.datasets, Hooks(), given)
 
 

@@ -9,6 +9,7 @@ from scipy.stats import ttest_ind
 from support import ROOT, TINY, assert_same_bits, make_images, metrics
 
 import nas
+from nas.experiment import pipeline
 from nas.experiment.combinations import Combinations
 from nas.store.run_folder import RunFolder
 
@@ -91,7 +92,14 @@ def test_a_given_genotype_is_trained_without_a_search_and_can_be_kept_from_the_t
     assert (resnet["settings"]["model.family"], resnet["score"]) == ("resnet_baseline", "val_top1")
 
 
-def test_each_run_has_the_time_limit_and_chooses_what_is_left_open(tmp_path):
+def test_each_run_has_a_clock_of_its_own(tmp_path, cli, monkeypatch):
+    starts, clocked_in = [], pipeline.clocked_in
+    monkeypatch.setattr(pipeline, "clocked_in", lambda *given: starts.append(given[2]) or clocked_in(*given))
+    cli("study", "quickstart", *TRAINING, "study.searches=2", "--out", tmp_path)
+    assert starts[0] < starts[1]
+
+
+def test_a_varied_time_limit_chooses_what_is_left_open(tmp_path):
     config = nas.load_config("quickstart", ["search.epochs=1", "study.vary.time_limit_minutes=[null, 2]"])
     without, limited = (each.config for each in Combinations(config, RunFolder(tmp_path), None, []).asked)
     assert not without.time_limit_minutes
