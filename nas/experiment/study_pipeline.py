@@ -71,6 +71,8 @@ def _run_one_config(config: Config, folder: RunFolder, datasets: Datasets | None
 def _run_combinations(config: Config, folder: RunFolder, datasets: Datasets | None, given: Sequence[Given]) -> None:
     """The data may be what varies, so the study opens none of its own, and its config leaves the data's facts open."""
     config = settings.continued(settings.with_datasets(settings.with_whole_paths(config), datasets), folder)
+    if folder.stages_begun():
+        _refuse_unlike_runs(config, folder)
     load_plugins(config.plugins)
     combinations = Combinations(config, folder, datasets, given)
     executor = executor_for(config, folder, combinations.experiments)
@@ -79,6 +81,18 @@ def _run_combinations(config: Config, folder: RunFolder, datasets: Datasets | No
         opened = combinations.opened()
         record_settings(folder, config, None, Ranks())
         Study(config, folder, executor, {"combinations": combinations.stored}).compare_combinations(opened)
+
+
+def _refuse_unlike_runs(config: Config, folder: RunFolder) -> None:
+    """A single run may change these as it continues. Here, runs of both kinds would share a mean."""
+    stored = folder.config()
+    if stored.time_limit_minutes != config.time_limit_minutes:
+        key, value = "time_limit_minutes", stored.time_limit_minutes
+    elif (stored.train.test_every is None) != (config.train.test_every is None):
+        key, value = "train.test_every", stored.train.test_every
+    else:
+        return
+    raise InputError(f"The study in {folder.path} has {key}={value}. Restore that, or give other values in study.vary.")
 
 
 def _varies(config: Config, folder: RunFolder) -> bool:

@@ -65,7 +65,12 @@ def test_values_keys_and_seeds_are_added_to_the_runs_that_there_are(tmp_path):
     assert_same_bits(tmp_path / "alone", out / "trials/combination2-1")
 
     assert nas.study(out / "config.yaml", out=out) == nas.study("quickstart", out=out) == study
-    for change, words in (("train.batch_size=4", "was 8"), ("study.vary={}", "with study.vary")):
+    refused = {"train.batch_size=4": "was 8", "study.vary={}": "with study.vary"}
+    refused |= {
+        "time_limit_minutes=5": "has time_limit_minutes=None",
+        "train.test_every=null": "has train.test_every=1",
+    }
+    for change, words in refused.items():
         with pytest.raises(nas.InputError, match=words):
             nas.study("quickstart", [*more, change], out=out)
 
