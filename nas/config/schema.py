@@ -188,7 +188,7 @@ class StageConfig(Section):
     momentum: Fraction = 0.9
     """The optimiser's momentum, which is AdamW's first beta."""
     nesterov: bool = False
-    """Use Nesterov's form of it."""
+    """Use Nesterov's form of it, in `sgd` and `muon`."""
     weight_decay: NonNegative = 3e-4
     """L2 decay under `sgd`, and decoupled decay under `adamw`. `muon` decays all but the convolutions."""
     decay_norms_and_biases: bool = True
@@ -214,11 +214,9 @@ class StageConfig(Section):
         return self.epochs
 
     @model_validator(mode="after")
-    def _update_is_possible(self) -> Self:
+    def _rate_falls(self) -> Self:
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) exceeds lr ({self.lr}). Lower min_lr")
-        if self.nesterov and self.optimizer == "adamw":
-            raise ValueError("nesterov is a form of SGD and of Muon. Set it to false, or optimizer to sgd or muon")
         return self
 
 

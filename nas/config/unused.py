@@ -30,6 +30,8 @@ def unused_keys(config: Config) -> dict[str, str]:
             reasons[f"{stage}.milestones"] = f"by {stage}.schedule={schedule}, as only `step` has them"
         if schedule not in ("cosine", "linear"):
             reasons[f"{stage}.min_lr"] = f"by {stage}.schedule={schedule}"
+        if config.settings_of(stage).optimizer == "adamw":
+            reasons[f"{stage}.nesterov"] = f"by {stage}.optimizer=adamw: nesterov is a form of SGD and of Muon"
     if not config.train.teacher:
         reasons |= dict.fromkeys(("train.teacher_weight", "train.teacher_temperature"), "without train.teacher")
     if search.order == 1:

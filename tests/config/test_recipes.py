@@ -112,19 +112,12 @@ def test_the_recipes_give_the_published_table_5(depth, resnet, o_resnet):
     assert (optimal["parameters"] / 1e6, optimal["macs"] / 1e9) == pytest.approx(o_resnet, rel=0.015)
 
 
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ([], ("adamw", 0.01, 0.05)),
-        (["train.lr=0.02"], ("adamw", 0.02, 0.05)),
-        (["train.weight_decay=1e-4"], ("adamw", 0.01, 1e-4)),
-        (["train.optimizer=sgd"], ("sgd", 0.01, 0.05)),
-    ],
-)
+@pytest.mark.parametrize(("key", "value"), [("lr", 0.02), ("weight_decay", 1e-4), ("optimizer", "adamw")])
 @pytest.mark.parametrize("recipe", ["folder", "cifar10_cpu"])
-def test_setting_one_key_of_the_optimiser_changes_no_other(recipe, settings, expected):
-    train = nas.load_config(recipe, ["data.root=images", *settings]).train
-    assert (train.optimizer, train.lr, train.weight_decay) == expected
+def test_setting_one_key_of_the_optimiser_changes_no_other(recipe, key, value):
+    assert dict(nas.load_config(recipe, {f"train.{key}": value}).train) == dict(nas.load_config(recipe).train) | {
+        key: value
+    }
 
 
 def test_only_our_own_recipes_settle_bn():
