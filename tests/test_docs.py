@@ -100,3 +100,13 @@ def test_the_example_strategy_runs_as_its_command_says(tmp_path):
     command = blocks("extending.md", "sh")[0].split()[1:]
     run_process(*NAS, *command[:2], *TINY, *command[2:], "--out", "run", cwd=tmp_path)
     assert len({line["text"] for line in candidates(tmp_path / "run")}) == 3
+
+
+@pytest.mark.slow
+def test_the_example_loss_and_optimiser_run_as_their_command_says(tmp_path):
+    (plugin,) = (block for block in blocks("extending.md", "python") if "register_loss" in block)
+    (command,) = (block.split()[1:] for block in blocks("extending.md", "sh") if "focal" in block)
+    (tmp_path / "mine.py").write_text(plugin)
+    run_process(*NAS, *command[:2], *TINY, *command[2:], "--out", "run", cwd=tmp_path)
+    assert nas.load_config(tmp_path / "run").train.loss == {"focal": {"gamma": 1}}
+    assert "top1" in run_process(*NAS, "evaluate", "run", cwd=tmp_path).stdout  # which needs no plugin
