@@ -23,12 +23,14 @@ log = logging.getLogger("nas")
 _HALVES = ("seed", "search.weight_fraction", "search.arch_fraction")
 
 
-def with_source_supernet(config: Config, folder: RunFolder) -> Config:
+def with_source_supernet(config: Config, folder: RunFolder | None) -> Config:
     """A search takes its supernet's settings, and by default its input, from the search that it starts from."""
     if not (named := config.search.init_from):
         return config
-    has_begun = "search" in folder.stages_begun() and folder.config().search.init_from
-    source = folder.config() if has_begun else _searched(named).config()  # the other run is then no longer needed
+    if folder and "search" in folder.stages_begun() and folder.config().search.init_from:
+        source = folder.config()  # the other run is no longer needed
+    else:
+        source = _searched(named).config()
     current, stored = config.flat(), source.flat()
     keys = [key for key in _supernet_keys() if current[key] != stored[key]]
     if others := [f"{key}={stored[key]}" for key in keys if key in config.written and current[key] != "auto"]:

@@ -9,6 +9,7 @@ from nas.common.files import PathLike
 from nas.common.generators import seeded
 from nas.common.seeds import derive_seed
 from nas.config import Config, ConfigSource, Key, Overrides
+from nas.config.unused import refuse_unused
 from nas.experiment.reopening import stored_settings
 from nas.experiment.settings import choose_genotype, prepare_config, with_data_facts
 from nas.library.network import network_on_kernels
@@ -30,6 +31,7 @@ def build_network(config: ConfigSource, overrides: Overrides = (), genotype: Gen
     you name comes with its pretrained weights.
     """
     settings = prepare_config(config, overrides)
+    refuse_unused(settings, {"train.init_from": "by build_network. nas.load_model gives a run's weights"})
     chosen = choose_genotype(space_of(settings), genotype)
     check_genotype(space_of(settings := with_data_facts(settings)), chosen)
     with _drawing(settings, weights_seed(settings.seed, settings.train)):
@@ -43,6 +45,7 @@ def build_network(config: ConfigSource, overrides: Overrides = (), genotype: Gen
 def build_supernet(config: ConfigSource, overrides: Overrides = ()) -> Supernet:
     """The untrained supernet that `search` describes."""
     settings = with_data_facts(prepare_config(config, overrides, searching=True))
+    refuse_unused(settings, {"search.init_from": "by build_supernet. nas.load_supernet gives a run's weights"})
     with _drawing(settings, derive_seed(settings.seed, "search", "weights")):
         supernet = Supernet(settings)
     methods = zip(settings.search.methods, supernet.search_space.methods, strict=True)

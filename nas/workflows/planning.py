@@ -12,6 +12,7 @@ from nas.config import STAGES, ConfigSource, Overrides, RuntimeConfig
 from nas.data import summary
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets
+from nas.experiment.going_on import with_source_supernet
 from nas.experiment.memory import check_supernet_fits, check_training_fits
 from nas.experiment.planning.choices import without_stale_plan
 from nas.experiment.planning.deadline import CLOSING_SECONDS, Deadline
@@ -49,6 +50,7 @@ def plan(
     settings = with_datasets(settings, datasets)
     settings = with_source_model(settings, None, genotype)
     is_training_only |= bool(settings.train.init_from)
+    settings = settings if is_training_only else with_source_supernet(settings, None)
     given = choose_genotype(space_of(settings), genotype) if is_training_only else None
     device = choose_device(settings.device)
     # One card stands for all: it takes its share of each batch, and so as many times the steps.

@@ -75,6 +75,12 @@ def test_a_refused_change_gives_a_command_that_works(source, stage, cli):
     assert nas.load_config(words[-1]).settings_of(stage).epochs == (1 if stage == "search" else 3)
 
 
+def test_the_library_builds_untrained_networks_only(source):
+    for build, stage in ((nas.build_supernet, "search"), (nas.build_network, "train")):
+        with pytest.raises(nas.InputError, match=r"would be ignored .* nas\.load_"):
+            build("quickstart", [f"{stage}.init_from={source}"])
+
+
 def test_no_command_is_given_for_another_network(source, cli):
     assert "init_from" not in cli("run", source, "search.channels=8", "--out", source, status=2).err
 
