@@ -22,12 +22,13 @@ model:
 train:
   epochs: 60
   batch_size: 64
-  optimizer: adamw
-  lr: 1e-2
+  optimizer: muon
+  lr: 0.08
+  momentum: 0.6
+  schedule: linear
   weight_decay: 0.05
   decay_norms_and_biases: false
   per_step_schedule: true
-  auxiliary_weight: 0.4
   drop_path: 0.1
   label_smoothing: 0.1
 study:

@@ -34,10 +34,7 @@ def announce(config: Config, data: Data) -> None:
     classes = (f"{_printable(name)} {'/'.join(map(str, counts))}" for name, *counts in rows)
     log.info(f"Classes ({'/'.join(facts['counts'])}): {listed(classes, _CLASSES_SHOWN, len(data.classes))}")
     if settings.name not in NAMED_SETS:
-        log.info(
-            f"Using mean {list(settings.mean)}, std {list(settings.std)}, the {settings.crop} crop, and the "
-            f"{config.search.stem} stem to search and the {config.model.stem} stem to retrain"
-        )
+        log.info(f"Using mean {list(settings.mean)}, std {list(settings.std)} and the {settings.crop} crop")
     if settings.transformed:
         log.info("The images are taken as your transform leaves them. So must any that this run is given later.")
     elif not isinstance(settings.range, str):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from support import (
     NAS,
+    ROOT,
     TINY,
     TINY_RESNET,
     assert_same_bits,
@@ -308,6 +309,23 @@ def test_a_limited_run_is_the_run_that_it_chose_and_continues_as_that(minute_ste
     assert f"train.epochs was {settings.epochs} and is now 2" in cli(*limited, "train.epochs=2", status=2).err
 
 
+@pytest.mark.parametrize("name", ["in_search", "in_training"])
+def test_a_released_run_with_a_limit_continues(name, minute_steps, tmp_path):
+    run = RunFolder(shutil.copytree(ROOT / "tests/stored_runs/version2" / name, tmp_path / name))
+    limit = "time_limit_minutes: 30\ntime_limit_chooses: [train.epochs, train.ramp_epochs]"
+    text, count = re.subn("time_limit_minutes: null\ntime_limit_chooses: null", limit, run.config_file.read_text())
+    run.config_file.write_text(text)
+    before = run.config().train
+    if name == "in_training":
+        run.write("plan.json", {"train": {"train.epochs": {"chosen": before.epochs, "instead_of": 12}}})
+    nas.run(run.config_file, out=run.path)
+    assert count == 1
+    if name == "in_training":
+        assert (run.config().train, len(run.metrics("train"))) == (before, before.epochs)
+    else:
+        assert 26 <= sum(line["steps"] for line in run.metrics("train")) <= 30
+
+
 def test_a_pause_while_steps_are_timed_says_how_to_go_on(minute_steps, tmp_path, cli):
     limited = ["run", "quickstart", *STEPS_ALONE, "time_limit_minutes=21", OPEN, "--out", tmp_path / "run"]
     said = cli(*limited, "runtime.pause_after_epochs=1").err
@@ -396,3 +414,12 @@ def test_two_ranks_size_a_stack_and_follow_one_pace(tmp_path):
         tmp_path,
     )
     assert sum(line["steps"] for line in metrics(tmp_path)) == nas.load_config(tmp_path).train.step_plan[-1][1]
+
+
+@pytest.mark.gpu
+def test_a_paced_stack_with_trials_repeats_on_a_card(tmp_path):
+    settings = ["data.name=fashion_mnist", "device=cuda", "runtime.deterministic=true", "time_limit_minutes=1.5"]
+    search = ["search.space=dense", "search.trials=2", "search.trial_epochs=2", "search.horizon_epochs=50"]
+    assert nas.run("auto", [*settings, *search, "search.max_macs=40e6"], out=tmp_path / "run")["top1"] > 86
+    nas.train(tmp_path / "run/config.yaml", "time_limit_minutes=null", out=tmp_path / "again")
+    assert_same_bits(tmp_path / "run", tmp_path / "again", ["train"])

@@ -62,7 +62,7 @@ def _challenges(config: Config, images: int) -> Iterator[dict[str, Any]]:
     settings = config.search
     per_epoch = config.train.steps_per_epoch(round(settings.weight_fraction * images))
     least = max(_TELLING_EPOCHS, math.ceil(_TELLING_STEPS / per_epoch))
-    yield _open(config, {"search.trials": 0, "search.trial_epochs": 1})
+    yield {"search.trials": 0} if "search.trials" in config.open_keys else _open(config, {"search.trial_epochs": 1})
     for trials in range(min(_TELLING_TRIALS, settings.trials), settings.trials + 1):
         # More candidates come first, and only then longer trials.
         for scale in [1] if trials < settings.trials else (1.2**power for power in range(30)):
