@@ -16,7 +16,7 @@ train:
   ramp_epochs: 1
   batch_size: 128
   optimizer: muon
-  lr: 0.06
+  lr: 0.12
   momentum: 0.6
   nesterov: true
   schedule: linear
@@ -26,3 +26,8 @@ train:
   grad_clip: null
   label_smoothing: 0.1
   test_every: 0
+study:
+  searches: 3
+  vary:
+    # Beside the search: its first guess given the whole time, and random search.
+    search: [{}, {trials: 0}, {strategy: random}]

@@ -23,8 +23,9 @@ train:
   epochs: 60
   batch_size: 64
   optimizer: muon
-  lr: 0.08
+  lr: 0.06
   momentum: 0.6
+  nesterov: true
   schedule: linear
   weight_decay: 0.05
   decay_norms_and_biases: false

@@ -9,6 +9,7 @@ from nas.data.catalog import NAMED_SETS, with_facts
 
 # Parameters and MACs. A recipe without a genotype takes DARTS V2 or a stand-in, and `folder` CIFAR-10's shape.
 COSTS = {
+    "auto": (294_794, 19_887_392),
     "cifar10_cpu": (129_706, 6_352_384),
     "darts_cifar10": (3_349_342, 528_359_040),
     "darts_circle_cifar10": (3_349_342, 528_359_040),
@@ -46,6 +47,7 @@ COSTS = {
     "wrn_cifar100": (36_536_884, 5_243_386_368),
 }
 STAND_INS = {
+    "auto": "32px,nor_conv_3x3-w32-d2,nor_conv_3x3-w64-d2,nor_conv_3x3-w128-d2",
     "macro_cifar10": "22222222",
     "mobile_imagenet": ",".join(["mb6_3x3"] * 21),
     "nb201_cifar10": "|nor_conv_3x3~0|+|nor_conv_3x3~0|avg_pool_3x3~1|+|skip_connect~0|nor_conv_3x3~1|skip_connect~2|",
@@ -76,6 +78,7 @@ def test_every_recipe_takes_a_step(name):
         "search.cells=3",
         "search.nodes=1",
         *["search.space=[skip_connect, mb1_3x3]"] * ("mobile" in name),
+        *["search.strategy=gradient"] * (name == "auto"),  # for a supernet
     )
     batch, trainer = random_batch(config), trainer_for(config, genotype, CPU)
     steps = [(trainer.weights.values, lambda: trainer.step(batch, 0, 1))]
@@ -122,4 +125,4 @@ def test_setting_one_key_of_the_optimiser_changes_no_other(recipe, key, value):
 
 def test_only_our_own_recipes_settle_bn():
     settling = {name for name in recipe_names() if nas.load_config(name).train.settle_bn}
-    assert settling == {"quickstart", "cifar10_cpu", "folder"}
+    assert settling == {"quickstart", "cifar10_cpu", "folder", "auto"}

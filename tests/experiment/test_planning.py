@@ -21,7 +21,8 @@ from support import (
 
 import nas
 from nas.config import Key, keys_marked
-from nas.experiment.planning import deadline, pacing, rehearsing
+from nas.experiment import pipeline
+from nas.experiment.planning import deadline, fitting, pacing, rehearsing
 from nas.experiment.planning.fitting import Fit, fit_search, fit_training
 from nas.experiment.planning.paces import SearchPace, SupernetPace, Training, TrainPace
 from nas.experiment.planning.sizing import fit_network
@@ -423,3 +424,18 @@ def test_a_paced_stack_with_trials_repeats_on_a_card(tmp_path):
     assert nas.run("auto", [*settings, *search, "search.max_macs=40e6"], out=tmp_path / "run")["top1"] > 86
     nas.train(tmp_path / "run/config.yaml", "time_limit_minutes=null", out=tmp_path / "again")
     assert_same_bits(tmp_path / "run", tmp_path / "again", ["train"])
+
+
+def test_a_study_of_auto_has_its_first_guess_and_random_search_beside_it(minute_steps, monkeypatch, tmp_path):
+    monkeypatch.setattr(OnRanks, "step_seconds", lambda *_: 1)
+    monkeypatch.setattr(fitting, "_TELLING_EPOCHS", 1)
+    monkeypatch.setattr(fitting, "_TELLING_STEPS", 1)
+    minute_steps.seconds = lambda step: 3000
+    guess = "8px,nor_conv_3x3-w8-d1"
+    settings = [*AUTO, f"search.first_guess={guess}", "study.searches=1", "study.baseline=false"]
+    monkeypatch.setattr(pipeline, "command_started", minute_steps.monotonic)
+    study = nas.study("auto", [*settings, "time_limit_minutes=240"], out=tmp_path)
+    assert [group["settings"]["search.strategy"] for group in study["groups"]] == ["local", "local", "random"]
+    searched, guessed, random = (tmp_path / f"trials/combination{number}-0" for number in (1, 2, 3))
+    assert [len(candidates(run)) > 1 for run in (searched, guessed, random)] == [True, False, True]
+    assert candidates(searched)[0]["text"] == nas.load_genotype(guessed).text == guess
