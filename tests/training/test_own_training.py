@@ -70,6 +70,45 @@ def test_a_run_continues_exactly(search, tmp_path):
     assert_same_bits(tmp_path / "whole", tmp_path / "paused")
 
 
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead is often written: it shares the groups, and its state dict lacks the other's state."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    def step(self):
+        self.inner.step()
+
+
+def test_a_wrapped_optimiser_is_saved_undone_and_scheduled(tmp_path):
+    nas.register_optimizer("wrapped")(lambda *given: Wrapper(OPTIMISERS.functions["torch_sgd"](*given)))
+    settings = [*BRIEF, "search.order=2"]
+    nas.search("quickstart", [*settings, "search.optimizer=torch_sgd"], out=tmp_path / "bare")
+    settings += ["search.optimizer=wrapped"]
+    with pytest.raises(nas.Paused):
+        nas.search("quickstart", [*settings, "runtime.pause_after_epochs=1"], out=tmp_path / "wrapped")
+    nas.search("quickstart", settings, out=tmp_path / "wrapped")
+    ours, theirs = (stored(tmp_path / name, "search") for name in ("wrapped", "bare"))
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs if name.startswith(("weights/", "alpha")))
+
+
+def test_an_optimiser_may_freeze_weights():
+    @nas.register_optimizer("probe")
+    def probe(named_parameters, settings):
+        for name, weight in named_parameters:
+            weight.requires_grad_("classifier" in name)
+        return torch.optim.SGD(named_parameters, settings.lr, weight_decay=0)
+
+    config = resolved("quickstart", *SMALL, "search.optimizer=probe", "search.grad_clip=0.01")
+    searcher = searcher_for(config, on("cpp"))
+    before = searcher.weights.values.clone()
+    searcher.step(random_batch(config), None, 1.0)
+    moves = searcher.weights.views(searcher.weights.values - before)
+    assert all(bool(move.any()) == ("classifier" in name) for name, move in moves.items())
+    assert float(flat(moves.values()).norm()) == pytest.approx(0.01, rel=1e-3)
+
+
 @pytest.mark.slow
 def test_two_ranks_take_the_steps_of_one_that_accumulates(tmp_path):
     settings = [*BRIEF, f"plugins=[{ROOT}/tests/user_training.py]", *both("loss=penalised"), "train.optimizer=muon"]

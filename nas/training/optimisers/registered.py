@@ -19,6 +19,7 @@ from nas.store.checkpoints import OPTIMISER
 from nas.training.optimisers.base import Optimiser
 
 _LAYOUT = f"{OPTIMISER}layout"
+_PLAIN = int | float | Tensor
 
 
 class Registered(Optimiser):
@@ -39,6 +40,16 @@ class Registered(Optimiser):
         views = weights.views(weights.values).values(), weights.views(self.gradient).values()
         self.places = list(zip(weights.parameters, *views, strict=True))
         self.spares_unused = False
+        self.is_trained = [weight.requires_grad for weight in weights.parameters]
+        for weight in weights.parameters:  # the function may have frozen some, and a pass takes all their gradients
+            weight.requires_grad_()
+
+    def step(self, gradient: Tensor, rate: float) -> None:
+        if not all(self.is_trained):  # a frozen weight has no part in the norm that is clipped
+            gradient = gradient.clone()
+            for slope, is_trained in zip(self.weights.views(gradient).values(), self.is_trained, strict=True):
+                slope.mul_(is_trained)
+        super().step(gradient, rate)
 
     def step_where_used(self, gradient: Tensor, rate: float) -> None:
         self.spares_unused = True
@@ -49,8 +60,8 @@ class Registered(Optimiser):
             return
         self.gradient.copy_(gradient)
         used = self.weights.users_of(gradient).tolist() if self.spares_unused else [True] * len(self.places)
-        for (weight, _, slope), is_used in zip(self.places, used, strict=True):
-            weight.grad = slope if is_used else None
+        for (weight, _, slope), is_used, is_trained in zip(self.places, used, self.is_trained, strict=True):
+            weight.grad = slope if is_used and is_trained else None
         for group, share in zip(self.optimiser.param_groups, self.shares, strict=True):
             if "lr" in group:
                 group["lr"] = share * rate
@@ -62,25 +73,31 @@ class Registered(Optimiser):
                 weight.data = place.copy_(weight.data)
 
     def state(self) -> dict[str, Tensor]:
-        """Its state dict's tensors, and all else as JSON. Numbers and tensors among its attributes count too."""
-        plain = {name: value for name, value in vars(self.optimiser).items() if isinstance(value, int | float | Tensor)}
+        """Each state dict's tensors, and all else as JSON. Numbers and tensors among the attributes count too."""
+        states = [
+            [{name: value for name, value in vars(each).items() if isinstance(value, _PLAIN)}, each.state_dict()]
+            for each in _with_wrapped(self.optimiser)
+        ]
         tensors: dict[str, Tensor] = {}
-        layout = json.dumps(self._packed([self.steps, plain, self.optimiser.state_dict()], tensors))
+        layout = json.dumps(self._packed([self.steps, states], tensors))
         text = torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8)
         return tensors | {_LAYOUT: text}
 
     def load(self, stored: Mapping[str, Tensor]) -> None:
-        self.steps, plain, state = self._unpacked(json.loads(stored[_LAYOUT].numpy().tobytes()), stored)
+        self.steps, states = self._unpacked(json.loads(stored[_LAYOUT].numpy().tobytes()), stored)
+        optimisers = _with_wrapped(self.optimiser)
+        groups = [vars(each).get("param_groups") for each in optimisers]
         try:
-            self.optimiser.load_state_dict(state)
+            for optimiser, (plain, state) in zip(optimisers, states, strict=True):
+                _load(optimiser, plain, state)
         except ValueError as error:
             raise InputError(f"The optimiser '{self.name}' has changed since the run began: {error}.") from None
-        vars(self.optimiser).update(plain)
-        # PyTorch has cast the state's tensors, counters too, to the weights' type.
-        weights = [weight for group in self.optimiser.param_groups for weight in group["params"]]
-        for number, entries in state.get("state", {}).items():
-            if isinstance(number, int):
-                self.optimiser.state[weights[number]].update(entries)
+        # PyTorch has made new groups. A wrapper shares the old ones, through which the rate reaches what it wraps.
+        for optimiser, shared in zip(optimisers, groups, strict=True):
+            if shared:
+                for group, loaded in zip(shared, optimiser.param_groups, strict=True):
+                    group.update(loaded)
+                optimiser.param_groups = shared
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
@@ -116,3 +133,23 @@ class Registered(Optimiser):
         if kind in ("dict", "tuple"):
             return (dict if kind == "dict" else tuple)(self._unpacked(content, tensors))
         return tensors[content].to("cpu" if kind == "on_host" else self.gradient.device, copy=True)
+
+
+def _with_wrapped(optimiser: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """And those among its attributes, as in Lookahead, or in one that gives each kind of weight to another."""
+    found = [optimiser]
+    for outer in found:
+        for value in vars(outer).values():
+            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            found += [item for item in items if isinstance(item, torch.optim.Optimizer) and item not in found]
+    return found
+
+
+def _load(optimiser: torch.optim.Optimizer, plain: dict[str, Any], state: dict[str, Any]) -> None:
+    optimiser.load_state_dict(state)
+    vars(optimiser).update(plain)
+    # PyTorch has cast the state's tensors, counters too, to the weights' type.
+    weights = [weight for group in optimiser.param_groups for weight in group["params"]]
+    for number, entries in state.get("state", {}).items():
+        if isinstance(number, int):
+            optimiser.state[weights[number]].update(entries)
