@@ -17,7 +17,7 @@ from nas.data.catalog import with_stored_choices
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.experiment.opening import open_session
-from nas.experiment.resolving import Experiment, resolve
+from nas.experiment.resolving import Experiment, resolve, with_starting_point
 from nas.genotype import AnyGenotype
 from nas.spaces.families import space_of
 from nas.spaces.genotypes import GenotypeSource, load_genotype
@@ -56,7 +56,8 @@ class Combination:
 
     @cached_property
     def genotype(self) -> AnyGenotype | None:
-        named = self.config.model.genotype if "model.genotype" in self.varied else None
+        said = self.config.written if self.config.train.init_from else self.varied
+        named = self.config.model.genotype if "model.genotype" in said else None
         return load_genotype(self.given[1]) if self.given else load_genotype(named) if named else None
 
     def stored(self) -> dict[str, Any]:
@@ -71,7 +72,9 @@ class Combinations:
         self.folder, self.datasets, self.is_remote = folder, datasets, config.study.slurm is not None
         self.seed = config.seed
         shared = config.updated({"study": StudyConfig().model_dump(), "train.baseline": False})
-        self.stored = folder.read("study.json").get("combinations", []) if folder.stages_begun() else []
+        record = folder.read("study.json") if folder.stages_begun() else {}
+        self.stored, self.origin = record.get("combinations", []), _origin(config.origin, record)
+        shared = shared.with_origin(self.origin)
         known = [_identity(shared, each) for each in self.stored]
         self.earlier = {_role(place): config.data for place, (config, _) in enumerate(known)}
         self.asked: list[Combination] = []
@@ -95,13 +98,23 @@ class Combinations:
                 alike = [role for role in data if data[role] == combination.config.data]
                 self._open(replace(experiment, is_remote=self.is_remote), combination, alike)
             data[combination.role] = combination.config.data
-        return [
-            replace(each, config=with_stored_choices(each.config, self.first_run(each.role).config()))
-            for each in self.asked
-        ]
+        return list(map(self._settled, self.asked))
+
+    def identity(self) -> dict[str, Any]:
+        """For `study.json`."""
+        origin = {"written": sorted(self.origin.written), "is_listing": self.origin.is_listing}
+        return {"combinations": self.stored, "origin": origin}
 
     def first_run(self, role: str) -> RunFolder:
         return self.folder.trial(role, self.seed)
+
+    def _settled(self, combination: Combination) -> Combination:
+        """Its runs take this config as it is, since they are not told which keys the user wrote."""
+        first, given = self.first_run(combination.role), [genotype] if (genotype := combination.genotype) else []
+        config = with_starting_point(combination.command, combination.config, first, given)
+        before, after = combination.settings, config.flat(as_json=True)
+        settings = {key: value if key in combination.varied else after[key] for key, value in before.items()}
+        return replace(combination, config=with_stored_choices(config, first.config()), settings=settings)
 
     def _open(self, experiment: Experiment, combination: Combination, alike: list[str]) -> None:
         with _naming(combination), open_session(experiment, Hooks()) as session:
@@ -138,6 +151,12 @@ class Combinations:
         for key in sorted(refusals.keys() - read):
             raise refusals[key]
         return experiments
+
+
+def _origin(now: Origin, record: dict[str, Any]) -> Origin:
+    """What earlier commands wrote still counts, or added runs would start otherwise. The seeds are the study's own."""
+    before = record.get("origin", {"written": (), "is_listing": now.is_listing})
+    return replace(now, written=now.written | {"seed", *before["written"]}, is_listing=before["is_listing"])
 
 
 def _every_combination(shared: Config, vary: dict[str, tuple], given: Sequence[Given]) -> Iterator[Combination]:

@@ -97,11 +97,7 @@ def resolve(
     folder.check_usable()
     searching, is_new = command != "train" and not given, not folder.stages_begun()
     config = asked = settings.with_datasets(settings.with_whole_paths(config), datasets)
-    if command == "train":
-        config = settings.with_source_model(config, folder, *given)
-    elif searching:
-        config = with_source_supernet(config, folder)
-    config = with_fine_tuning(config, is_new)
+    config = with_starting_point(command, config, folder, given, is_new)
     config = settings.checked(settings.continued(config, folder, command), searching, is_new)
     check_run_apart_from_data(folder, config.data)
     _check_command(command, config)
@@ -127,6 +123,17 @@ def resolve(
     for warning in dict.fromkeys(warning for setup in searches for warning in setup.warnings()):
         log.warning(warning)
     return experiment
+
+
+def with_starting_point(
+    command: Command, config: Config, folder: RunFolder, given: Sequence[GenotypeSource], is_new: bool = True
+) -> Config:
+    """With the settings that come with its first weights, which are another run's or a pretrained model's."""
+    if command == "train":
+        config = settings.with_source_model(config, folder, *given)
+    elif not given:
+        config = with_source_supernet(config, folder)
+    return with_fine_tuning(config, is_new)
 
 
 def strategy_configs(config: Config) -> dict[str, Config]:

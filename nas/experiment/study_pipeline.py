@@ -80,7 +80,7 @@ def _run_combinations(config: Config, folder: RunFolder, datasets: Datasets | No
     with folder.claimed():
         opened = combinations.opened()
         record_settings(folder, config, None, Ranks())
-        Study(config, folder, executor, {"combinations": combinations.stored}).compare_combinations(opened)
+        Study(config, folder, executor, combinations.identity()).compare_combinations(opened)
 
 
 def _refuse_unlike_runs(config: Config, folder: RunFolder) -> None:

@@ -89,7 +89,8 @@ class StudyRuns:
                 return
             self.folder.share_index_with(trial.folder)
             log.info(f"Trial {trial.folder.path.name}")
-            origin = Origin(written=frozenset(STANDING_KEYS))  # the study has settled those for all its trials
+            # The study has settled all of a new trial's keys, and these for one that has begun.
+            origin = Origin(written=frozenset(STANDING_KEYS), is_listing=not trial.folder.stages_begun())
             alone = trial.config.updated({"runtime.ranks": 1, "study.slurm": None, **left})
             yield replace(trial, config=alone.with_origin(origin))
 

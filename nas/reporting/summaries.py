@@ -6,8 +6,8 @@ from functools import cache, partial
 from math import inf
 from typing import Any, Literal
 
-from nas.config import STAGES, Config, Key
-from nas.config.schema import MARKS
+from nas.config import STAGES, Config, Key, keys_marked
+from nas.config.schema import DEFAULTS, MARKS
 from nas.data.catalog import NAMED_SETS
 from nas.genotype import AnyGenotype
 from nas.reporting.tables import study_groups
@@ -70,6 +70,9 @@ def summary_of(folder: RunFolder, name: str) -> Summary:
 def summaries_in_study(folder: RunFolder, name: str) -> Iterator[list[Summary]]:
     """Those of each of its groups."""
     study, shared, progress = folder.read("study.json"), settings_of(folder.config()), status(folder)
+    if "combinations" in study:  # it leaves these to each run's data
+        left_open = [key for key in keys_marked(Key.FROM_DATA) if shared.get(key) == DEFAULTS[key]]
+        shared = {key: value for key, value in shared.items() if key not in left_open}
     if not study["groups"]:
         yield [Summary(name, progress, shared)]
     for group in study_groups(study):

@@ -97,6 +97,26 @@ def test_a_given_genotype_is_trained_without_a_search_and_can_be_kept_from_the_t
     assert (resnet["settings"]["model.family"], resnet["score"]) == ("resnet_baseline", "val_top1")
 
 
+@pytest.mark.slow
+def test_runs_that_start_from_a_supernet_keep_their_seeds_and_their_genotype(tmp_path):
+    small = [*BRIEF, "data.limit=20", "data.image_size=8", "search.channel_divisor=1", "search.target_channels=4"]
+    small += ["search.space=[sep_conv_3x3, max_pool_3x3]", "search.nodes=1"]
+    nas.run("quickstart", small, out=(source := tmp_path / "source"))
+    small += ["study.vary.train.lr=[0.1]"]
+    nas.study("quickstart", [*small, "study.searches=2", f"search.init_from={source}"], out=tmp_path / "searches")
+    assert [nas.load_config(tmp_path / f"searches/trials/combination1-{seed}").seed for seed in (0, 1)] == [0, 1]
+    header = nas.report([source, tmp_path / "searches"], out=tmp_path / "table.md")[0].read_text().splitlines()[0]
+    assert [word for word in header.split() if "." in word] == ["search.init_from"]
+
+    cell = [("max_pool_3x3", 0), ("max_pool_3x3", 1)]
+    pools = nas.load_genotype(f"Genotype(normal={cell}, normal_concat=[2], reduce={cell}, reduce_concat=[2])")
+    assert pools != nas.load_genotype(source)
+    pools.save(file := tmp_path / "pools.json")
+    heir = [f"train.init_from={source}/checkpoints/search.safetensors", f"model.genotype={file}"]
+    nas.study("quickstart", [*small, *heir], out=tmp_path / "heirs")
+    assert nas.load_genotype(tmp_path / "heirs/trials/combination1-0") == pools
+
+
 def test_each_run_has_a_clock_of_its_own(tmp_path, cli, monkeypatch):
     starts, clocked_in = [], pipeline.clocked_in
     monkeypatch.setattr(pipeline, "clocked_in", lambda *given: starts.append(given[2]) or clocked_in(*given))

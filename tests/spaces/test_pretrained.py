@@ -78,6 +78,21 @@ def test_a_stored_run_is_used_without_the_hub(tuned, downloads, tmp_path):
     assert downloads == []
 
 
+@pytest.mark.slow
+def test_an_ablation_fine_tunes_as_a_run_does(tuned, tmp_path):
+    settings = [*BRIEF, "train.epochs=1", "data.image_size=32", "study.searches=1", "study.baseline=false"]
+    nas.study("quickstart", [*settings, "study.vary.train=[{}, {lr: 0.02}]"], out=(out := tmp_path / "study"))
+    study = nas.study("quickstart", ["study.searches=2"], out=out)
+    assert [row["settings"] for row in study["table"]] == [{"train.lr": 1e-3}, {"train.lr": 0.02}]
+    nas.run("quickstart", [*settings, "seed=1"], out=tmp_path / "alone")
+    assert_same_bits(tmp_path / "alone", out / "trials/combination1-1", ["train"])
+
+    further = [*settings[1:], f"train.init_from={tuned[0]}", "study.vary.train.lr=[0.02]"]
+    nas.study("quickstart", further, out=tmp_path / "further")
+    trained = nas.load_config(tmp_path / "further/trials/combination1-0").train
+    assert (trained.optimizer, trained.lr, trained.epochs) == ("adamw", 0.02, 1)
+
+
 def test_it_continues_exactly_and_without_the_hub(downloads, tmp_path):
     settings = [*BRIEF, "model.resolution=40"]
     nas.run("quickstart", settings, out=tmp_path / "whole")
