@@ -16,7 +16,7 @@ train:
   ramp_epochs: 1
   batch_size: 128
   optimizer: muon
-  lr: 0.12
+  lr: 0.1
   momentum: 0.6
   nesterov: true
   schedule: linear

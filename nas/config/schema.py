@@ -110,7 +110,7 @@ class DataConfig(Section):
     """Then each channel is divided by this. Null takes it from the data."""
     crop: Annotated[Literal["auto", "pad", "resized"], Key.FROM_DATA] = "auto"
     """`pad`: resize, pad with black and crop at random. `resized`: ImageNet's random resized crop."""
-    padding: Annotated[Annotated[Whole, Field(le=limits.IMAGE_SIDE)] | None, Key.FROM_DATA] = None
+    padding: Annotated[Annotated[Whole, Field(le=limits.IMAGE_SIDE)] | None, Key.FROM_DATA | Key.CHOOSABLE] = None
     """Pixels added on each side by the `pad` crop. Null is an eighth of the shorter side."""
     flip: Annotated[FlagOrAuto, Key.FROM_DATA] = "auto"
     """Mirror half of the training images. `auto` does so where that is known, or measured, to be harmless."""

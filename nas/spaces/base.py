@@ -36,7 +36,7 @@ class Part(NamedTuple):
     build: Callable[[], nn.Module]
 
 
-_ENOUGH_EPOCHS = 10
+_ENOUGH_EPOCHS, _LEAST_IMAGES_SEEN = 8, 25_000
 
 
 class Pretraining(NamedTuple):
@@ -116,8 +116,8 @@ class Space:
         return [size for place, size in enumerate(sizes) if size not in sizes[place + 1 :]]
 
     def enough_epochs(self, images: int, macs: int) -> float:
-        """With time for fewer, a smaller network than one of these MACs would end up better."""
-        return _ENOUGH_EPOCHS * (images / 45_000) ** -0.6 * (macs / 20e6) ** 0.2
+        """With time for fewer, a smaller network than one of these MACs would end up better. A rule of thumb."""
+        return max(_ENOUGH_EPOCHS * (images / 45_000) ** -0.2 * (macs / 20e6) ** 0.3, _LEAST_IMAGES_SEEN / images)
 
     # Decisions and genotypes
 

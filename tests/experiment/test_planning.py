@@ -127,7 +127,7 @@ def test_the_network_is_the_largest_that_gets_enough_epochs(recipe):
     every = [config.updated(size) for size in space.open_sizes(config.open_keys)]
     cell = rehearsing.typical_genotype(every[0])
     macs = [space_of(own).cost(next(space_of(own).guesses(), cell)).macs for own in every]
-    for seconds in (1, 60, 1e7):
+    for seconds in (1, 20, 1e7):
         timed = []
 
         def time_step(sized, genotype, timed=timed):
@@ -168,6 +168,16 @@ def test_a_latency_budget_times_the_ops_of_the_chosen_size_alone(minute_steps, m
     assert (result["chosen"]["model.cells"], result["chosen"]["model.channels"], result["latency_ms"]) == (3, 16, 3)
     assert set(widths) == {16, 32, 64}
     assert RunFolder(tmp_path / "run").timings_file.exists()
+
+
+def test_a_short_run_shifts_its_images_less(minute_steps, tmp_path):
+    config, pace = resolved("auto", "data.name=cifar10"), SearchPace(None, PACE, 0, trains_trials=True, ranks=1)
+    fits = (fit_search(config, 6400, pace, training_of(config), seconds) for seconds in (60, 600))
+    assert [fit.chosen.get("data.padding") for fit in fits] == [2, None]
+    settings = [*AUTO, "search.first_guess=8px,nor_conv_3x3-w8-d1", "time_limit_minutes=12"]
+    assert nas.run("auto", settings, out=tmp_path / "run")["chosen"]["data.padding"] == 2
+    nas.train(tmp_path / "run/config.yaml", "time_limit_minutes=null", out=tmp_path / "again")
+    assert_same_bits(tmp_path / "run", tmp_path / "again", ["train"])
 
 
 def test_a_revised_schedule_goes_on_from_where_it_stood():

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from nas.choosing import Chooser
@@ -104,7 +104,9 @@ class Deadline:
             config = self._stored(session, "search", Fit(size | fit.chosen, fit.seconds))
             return keeping_timings(config, session.folder)
 
-        return session.with_config(ranks.from_leader(choose))
+        config = ranks.from_leader(choose)
+        shifted = session.data.config.model_copy(update={"padding": config.data.padding})
+        return replace(session.with_config(config), data=replace(session.data, config=shifted))
 
     def size_training(self, session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> Session:
         """Unless that was the first stage."""

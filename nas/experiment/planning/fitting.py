@@ -19,6 +19,7 @@ from nas.trials.halving import longest_trial
 SEARCH_SHARE = 0.15  # of the time, if the training's length is open too
 _SCALES = [0.9**power for power in range(45, -14, -1)]  # of the config's own search, from about 1/100 to 4
 _LEAST_BATCHES, _LEAST_TRIALS, _LEAST_SHORTLIST = 4, 2, 4
+_FEW_EPOCHS = 20
 _LEAST_STEPS = 50  # of a training, unless an epoch has fewer
 # Less cannot tell a good guess from its neighbours, so the time is worth more to the training.
 _TELLING_TRIALS, _TELLING_EPOCHS, _TELLING_STEPS = 3, 4, 200
@@ -43,10 +44,12 @@ def fit_training(config: Config, training: Training, seconds: float) -> Fit:
 
 def fit_search(config: Config, images: int, pace: SearchPace, training: Training | None, seconds: float) -> Fit:
     """It leaves time for `training`, which its `seconds` include."""
-    judging = {}
-    if training and pace.trains_trials and {"train.epochs", "search.trial_epochs"} <= {*config.open_keys}:
+    judging, shifting = {}, {}
+    if training and "train.epochs" in config.open_keys:
         epochs = max(training.steps_within((1 - SEARCH_SHARE) * seconds), 1) / training.steps_per_epoch
-        judging = _open(config, {"search.horizon_epochs": float(f"{epochs:.3g}")})
+        shifting = _open(config, _shifts(config, epochs))
+        if pace.trains_trials and "search.trial_epochs" in config.open_keys:
+            judging = _open(config, {"search.horizon_epochs": float(f"{epochs:.3g}")})
     is_guessing = SearchSetup(config.search).strategy.starts_from_guess and pace.trains_trials
     searches = _challenges(config, images) if is_guessing else _searches(config, images, pace)
     fits = [Fit(keys, pace.whole(config.updated(keys | judging), images)) for keys in searches]
@@ -54,7 +57,16 @@ def fit_search(config: Config, images: int, pace: SearchPace, training: Training
     share = max(SEARCH_SHARE * seconds, least.seconds)
     kept = fit_training(config, training, seconds - share).seconds if training else 0
     best = max((fit for fit in fits if fit.seconds + kept <= seconds), key=lambda fit: fit.seconds, default=least)
-    return Fit(best.chosen | (judging if config.updated(best.chosen).search.trials else {}), best.seconds + kept)
+    judging = judging if config.updated(best.chosen).search.trials else {}
+    return Fit(best.chosen | judging | shifting, best.seconds + kept)
+
+
+def _shifts(config: Config, epochs: float) -> dict[str, Any]:
+    """A short training has no time to learn from large ones."""
+    data = config.data
+    assert data.image_size is not None and data.padding is not None
+    small = max(round(min(data.image_size) / 16), 1)
+    return {"data.padding": small} if epochs < _FEW_EPOCHS and data.crop == "pad" and small < data.padding else {}
 
 
 def _challenges(config: Config, images: int) -> Iterator[dict[str, Any]]:

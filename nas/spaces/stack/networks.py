@@ -145,7 +145,7 @@ class _Skeleton(FusibleNetwork):
         x = self.stem(images)
         for stage in self.stages:
             x = engine(stage, x, argument_of(stage))
-        return self.classifier(x.amax(dim=(2, 3)))
+        return self.classifier(x.mean(dim=(2, 3)))
 
 
 class StackNetwork(_Skeleton, FixedNetwork):
