@@ -169,7 +169,7 @@ def _supply_winners_weights(session: Session, chooser: Chooser, genotype: AnyGen
 def _halving(session: Session, chooser: Chooser, pool: Pool, ledger: Ledger, setup: SearchSetup) -> Halving:
     executor, horizon = trial_executor(session, chooser, pool), None
     if session.config.search.horizon_epochs:
-        horizon = Horizon(executor, ledger, pool.typical(bool(setup.proxies)), setup.strategy.starts_from_guess)
+        horizon = Horizon(executor, ledger, pool.typical(bool(setup.proxies)), setup.has_guess(session.space))
     return Halving(session, ledger, executor, horizon)
 
 

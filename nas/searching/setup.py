@@ -41,6 +41,10 @@ class SearchSetup:
     def needs_images(self) -> bool:
         return bool(self.trains_trials or self.strategy.supernet_stage or self.computed)
 
+    def has_guess(self, space: Space) -> bool:
+        """Whether its first proposal is worth training even without a trial."""
+        return self.strategy.starts_from_guess and any(space.guesses())
+
     def pool(self, space: Space) -> Pool:
         """Refuses limits, or a table, that leave nothing to propose."""
         (search_space := SearchSpace(space)).check_limits()

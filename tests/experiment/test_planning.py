@@ -119,6 +119,21 @@ def test_a_good_guess_is_challenged_only_if_there_is_time_to_overturn_it():
         assert ("search.horizon_epochs" in fit.chosen) == (seconds > 300)
 
 
+def test_a_family_without_a_guess_keeps_its_trials():
+    config = resolved("auto", "data.name=cifar10", "model.family=nb201")
+    pace = SearchPace(None, PACE, 0, trains_trials=True, ranks=1)
+    assert config.updated(fit_search(config, 6400, pace, training_of(config), 300).chosen).search.trials >= 2
+
+
+def test_the_network_has_time_for_the_epochs_that_the_user_set():
+    def step(config, genotype):
+        return space_of(config).cost(genotype).macs * 2e-9
+
+    config = resolved("auto", "data.name=cifar10", "train.epochs=200", "train.batch_size=100")
+    sized = config.updated(fit_network(config, 5000, 200, step, Ranks()))
+    assert 80 < 200 * 50 * step(sized, rehearsing.typical_genotype(sized)) <= 200
+
+
 @pytest.mark.parametrize("recipe", ["auto", "folder"])
 def test_the_network_is_the_largest_that_gets_enough_epochs(recipe):
     config = resolved(recipe, "data.name=cifar10", "time_limit_minutes=1", "train.batch_size=100")

@@ -68,9 +68,9 @@ class Deadline:
 
     def plan_network(self, rehearsal: Rehearsal, images: int) -> dict[str, Any]:
         session, config = rehearsal.session, rehearsal.session.config
-        seconds, scored = session.ranks.from_leader(lambda: self.offered(is_paced=True)), 0
+        seconds, scored = session.ranks.from_leader(lambda: self.offered("train.epochs" in config.open_keys)), 0
         if session.space.has_decisions:
-            seconds *= 1 - SEARCH_SHARE * (not SearchSetup(config.search).strategy.starts_from_guess)
+            seconds *= 1 - SEARCH_SHARE * (not SearchSetup(config.search).has_guess(session.space))
         else:  # a pretrained network trains so briefly that scoring it weighs as much
             sizes = split_sizes(session)
             scored = sizes.get("validation", 0) + sizes["test"] * (config.train.test_every is not None)

@@ -50,7 +50,7 @@ def fit_search(config: Config, images: int, pace: SearchPace, training: Training
         shifting = _open(config, _shifts(config, epochs))
         if pace.trains_trials and "search.trial_epochs" in config.open_keys:
             judging = _open(config, {"search.horizon_epochs": float(f"{epochs:.3g}")})
-    is_guessing = SearchSetup(config.search).strategy.starts_from_guess and pace.trains_trials
+    is_guessing = SearchSetup(config.search).has_guess(space_of(config)) and pace.trains_trials
     searches = _challenges(config, images) if is_guessing else _searches(config, images, pace)
     fits = [Fit(keys, pace.whole(config.updated(keys | judging), images)) for keys in searches]
     least = min(fits, key=lambda fit: fit.seconds)

@@ -47,9 +47,10 @@ def fit_network(
     log.info("Timing networks of several sizes.")
     macs = [rung.macs for rung in rungs]
     timed = cache(lambda rung: time_step(rungs[rung].config, rungs[rung].genotype))
+    fixed_epochs = 0 if "train.epochs" in config.open_keys else config.train.length
 
     def fits(rung: int, step: float) -> bool:
-        epochs = space_of(config).enough_epochs(images, macs[rung])
+        epochs = max(space_of(config).enough_epochs(images, macs[rung]), fixed_epochs)
         steps = epochs * config.train.steps_per_epoch(images) + _FORWARD * scored / config.train.batch_size
         is_in_time = step * steps <= seconds
         return is_in_time or step <= _NEARLY_FREE * timed(0)

@@ -32,7 +32,7 @@ class Strategy:
 
     default_proxies: ClassVar[tuple[str, ...] | None] = ()  # for `search.proxies: null`. None takes no proxies at all
     supernet_stage: ClassVar[type[SearchStage | SinglePathStage] | None] = None  # runs before any proposal
-    starts_from_guess: ClassVar[bool] = False  # its first proposal is worth training even without a trial
+    starts_from_guess: ClassVar[bool] = False  # it first proposes the family's guess, if there is one
 
     def __init__(self, pool: Pool, estimator: Estimator, seed: int) -> None:
         self._pool, self._estimator, self._seed, self.settings = pool, estimator, seed, pool.space.search
