@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 from torch.utils.hooks import RemovableHandle
 
+from nas.layers.resizing import ResizeInput
+
 _KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -19,7 +21,8 @@ class HookWatch:
         if self.none_until == RemovableHandle.next_id or not self.modules:
             return False
         for kind in _KINDS:
-            if getattr(all_modules, f"_global{kind}") or any(getattr(module, kind) for module in self.modules):
+            hooks = (hook for module in self.modules for hook in getattr(module, kind).values())
+            if getattr(all_modules, f"_global{kind}") or any(not isinstance(hook, ResizeInput) for hook in hooks):
                 return True
         self.none_until = RemovableHandle.next_id
         return False

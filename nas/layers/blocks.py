@@ -1,8 +1,12 @@
 """The blocks that cells are made of. At stride 2 each turns a side n into ⌈n/2⌉."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 # CUDA's channels-last gradient of an average pool ignores the padding in 2.11. It is right in 2.14.
 _CHANNELS_LAST_POOL_IS_WRONG = torch.__version__ < "2.14"
@@ -13,6 +17,25 @@ def breaks_channels_last(layer: nn.Module) -> bool:
     if not isinstance(layer, nn.Conv2d) or not layer.weight.is_cpu:
         return False
     return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels // layer.groups < 8
+
+
+def averages_wrongly_in_channels_last(forward: Callable[[], object]) -> bool:
+    """For a network that we did not write, whose pools lack the way round that `AveragePool` has."""
+    if not (_CHANNELS_LAST_POOL_IS_WRONG and torch.cuda.is_available()):
+        return False
+    with torch.no_grad(), _WatchPools() as watch:
+        forward()
+    return watch.is_padded
+
+
+class _WatchPools(TorchFunctionMode):
+    is_padded = False
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is F.avg_pool2d:
+            padding = arguments[3] if len(arguments) > 3 else (keywords or {}).get("padding", 0)
+            self.is_padded |= any(padding) if isinstance(padding, tuple | list) else padding > 0
+        return function(*arguments, **(keywords or {}))
 
 
 class ConvNorm(nn.Module):

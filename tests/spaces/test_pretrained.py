@@ -10,14 +10,18 @@ import pytest
 import timm
 import torch
 from support import assert_same_bits, distance, make_images, stored
+from torch import nn
 
 import nas
 from nas.common.generators import seeded
+from nas.engine.hooked import HookWatch
 from nas.experiment.planning.sizing import fit_network
 from nas.experiment.settings import prepare_config, with_data_facts
 from nas.runtime.ranks import Ranks
 from nas.searching.latency.prediction import whole
+from nas.spaces.base import Task
 from nas.spaces.families import space_of
+from nas.spaces.module.building import survey
 from nas.spaces.pretrained import models
 from nas.store.run_folder import RunFolder
 
@@ -170,6 +174,29 @@ def test_costs_are_the_published_ones_and_a_written_size_is_obeyed(downloads):
 def test_a_timing_at_one_resolution_does_not_stand_for_another():
     configs = (prepare_config("cifar10_cpu", [FAMILY, f"model.resolution={side}"]) for side in (64, 96))
     assert len({whole(space_of(with_data_facts(config)), None).name for config in configs}) == 2
+
+
+def space_for(*settings):
+    return space_of(with_data_facts(prepare_config("quickstart", settings)))
+
+
+def test_resizing_does_not_keep_a_graph_from_being_replayed():
+    network = space_for(FAMILY, "model.resolution=40").network(None)
+    assert not HookWatch(network.modules()).finds_any()
+    network.register_forward_pre_hook(print)
+    assert HookWatch(network.modules()).finds_any()
+
+
+@pytest.mark.parametrize("is_wrong", [True, False])
+def test_a_padded_average_avoids_the_layout_in_which_a_card_gets_its_gradient_wrong(is_wrong, monkeypatch):
+    def own(padding):
+        layers = [nn.Conv2d(1, 2, 1), nn.AvgPool2d(3, 3, padding), nn.AdaptiveMaxPool2d(1), nn.Flatten()]
+        return survey("own", lambda *_: nn.Sequential(*layers), Task((1, 8, 8), 2)).takes_channels_last
+
+    spaces = [space_for(FAMILY), space_for("model.family=timm:poolformer_s12.sail_in1k")]
+    monkeypatch.setattr("nas.layers.blocks._CHANNELS_LAST_POOL_IS_WRONG", is_wrong)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert [space.channels_last for space in spaces] == [own(0), own(1)] == [True, not is_wrong]
 
 
 def test_a_named_network_for_ones_own_loop_is_pretrained():

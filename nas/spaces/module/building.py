@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from nas.common.generators import seeded
 from nas.errors import InputError
+from nas.layers.blocks import averages_wrongly_in_channels_last
 from nas.layers.convert import copy_of
 from nas.spaces.base import Task
 from nas.spaces.decisions import Options
@@ -89,7 +90,7 @@ def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
             network(images)
     except RuntimeError:
         return False
-    return True
+    return not averages_wrongly_in_channels_last(lambda: _through_every_option(network, images))
 
 
 def _through_every_option(network: nn.Module, images: Tensor) -> object:

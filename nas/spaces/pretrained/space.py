@@ -1,15 +1,15 @@
 """The space of `timm:NAME`: one pretrained network, with nothing to decide."""
 
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nas.costs.counting import Cost, count_cost
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
+from nas.layers.blocks import averages_wrongly_in_channels_last
+from nas.layers.resizing import ResizeInput
 from nas.spaces.base import Pretraining, Space
 from nas.spaces.pretrained import models
 
@@ -87,8 +87,17 @@ class PretrainedSpace(Space):
     def network(self, genotype: AnyGenotype | None, auxiliary: bool = False) -> nn.Module:
         network = models.untrained(self.name, self.task.classes, self.shape)
         if self.shape != self.task.input_shape:  # a wrapper would change the tensors' names from timm's
-            network.register_forward_pre_hook(partial(_resized, self.shape[1:]))
+            network.register_forward_pre_hook(ResizeInput(self.shape[1:]))
         return network
+
+    @property
+    def channels_last(self) -> bool:
+        def forward() -> None:
+            with torch.device("meta"):
+                network = self.network(None).to("meta")
+            network(torch.zeros(2, *self.task.input_shape, device="meta"))
+
+        return not averages_wrongly_in_channels_last(forward)
 
     def head_names(self, genotype: AnyGenotype | None) -> tuple[str, ...]:
         names = self.description.classifier
@@ -104,13 +113,6 @@ class PretrainedSpace(Space):
                 f"{self.family} cannot take images of {' × '.join(map(str, self.shape))}: {models.first_line(error)}. "
                 "Remove data.image_size and model.resolution."
             ) from error
-
-
-def _resized(size: tuple[int, int], network: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    (images,) = inputs
-    if (window := min(images.shape[2] // size[0], images.shape[3] // size[1])) > 1:
-        images = F.avg_pool2d(images, window)  # interpolation alone would skip pixels
-    return F.interpolate(images, size, mode="bilinear")
 
 
 FAMILIES = {"timm:NAME": PretrainedSpace}
