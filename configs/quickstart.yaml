@@ -26,8 +26,12 @@ model:
 train:
   epochs: 12
   batch_size: 64
-  lr: 0.1
-  ramp_epochs: 3
+  optimizer: muon
+  lr: 0.06
+  momentum: 0.6
+  nesterov: true
+  schedule: linear
+  per_step_schedule: true
   weight_decay: 5e-4
   label_smoothing: 0.1
 study:
