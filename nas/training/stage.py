@@ -20,6 +20,7 @@ from nas.runtime.schedule import learning_rate, planned_progress
 from nas.runtime.session import Session
 from nas.training.first_weights import Donor, fit_to_data
 from nas.training.norms import settle, settling_steps
+from nas.training.probing import fit_classifier
 from nas.training.review import Review
 from nas.training.scoring import classifier, score
 from nas.training.teacher import Teacher
@@ -39,6 +40,8 @@ class TrainStage:
         self.trainer = Trainer(session.space, genotype, settings, session.config.seed, compute, donor, teacher)
         if not donor:
             fit_to_data(self.trainer.network, data)
+        elif session.space.pretraining() and not settings.init_from:
+            fit_classifier(self.trainer.network, session.space.head_names(None), data, settings.batch_size)
         self.stream = training_stream(data, settings, self.trainer.seed, session.sharing(settings))
         self.steps_per_epoch = self.stream.steps_per_pass
         self.classify = classifier(self.trainer.network, self.trainer.engine, session.space.channels_last)

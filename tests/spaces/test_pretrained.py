@@ -24,6 +24,7 @@ from nas.spaces.families import space_of
 from nas.spaces.module.building import survey
 from nas.spaces.pretrained import models
 from nas.store.run_folder import RunFolder
+from nas.training.probing import ridge
 
 NAME = "test_resnet.r160_in1k"  # timm's own tiny model, of 160 pixels
 FAMILY = f"model.family=timm:{NAME}"
@@ -69,6 +70,15 @@ def test_it_starts_from_the_published_weights_with_their_own_input(tuned):
     assert weights["weights/fc.weight"].shape[0] == 2
 
 
+def test_the_first_classifier_is_a_ridge_regression_on_the_features(tuned):
+    features, targets = torch.randn(2, 7, 12, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    weight, bias = (part.requires_grad_() for part in ridge(features, targets))
+    penalty = features.var(0, correction=0).mean() * len(features)
+    loss = (features @ weight.T + bias - targets).square().sum() + penalty * weight.square().sum()
+    assert max(gradient.abs().max() for gradient in torch.autograd.grad(loss, (weight, bias))) < 1e-9
+    assert RunFolder(tuned[0]).metrics()[-1]["test_loss"] < 0.3  # although no step has moved a weight
+
+
 def test_a_stored_run_is_used_without_the_hub(tuned, downloads, tmp_path):
     run, root = tuned
     result, theirs = json.loads((run / "result.json").read_text()), timm.create_model(NAME, num_classes=2).eval()
@@ -78,7 +88,7 @@ def test_a_stored_run_is_used_without_the_hub(tuned, downloads, tmp_path):
     assert nas.cost(run)["parameters"] == result["parameters"] == sum(map(torch.numel, theirs.parameters()))
     nas.build_network(run)
     nas.train("folder", [*BRIEF[1:], f"data.root={root}", f"train.init_from={run}"], out=tmp_path / "further")
-    assert RunFolder(tmp_path / "further").config().train.lr == 1e-3  # and not the recipe's
+    assert RunFolder(tmp_path / "further").config().train.lr == 2e-3  # and not the recipe's
     assert downloads == []
 
 
@@ -139,7 +149,7 @@ def test_a_runs_config_cannot_name_another_source(name, tuned, cli, monkeypatch,
         (["train", FAMILY, "--genotype", "darts_v2"], "takes no genotype"),
         (["train", FAMILY, "model.depth=50"], "model.depth would be ignored"),
         (["run", "model.resolution=64"], "model.resolution would be ignored"),
-        (["train", FAMILY, "train.min_lr=0.002"], "Lower min_lr"),
+        (["train", FAMILY, "train.min_lr=0.005"], "Lower min_lr"),
         (["train", "model.family=timm:test_vit.r160_in1k", "data.image_size=4", "data.limit=20"], "cannot take images"),
     ],
 )

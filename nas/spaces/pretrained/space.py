@@ -17,7 +17,7 @@ _FINE_TUNING = {
     "epochs": 10,
     "batch_size": 32,
     "optimizer": "adamw",
-    "lr": 1e-3,
+    "lr": 2e-3,
     "weight_decay": 0.05,
     "decay_norms_and_biases": False,
     "schedule": "linear",
