@@ -28,7 +28,7 @@ from nas.runtime.session import Session
 from nas.runtime.stopping import Stopper
 from nas.spaces.families import space_of
 from nas.store.run_folder import RunFolder
-from nas.training.exposure import checked_exposure
+from nas.training.exposure import check_first_weights, checked_exposure
 
 log = logging.getLogger("nas")
 
@@ -97,6 +97,10 @@ def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple
     check_experiment(experiment, config, device)
     if config.train.teacher and experiment.needs_teacher:
         data.known_to_teacher = checked_exposure(config, data)
+    if not has_begun and config.search in experiment.stages:
+        check_first_weights(config, "search", data)
+    if experiment.trains and not folder.checkpoint("train").exists():
+        check_first_weights(config, "train", data)
     if not fixed:
         replace(data, skipped=set()).check_training_images()
     if not fixed and config.train.test_every is not None:

@@ -105,10 +105,10 @@ class TrainedRun:
         return sum(self.facts["images"].values()) == len(labels)
 
     def _are_trained(self, sources: Sources, workers: int) -> np.ndarray:
-        """Which images the run or its teacher trained on, or the run on others of their group."""
+        """Which images the run or those that it learnt from trained on, or the run on others of their group."""
         inventory, (name, source) = Inventory.read(self.folder.index_file), next(iter(sources.splits.items()))
         copies, count = inventory.are_trained(source, workers), len(source.labels)
-        for earlier in islice(lineage(self.folder), 1, None) if self.config.train.teacher else ():
+        for earlier in islice(lineage(self.folder), 1, None):
             copies |= Inventory.read(earlier.index_file).are_trained(source, workers)
         if copies.all():
             raise InputError(f"The run trained on all {count:,} of these images. Give others to score.")

@@ -1,4 +1,4 @@
-"""The images that a teacher has trained on. What it knows of them must not reach a student's score."""
+"""The images that a teacher or a run's first weights have trained on, which must not reach its scores."""
 
 import logging
 from collections.abc import Iterator
@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from nas.config import Config
+from nas.config import Config, DataConfig, Stage
 from nas.data.digests import bytes_of_each, digested
 from nas.data.dividing import divided
 from nas.data.inventory import Inventory
 from nas.data.opening import is_benchmark, open_data
 from nas.data.prepared import Data
 from nas.data.sources import Sources
+from nas.data.splits import Split
 from nas.errors import InputError
 from nas.runtime.session import Session
 from nas.store.run_folder import RunFolder
@@ -40,13 +41,33 @@ def checked_exposure(config: Config, data: Data) -> dict[str, np.ndarray]:
             known = {name: mask | (name not in scored) for name, mask in known.items()}
             continue
         for name, split in data.splits.items():
-            seen = found[name] if split.groups is None else np.isin(split.groups, split.groups[found[name]])
-            known[name] |= seen[split.indices]
+            known[name] |= _seen(split, found[name])
             if name in scored and known[name].any():
                 raise InputError(_refusal(run, data, name, int(known[name].sum())))
     if "validation" in known:
         tell_of_trials(known["validation"])
     return known
+
+
+def check_first_weights(config: Config, stage: Stage, data: Data) -> None:
+    """Refuses a stage's `init_from` that has trained on test images, as with other splits of the same data."""
+    scored = [name for name in ("test", "validation") if name in data.splits]
+    if config.train.test_every is None:
+        scored.remove("test")
+    named = config.search.init_from if stage == "search" else config.train.init_from
+    for run in lineage(_run_named(named)) if named and scored else ():
+        if (found := _trained_by(run, data)) is None:  # as for an imported checkpoint
+            continue
+        for name in scored:
+            if not (count := int(_seen(data.splits[name], found[name]).sum())):
+                continue
+            flattery = f"{stage}.init_from: {_flattery(run, data, name, count)}"
+            if name == "validation":
+                log.warning(flattery)
+                continue
+            others = " ".join(_splitting(run.config().data, data.config))
+            mend = f"Set {others}, as it has." if others else "Give the data a test split of images that are new to it."
+            raise InputError(f"{flattery} {mend} Or set train.test_every=null, and use `nas evaluate --data`.")
 
 
 def lineage(folder: RunFolder) -> Iterator[RunFolder]:
@@ -58,8 +79,7 @@ def lineage(folder: RunFolder) -> Iterator[RunFolder]:
         met.add(run.path.resolve())
         yield run
         settings = run.config().train
-        paths = (Path(named).expanduser() for named in (settings.teacher, settings.init_from) if named)
-        waiting += [RunFolder(path.parent.parent if path.is_file() else path) for path in paths]
+        waiting += [_run_named(named) for named in (settings.teacher, settings.init_from) if named]
 
 
 def unflattered(session: Session) -> Session:
@@ -87,6 +107,17 @@ def tell_of_trials(known: np.ndarray) -> None:
         )
     elif known.any():
         log.info(f"{seen}, so only the others count.")
+
+
+def _run_named(named: str) -> RunFolder:
+    """By its folder or by a checkpoint."""
+    path = Path(named).expanduser()
+    return RunFolder(path.parent.parent if path.is_file() else path)
+
+
+def _seen(split: Split, trained: np.ndarray) -> np.ndarray:
+    """Which of its images are among those of its source that were `trained` on, or are of their groups."""
+    return (trained if split.groups is None else np.isin(split.groups, split.groups[trained]))[split.indices]
 
 
 def _trained_by(run: RunFolder, data: Data) -> dict[str, np.ndarray] | None:
@@ -132,12 +163,21 @@ def _training_digests(run: RunFolder, inventory: Inventory, data: Data) -> tuple
 
 
 def _refusal(run: RunFolder, data: Data, split: str, count: int) -> str:
-    theirs, ours = dict(run.config().data), dict(data.config)
-    others = [
-        f"data.{key}={'null' if ours[key] is None else ours[key]}" for key in _SPLITTING if theirs[key] != ours[key]
-    ]
-    return (
-        f"train.teacher: {run.path} has trained on {count:,} of this run's {len(data.splits[split]):,} {split} images, "
-        f"or on others of their groups, which would flatter the score. Train the teacher on this run's own data"
-        + (f", with {' '.join(others)}." if others else ".")
+    others = _splitting(data.config, run.config().data)
+    return f"train.teacher: {_flattery(run, data, split, count)} Train the teacher on this run's own data" + (
+        f", with {' '.join(others)}." if others else "."
     )
+
+
+def _flattery(run: RunFolder, data: Data, split: str, count: int) -> str:
+    return (
+        f"{run.path} has trained on {count:,} of this run's {len(data.splits[split]):,} {split} images, "
+        "or on others of their groups, which would flatter the score."
+    )
+
+
+def _splitting(wanted: DataConfig, given: DataConfig) -> list[str]:
+    """The settings that would make `given` split as `wanted` does."""
+    values, others = dict(wanted), dict(given)
+    keys = [key for key in _SPLITTING if values[key] != others[key]]
+    return [f"data.{key}={'null' if values[key] is None else values[key]}" for key in keys]

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from library_cases import FAMILIES, SMALL
@@ -10,6 +11,8 @@ from manual import blocks
 from support import assert_same_bits, for_family, make_images, metrics, stored
 
 import nas
+from nas.data.inventory import Inventory
+from nas.store.run_folder import RunFolder
 
 STILL = ("search.lr=1e-12", "search.arch_lr=1e-12", "search.epochs=1")
 
@@ -39,6 +42,22 @@ def test_a_search_starts_from_anothers_supernet_and_needs_it_no_longer(family, t
         shutil.rmtree(source, ignore_errors=True)
     assert_same_start(tmp_path / "second", tmp_path / "first", but=("running_mean", "running_var", "tracked"))
     assert nas.load_config(tmp_path / "second").seed == 3  # so the held-out images stay held out
+
+
+def test_first_weights_that_know_the_test_images_are_refused(cli, tmp_path):
+    root, first = make_images(tmp_path / "images", {"cat": 10, "dog": 10}), tmp_path / "first"
+    settings = [*SMALL, "data.name=folder", f"data.root={root}", "data.flip=false", "search.epochs=1", "train.epochs=1"]
+    nas.run("quickstart", [*settings, "data.split_seed=3"], out=first)
+    for stage in ("search", "train"):
+        said = cli(stage, "quickstart", *settings, f"{stage}.init_from={first}", "--out", tmp_path / stage, status=2)
+        assert "of this run's 4 test images" in said.err and "Set data.split_seed=3, as it has" in said.err
+
+    settings += [f"train.init_from={first}", "data.validation_fraction=0.25"]
+    said = cli("train", "quickstart", *settings, "train.test_every=null", "--out", tmp_path / "untested")
+    assert "validation images, or on others of their groups" in said.err
+    trained = [RunFolder(run).index_file for run in (first, tmp_path / "untested")]
+    unseen = ~np.logical_or(*(Inventory.read(index).arrays["train.trained"] for index in trained))
+    assert 0 < nas.evaluate(tmp_path / "untested", data=root)["images"] == unseen.sum() < 8
 
 
 def test_other_classes_get_a_new_classifier(source, tmp_path):
