@@ -175,6 +175,9 @@ def _unused_keys(experiment: Experiment) -> dict[str, str]:
     if searches and config.search not in experiment.stages:
         for key in ("init_from", "loss", "optimizer"):
             reasons[f"search.{key}"] = f"by the strategy '{searches[0].settings.strategy}', which has no supernet"
+    if experiment.command == "run" and not space_of(config).takes_genotypes:
+        for key in ("max_macs", "max_parameters"):
+            reasons[f"search.{key}"] = f"by model.family={config.model.family}, which has nothing to search"
     for stage in (stage for stage in experiment.stages if not smooths_labels(stage)):
         reasons[f"{stage.stage}.label_smoothing"] = f"by {stage.stage}.loss, which has no parameter of that name"
     if searches and not any(setup.scores for setup in searches):
