@@ -97,8 +97,9 @@ def test_an_ablation_fine_tunes_as_a_run_does(tuned, tmp_path):
     settings = [*BRIEF, "train.epochs=1", "data.image_size=32", "study.searches=1", "study.baseline=false"]
     nas.study("quickstart", [*settings, "study.vary.train=[{}, {lr: 0.02}]"], out=(out := tmp_path / "study"))
     study = nas.study("quickstart", ["study.searches=2"], out=out)
-    assert [row["settings"] for row in study["table"]] == [{"train.lr": 1e-3}, {"train.lr": 0.02}]
     nas.run("quickstart", [*settings, "seed=1"], out=tmp_path / "alone")
+    rates = [nas.load_config(tmp_path / "alone").train.lr, 0.02]
+    assert [row["settings"] for row in study["table"]] == [{"train.lr": rate} for rate in rates]
     assert_same_bits(tmp_path / "alone", out / "trials/combination1-1", ["train"])
 
     further = [*settings[1:], f"train.init_from={tuned[0]}", "study.vary.train.lr=[0.02]"]
