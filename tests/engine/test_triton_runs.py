@@ -20,6 +20,7 @@ FEW_STEPS = (
     *("device=cpu", "data.limit=8", "search.epochs=2", "search.batch_size=4", "search.nodes=1", "search.channels=4"),
     *("model.channels=4", "train.epochs=2", "train.ramp_epochs=0", "train.batch_size=8", "train.drop_path=0.4"),
     *("search.trials=0", "search.proxies=null"),
+    "train.optimizer=sgd",  # Muon and AdamW would raise a gradient that is only rounding to a full step
 )
 
 
