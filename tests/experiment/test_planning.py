@@ -117,6 +117,7 @@ def test_a_good_guess_is_challenged_only_if_there_is_time_to_overturn_it():
     for seconds, fit in fits.items():
         assert pace.whole(config.updated(fit.chosen), 6400) <= 0.15 * seconds + 1
         assert ("search.horizon_epochs" in fit.chosen) == (seconds > 300)
+    assert fit_search(config, 900, pace, training_of(config), 30000).chosen["search.trials"] == 0  # too few to judge by
 
 
 def test_a_family_without_a_guess_keeps_its_trials():
@@ -455,6 +456,7 @@ def test_a_study_of_auto_has_its_first_guess_and_random_search_beside_it(minute_
     monkeypatch.setattr(OnRanks, "step_seconds", lambda *_: 1)
     monkeypatch.setattr(fitting, "_TELLING_EPOCHS", 1)
     monkeypatch.setattr(fitting, "_TELLING_STEPS", 1)
+    monkeypatch.setattr(fitting, "_TELLING_IMAGES", 1)
     minute_steps.seconds = lambda step: 3000
     guess = "8px,nor_conv_3x3-w8-d1"
     settings = [*AUTO, f"search.first_guess={guess}", "study.searches=1", "study.baseline=false"]

@@ -31,7 +31,7 @@ from nas.trials.ledger import Ledger
 
 log = logging.getLogger("nas")
 
-CLOSING_SECONDS = 2.0  # for the report, and for Python's exit
+CLOSING_SECONDS = 4.0  # for the report, and for Python's exit
 _LAUNCHING_SECONDS = 5.0  # that the process which starts the ranks has spent
 _CLOCK_SECONDS = 1.0
 _AIM = 0.97  # the share of the limit at which a run is to end

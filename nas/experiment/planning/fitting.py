@@ -23,6 +23,7 @@ _FEW_EPOCHS = 20
 _LEAST_STEPS = 50  # of a training, unless an epoch has fewer
 # Less cannot tell a good guess from its neighbours, so the time is worth more to the training.
 _TELLING_TRIALS, _TELLING_EPOCHS, _TELLING_STEPS = 3, 4, 200
+_TELLING_IMAGES = 200  # held out
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ def _challenges(config: Config, images: int) -> Iterator[dict[str, Any]]:
     per_epoch = config.train.steps_per_epoch(round(settings.weight_fraction * images))
     least = max(_TELLING_EPOCHS, math.ceil(_TELLING_STEPS / per_epoch))
     yield {"search.trials": 0} if "search.trials" in config.open_keys else _open(config, {"search.trial_epochs": 1})
+    if "search.trials" in config.open_keys and settings.arch_fraction * images < _TELLING_IMAGES:
+        return
     for trials in range(min(_TELLING_TRIALS, settings.trials), settings.trials + 1):
         # More candidates come first, and only then longer trials.
         for scale in [1] if trials < settings.trials else (1.2**power for power in range(30)):
