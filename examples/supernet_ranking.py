@@ -13,11 +13,11 @@ import nas
 
 
 def correlation(out, settings=(), networks=20):
-    common = ["search.strategy=single_path", "search.epochs=30", "search.trials=0", "search.proxies=[]", *settings]
-    nas.search("quickstart", [*common, "search.shortlist=1"], out=out / "supernet")
+    shared = ["search.strategy=single_path", "search.epochs=30", "search.trials=0", "search.proxies=[]", *settings]
+    nas.search("quickstart", [*shared, "search.shortlist=1"], out=out / "supernet")
     # A search's own candidates are those that its supernet likes, so these are drawn evenly, and all trained alike.
     evenly = ["search.strategy=random", f"search.trials={networks}", "search.halving=1"]
-    nas.search("quickstart", [*common, *evenly], out=out / "trials")
+    nas.search(out / "supernet" / "config.yaml", evenly, out=out / "trials")
     trials = [json.loads(line) for line in (out / "trials" / "candidates.jsonl").read_text().splitlines()]
     scores = nas.score(out / "supernet", genotypes=[trial["text"] for trial in trials])
     return kendalltau([row["supernet"] for row in scores], [trial["score"] for trial in trials])

@@ -12,10 +12,8 @@ from typing import Any
 import nas
 
 # The plain search: the genotype of α after four epochs, with BN after the pools.
-PLAIN = [
-    *("data.validation_fraction=0.25", "train.test_every=null", "search.epochs=4", "search.pool_norm=true"),
-    *("search.trials=0", "search.proxies=null"),
-]
+COMMON = ["data.validation_fraction=0.25", "train.test_every=null", "search.trials=0", "search.proxies=null"]
+PLAIN = [*COMMON, "search.epochs=4", "search.pool_norm=true"]
 SUSPECTS = {
     "plain": ["search.trials=2", "search.trial_epochs=1"],  # the second candidate is a draw near α
     "no_pool_bn": ["search.pool_norm=false"],
@@ -27,7 +25,8 @@ SUSPECTS = {
 def cells(seed: int, folder: Path) -> dict[str, str]:
     found = {}
     for name, changes in SUSPECTS.items():
-        nas.search("quickstart", [*PLAIN, *changes, f"seed={seed}"], out=folder / f"search-{name}-{seed}")
+        base = COMMON if name == "random" else PLAIN
+        nas.search("quickstart", [*base, *changes, f"seed={seed}"], out=folder / f"search-{name}-{seed}")
         found[name] = nas.load_genotype(folder / f"search-{name}-{seed}").text
     lines = (folder / f"search-plain-{seed}" / "candidates.jsonl").read_text(encoding="utf-8").splitlines()
     return found | dict(zip(("plain", "no_argmax"), (json.loads(line)["text"] for line in lines), strict=True))

@@ -16,6 +16,7 @@ from PIL import Image
 
 import nas
 from nas.common.tensor_files import read_tensors
+from nas.config.unused import supernet_keys
 from nas.data.batches import Batch, Piece
 from nas.data.catalog import NAMED_SETS, with_facts
 from nas.engine.dispatch import PLAIN, Recomputing
@@ -60,6 +61,13 @@ def for_family(family, settings=TINY):
     config = nas.load_config({"model.family": family})
     unread = families().get(family, ModuleSpace)(config.model, config.search, None).unread_keys()
     return (*(setting for setting in settings if setting.partition("=")[0] not in unread), f"model.family={family}")
+
+
+def for_strategy(*settings):
+    """Those that the strategy which they name reads."""
+    named = [each for each in settings if each.startswith("search.strategy=")]
+    unread = () if not named or nas.load_config({}, named[-1:]).search.has_supernet else supernet_keys()
+    return [each for each in settings if each.partition("=")[0] not in unread]
 
 
 TINY_RESNET = (*for_family("resnet_cifar"), "model.depth=8")

@@ -9,7 +9,7 @@ import sys
 import onnx
 import pytest
 from manual import blocks
-from support import NAS, ROOT, TINY, candidates, for_family, run_process
+from support import NAS, ROOT, TINY, candidates, for_family, for_strategy, run_process
 from typer.main import get_command
 
 import nas
@@ -98,7 +98,7 @@ def test_the_resnet_example_keeps_its_budget_and_exports(tmp_path):
 def test_the_example_strategy_runs_as_its_command_says(tmp_path):
     (tmp_path / "mine.py").write_text(blocks("extending.md", "python")[1])
     command = blocks("extending.md", "sh")[0].split()[1:]
-    run_process(*NAS, *command[:2], *TINY, *command[2:], "--out", "run", cwd=tmp_path)
+    run_process(*NAS, *command[:2], *for_strategy(*TINY, *command[2:]), "--out", "run", cwd=tmp_path)
     assert len({line["text"] for line in candidates(tmp_path / "run")}) == 3
 
 

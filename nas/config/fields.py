@@ -24,6 +24,7 @@ class Key(Flag):
     FINAL = auto()  # it is for the full training, and a trial takes its default
     STEP = auto()  # it changes a step in a way that neither modules nor plans show, so the self-check depends on it
     FAMILY = auto()  # only the families that list it read it
+    SUPERNET = auto()  # only a strategy with a supernet reads it, like the settings that both stages have
     FROM_DATA = auto()  # left open, it is filled in from the data
     CHOOSABLE = auto()  # a time limit may choose it
 

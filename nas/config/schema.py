@@ -257,41 +257,41 @@ class SearchConfig(StageConfig):
     """Likewise the channels that each of its stages may have."""
     depths: Annotated[Annotated[tuple[Depth, ...], OneOrMore] | None, Key.FAMILY] = None
     """Likewise the layers."""
-    channels: Annotated[Width, Key.FAMILY] = 16
+    channels: Annotated[Width, Key.FAMILY | Key.SUPERNET] = 16
     """Width of the supernet's first cells."""
-    cells: Annotated[Cells, Key.FAMILY] = 8
+    cells: Annotated[Cells, Key.FAMILY | Key.SUPERNET] = 8
     """Cells in the supernet."""
     nodes: Annotated[Count, Field(le=limits.NODES), Key.FAMILY] = 4
     """Intermediate nodes of a cell, in the `cells` family."""
-    stem: Annotated[Stem, Key.FAMILY | Key.FROM_DATA | Key.CHOOSABLE] = "auto"
+    stem: Annotated[Stem, Key.FAMILY | Key.FROM_DATA | Key.CHOOSABLE | Key.SUPERNET] = "auto"
     """`small` keeps the image's size, `medium` halves it and `large` divides it by 8."""
-    channel_divisor: Annotated[Count, Key.FAMILY] = 1
+    channel_divisor: Annotated[Count, Key.FAMILY | Key.SUPERNET] = 1
     """Partial channels: one channel in this many goes through the mixed op."""
-    edge_normalization: Annotated[bool, Key.FAMILY | Key.STEP] = False
+    edge_normalization: Annotated[bool, Key.FAMILY | Key.STEP | Key.SUPERNET] = False
     """Weight each edge by a softmax of β over its node's edges."""
-    target_channels: Annotated[Width, Key.FAMILY] = 36
+    target_channels: Annotated[Width, Key.FAMILY | Key.SUPERNET] = 36
     """The retrained width, whose fan-ins the supernet's optimal separable ops take."""
-    pool_norm: Annotated[bool, Key.FAMILY] = True
+    pool_norm: Annotated[bool, Key.FAMILY | Key.SUPERNET] = True
     """Put BN after the pools of a `cells` supernet, as DARTS does. A retrained network has none."""
-    warmup_epochs: Annotated[Whole, Key.CHOOSABLE] = 0
+    warmup_epochs: Annotated[Whole, Key.CHOOSABLE | Key.SUPERNET] = 0
     """First epochs, in which α and β stay frozen."""
-    order: Annotated[Count, Field(le=2), Key.STEP] = 1
+    order: Annotated[Count, Field(le=2), Key.STEP | Key.SUPERNET] = 1
     """1, or 2 for the unrolled architecture gradient."""
-    probe: Positive = 0.01
+    probe: Annotated[Positive, Key.SUPERNET] = 0.01
     """Length of the second order's finite-difference probe."""
-    arch_lr: Positive = 3e-4
+    arch_lr: Annotated[Positive, Key.SUPERNET] = 3e-4
     """Adam's rate for α and β."""
-    arch_weight_decay: NonNegative = 1e-3
+    arch_weight_decay: Annotated[NonNegative, Key.SUPERNET] = 1e-3
     """L2 decay on α and β."""
     weight_fraction: Annotated[Share, Key.CHOOSABLE] = 0.5
     """The share of each class that trains the weights, of the supernet and of each trial."""
     arch_fraction: Annotated[Share, Key.CHOOSABLE] = 0.5
     """The share of each class that trains α and β, and scores the trials."""
-    init_from: str | None = None
+    init_from: Annotated[str | None, Key.SUPERNET] = None
     """A search whose supernet and α start this one."""
     recompute: Annotated[bool, Key.ROUNDING | Key.STEP] = False
     """Recompute each cell's activations in the backward pass, to save memory."""
-    methods: Annotated[dict[str, dict[str, Any]], Key.STEP] = Field(default_factory=dict)
+    methods: Annotated[dict[str, dict[str, Any]], Key.STEP | Key.SUPERNET] = Field(default_factory=dict)
     """Search methods: a list of names, or a mapping from each name to its options, or to false to drop it."""
     max_skips: Annotated[Whole | None, Key.LIMIT] = None
     """The most skip connections in the derived network; for `cells`, in its normal cell."""
@@ -307,7 +307,7 @@ class SearchConfig(StageConfig):
     """What it is timed on, wherever the search runs. `cuda` needs the runtime `torch`."""
     latency_table: Annotated[str | None, Key.LIMIT | Key.FREE | Key.LOCAL] = None
     """Timings that `nas latency` made on another device. Null takes them on this machine, and caches them."""
-    budget_weight: NonNegative = 0.0
+    budget_weight: Annotated[NonNegative, Key.SUPERNET] = 0.0
     """Weight of a penalty on the expected cost's excess over a budget. At 0, only derivation applies the budget."""
 
     @field_validator("methods", mode="before")

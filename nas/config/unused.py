@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from nas.config.schema import DEFAULTS, STAGES, Config
+from nas.config.fields import Key
+from nas.config.schema import DEFAULTS, STAGES, Config, StageConfig, keys_marked
 from nas.errors import InputError
 
 _OF_OWN_DATA = ("image_column", "label_column", "split_column", "group_column", "no_label", "merge_case", "labels")
@@ -20,6 +21,12 @@ def refuse_unused(config: Config, reasons: Mapping[str, str]) -> None:
         error = Unused(f"{', '.join(same)} would be ignored {reasons[keys[0]]}. Remove {'them' if same[1:] else 'it'}.")
         error.keys = frozenset(same)
         raise error
+
+
+def supernet_keys() -> list[str]:
+    """Those that change a supernet or its training, and nothing else."""
+    of_any_stage = [f"search.{key}" for key in StageConfig.model_fields]
+    return [key for key in (*of_any_stage, *keys_marked(Key.SUPERNET)) if key not in keys_marked(Key.ROUNDING)]
 
 
 def unused_keys(config: Config) -> dict[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nas.config import Config, StageConfig
-from nas.config.unused import refuse_unused
+from nas.config.unused import refuse_unused, supernet_keys
 from nas.data.readers.python import Datasets
 from nas.errors import InputError
 from nas.experiment import settings
@@ -173,8 +173,8 @@ def _unused_keys(experiment: Experiment) -> dict[str, str]:
     if searches and not any(setup.proxies for setup in searches) and config.search.proxies:
         reasons["search.proxies"] = f"by the strategy '{searches[0].settings.strategy}'"
     if searches and config.search not in experiment.stages:
-        for key in ("init_from", "loss", "optimizer"):
-            reasons[f"search.{key}"] = f"by the strategy '{searches[0].settings.strategy}', which has no supernet"
+        for key in supernet_keys():
+            reasons[key] = f"by the strategy '{searches[0].settings.strategy}', which has no supernet"
     if experiment.command == "run" and not space_of(config).takes_genotypes:
         for key in ("max_macs", "max_parameters"):
             reasons[f"search.{key}"] = f"by model.family={config.model.family}, which has nothing to search"

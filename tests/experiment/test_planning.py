@@ -13,6 +13,7 @@ from support import (
     assert_same_bits,
     candidates,
     for_family,
+    for_strategy,
     metrics,
     resolved,
     run_process,
@@ -404,7 +405,7 @@ def test_a_plan_counts_each_stages_steps_and_leaves_nothing(
     settings, minutes, minute_steps, tmp_path, monkeypatch, cli
 ):
     monkeypatch.chdir(tmp_path)
-    plan = json.loads(cli("plan", "quickstart", *STEPS_ALONE, *settings, "--json").out)
+    plan = json.loads(cli("plan", "quickstart", *for_strategy(*STEPS_ALONE, *settings), "--json").out)
     assert plan["search_seconds"] == pytest.approx(60 * minutes, rel=0.1)
     assert plan["train_seconds"] == 60 * 10
     assert plan["total_seconds"] > plan["search_seconds"] + plan["train_seconds"]

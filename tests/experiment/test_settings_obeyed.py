@@ -8,7 +8,7 @@ from statistics import fmean
 import pydantic
 import pytest
 import user_networks  # noqa: F401
-from support import TINY, TINY_RESNET, candidates, for_family, make_images, metrics, resolved, stored
+from support import TINY, TINY_RESNET, candidates, for_family, for_strategy, make_images, metrics, resolved, stored
 
 import nas
 from nas.searching.search_space import SearchSpace
@@ -102,6 +102,9 @@ def test_a_table_judges_by_a_column_that_the_user_chose_and_the_report_has_its_s
     ("command", "settings"),
     [
         ("search", ["search.proxies=nwot", "search.strategy=evolution"]),
+        ("search", ["search.epochs=9", "search.strategy=guided"]),
+        ("run", ["search.channel_divisor=2", "search.strategy=random"]),
+        ("study", ["search.arch_lr=0.1", "study.strategies=[random, evolution]"]),
         ("search", ["search.latency_table=phone.json"]),
         ("search", ["search.table_better=lower"]),
         ("run", ["train.from_trial=true", "search.trials=0"]),
@@ -168,7 +171,9 @@ def test_a_time_limit_does_not_choose_what_was_edited():
 
 
 def test_a_studys_trial_may_be_longer_than_its_retraining(tmp_path):
-    settings = [*BRIEF, "search.strategy=random", "study.searches=1", "study.seeds=1", "study.trial_epochs=2"]
+    settings = for_strategy(
+        *BRIEF, "search.strategy=random", "study.searches=1", "study.seeds=1", "study.trial_epochs=2"
+    )
     nas.study("quickstart", settings, out=tmp_path)
     assert len(metrics(tmp_path / "trials/searched-0")) == 2
 

@@ -10,7 +10,7 @@ import sys
 import time
 
 import pytest
-from support import NAS, TINY, run_process
+from support import NAS, TINY, for_strategy, run_process
 
 import nas
 from nas.common import locks, progress
@@ -58,7 +58,7 @@ def test_a_signal_stops_a_proxy_at_once_and_keeps_what_was_scored(number, tmp_pa
         return len(calls)
 
     monkeypatch.setattr(progress, "_SECONDS_TO_FIRST_LINE", 0)
-    settings = [*TINY, "search.strategy=guided", "search.proxies=slow", "search.shortlist=6"]
+    settings = for_strategy(*TINY, "search.strategy=guided", "search.proxies=slow", "search.shortlist=6")
     said = cli("search", "quickstart", *settings, "--out", tmp_path, status=128 + number).err
     assert time.monotonic() - calls[-1] < 30
     assert "drawing the shortlist: 17%" in said

@@ -54,6 +54,7 @@ def misaligned_calls(recipe):
     config = nas.load_config(
         recipe, ["data.image_size=16", "model.cells=3", "search.cells=3", "search.nodes=2", "search.max_macs=null"]
     )
+    config = config.updated({"search.strategy": "gradient"})  # so that every recipe has a supernet
     config = with_facts(config, NAMED_SETS.get(config.data.name, NAMED_SETS["cifar10"]))
     is_searched, batch = space_of(config).has_decisions, random_batch(config, 2).pieces[0][:2]
     genotype = nas.load_genotype(config.model.genotype or "darts_v2") if config.model.family == "cells" else None

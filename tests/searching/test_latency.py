@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from support import ROOT, assert_same_bits, candidates, distance, for_family, resolved
+from support import ROOT, assert_same_bits, candidates, distance, for_family, for_strategy, resolved
 from torch import nn
 
 import nas
@@ -114,7 +114,8 @@ def test_a_search_keeps_to_it_in_every_family_and_strategy(family, strategy, mac
     budget, run = budget_for(family), tmp_path / "run"
     timed = len(machine.timed)
     trials = [f"search.strategy={strategy}", "search.trials=2", "search.trial_epochs=1", "search.shortlist=4"]
-    result = nas.search(*settings_of(family, f"search.max_latency_ms={budget}", *trials), out=run)
+    recipe, settings = settings_of(family, f"search.max_latency_ms={budget}", *trials)
+    result = nas.search(recipe, for_strategy(*settings), out=run)
     assert len(machine.timed) <= timed + 1  # the ops' timings were cached
     space = space_of(nas.load_config(run))
 
@@ -217,6 +218,7 @@ def test_a_run_adds_timings_on_the_threads_that_it_began_with(is_released, machi
 
 def test_timings_come_over_from_another_device(machine, tmp_path, cli):
     recipe, settings = settings_of("nb201", "search.strategy=random")
+    settings = for_strategy(*settings)
     span = json.loads(cli("latency", recipe, *settings, "--out", tmp_path / "phone.json", "--json").out)
     settings += [f"search.latency_table={tmp_path / 'phone.json'}"]
     budget = [f"search.max_latency_ms={(span['fastest_ms'] + span['slowest_ms']) / 2}"]

@@ -9,7 +9,7 @@ import pytest
 import torch
 import user_networks
 from safetensors.torch import load_file
-from support import NAS, ROOT, TINY, distance, for_family, metrics, resolved, run_process
+from support import NAS, ROOT, TINY, distance, for_family, for_strategy, metrics, resolved, run_process
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -256,7 +256,7 @@ def test_it_is_the_same_in_every_rung_and_in_a_retraining_from_the_trial(tmp_pat
     scales = []
     monkeypatch.setattr("nas.trials.trial.run_stage", watched)
     trials = ["search.strategy=random", "search.trials=3", "search.trial_epochs=3", "train.from_trial=true"]
-    nas.run("quickstart", [*registered(build), *trials], out=tmp_path)
+    nas.run("quickstart", for_strategy(*registered(build), *trials), out=tmp_path)
     scales += [layer.scale for layer in nas.load_model(tmp_path).modules() if isinstance(layer, Projection)]
     assert len(scales) == 3 + 2 + 1 + 1 and all(scale.equal(scales[0]) for scale in scales)
 

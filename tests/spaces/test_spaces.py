@@ -160,7 +160,8 @@ def test_the_second_order_gradient_is_that_of_a_real_step(family, nesterov):
 
 
 def test_nesterov_is_pytorchs():
-    config = config_of("fixed", "train.nesterov=true", "train.grad_clip=null", "train.ramp_epochs=0")
+    sgd = "train.optimizer=sgd", "train.lr=0.1", "train.momentum=0.9", "train.schedule=constant"
+    config = config_of("fixed", *sgd, "train.nesterov=true", "train.grad_clip=null", "train.ramp_epochs=0")
     trainer, batch = trainer_for(config, None, on("torch")), random_batch(config)
     twin = space_of(config).network(None)
     twin.load_state_dict(trainer.network.state_dict())

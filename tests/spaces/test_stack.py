@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from family_cases import config_of, settings
-from support import candidates, distance, stored
+from support import candidates, distance, for_strategy, stored
 from torch import nn
 
 import nas
@@ -110,7 +110,8 @@ def test_a_supernet_refuses_open_sizes_and_else_has_the_sizes_of_the_first_guess
 @pytest.mark.parametrize("strategy", ["random", "evolution", "guided"])
 def test_each_strategy_searches_the_sizes_within_a_budget(strategy, tmp_path):
     search = [f"search.strategy={strategy}", "search.trials=4", "search.shortlist=6", "search.max_macs=40000"]
-    result = nas.search("quickstart", settings("stack", *OPEN, *search, "search.trial_epochs=1"), out=tmp_path)
+    search = for_strategy(*settings("stack", *OPEN, *search, "search.trial_epochs=1"))
+    result = nas.search("quickstart", search, out=tmp_path)
     tried = [nas.load_genotype(line["text"]) for line in candidates(tmp_path)]
     assert len({(genotype.resolution, *(stage[1:] for stage in genotype.stages)) for genotype in tried}) > 1
     assert max(line["macs"] for line in [*candidates(tmp_path), result]) <= 40000

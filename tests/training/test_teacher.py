@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from library_cases import SMALL
-from support import TINY_RESNET, assert_same_bits, candidates, make_images, metrics, on
+from support import TINY_RESNET, assert_same_bits, candidates, for_strategy, make_images, metrics, on
 
 import nas
 from nas.config import TrainConfig
 from nas.training.teacher import Teacher, with_distillation
 
 RESNET = (*TINY_RESNET, "model.width=0.25", "train.epochs=1", "train.test_every=0")
-TRIALS = (*SMALL, "search.strategy=random", "search.trials=2", "search.trial_epochs=1")
+TRIALS = for_strategy(*SMALL, "search.strategy=random", "search.trials=2", "search.trial_epochs=1")
 
 
 @pytest.fixture(scope="module")

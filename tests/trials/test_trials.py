@@ -11,7 +11,18 @@ from pathlib import Path
 import pytest
 import torch
 import user_networks  # noqa: F401
-from support import NAS, ROOT, TINY, assert_same_bits, candidates, for_family, metrics, run_process, stored
+from support import (
+    NAS,
+    ROOT,
+    TINY,
+    assert_same_bits,
+    candidates,
+    for_family,
+    for_strategy,
+    metrics,
+    run_process,
+    stored,
+)
 from torch import nn
 
 import nas
@@ -36,6 +47,7 @@ TRIALS = (
     "search.shortlist=6",
     "search.halving=3",
 )
+UNSHARED = for_strategy(*TRIALS, "search.strategy=random")  # without a supernet
 FAMILIES = {
     "cells": ["quickstart"],
     "nb201": ["nb201_cifar10", "data.name=fashion_mnist", "data.mean=0.3", "data.std=0.3"],
@@ -65,7 +77,7 @@ def test_the_rungs(trials, longest, rate, plan):
     "family", ["cells", *(pytest.param(own, marks=pytest.mark.slow) for own in list(FAMILIES)[1:])]
 )
 def test_the_best_go_on_the_best_of_those_wins_and_a_pause_changes_nothing(family, strategy, tmp_path):
-    recipe, *settings = *FAMILIES[family], *for_family(family, TRIALS), f"search.strategy={strategy}"
+    recipe, *settings = *FAMILIES[family], *for_strategy(*for_family(family, TRIALS), f"search.strategy={strategy}")
     result, lines = nas.search(recipe, settings, out=tmp_path / "whole"), candidates(tmp_path / "whole")
     assert len({line["text"] for line in lines}) == 4
     ranked = sorted(lines, key=lambda line: -line["rungs"][0]["score"])
@@ -138,7 +150,7 @@ def test_trials_train_and_score_on_disjoint_training_images(tmp_path):
     def numbered(numbers):
         return [(torch.full((1, 4, 4), float(number), dtype=torch.uint8), number % 2) for number in numbers]
 
-    settings = [*for_family("watching", TRIALS), "search.strategy=random", "data.padding=0", "data.mean=0"]
+    settings = [*for_family("watching", UNSHARED), "data.padding=0", "data.mean=0"]
     settings += [f"data.std={1 / 255}", "train.batch_size=20"]
     nas.search("quickstart", settings, out=tmp_path, datasets=(numbered(range(10, 50)), numbered(range(100, 120))))
     trained, scored = ({number for number in seen[mode] if number >= 10} for mode in (True, False))
@@ -163,7 +175,7 @@ def failing(*options):
             nn.Flatten(), nas.Choice("how", {own: Failing(own) for own in options}), nn.Linear(784, 10)
         )
 
-    return [*for_family("failing_" + "_".join(options), TRIALS), "search.strategy=random"]
+    return [*for_family("failing_" + "_".join(options), UNSHARED)]
 
 
 def test_a_trial_that_diverges_or_runs_out_of_memory_scores_last(tmp_path):
@@ -206,7 +218,7 @@ def test_a_time_limit_leaves_room_for_the_longer_trials(continued, seconds, tmp_
 
     monkeypatch.setattr(Trial, "train", ten_seconds_an_epoch)
     monkeypatch.setattr("nas.trials.ledger.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    settings = [*TRIALS, "search.strategy=random", "search.trials=100", "search.trial_minutes=2"]
+    settings = [*UNSHARED, "search.trials=100", "search.trial_minutes=2"]
     result = nas.search("quickstart", [*settings, f"search.continue_trials={continued}"], out=tmp_path)
     assert result["search_seconds"] == seconds
 
@@ -226,7 +238,7 @@ def test_a_promoted_trial_goes_on_from_its_weights_and_the_retraining_can_too(tm
         return scores
 
     monkeypatch.setattr(Trainer, "step", watched)
-    settings = [*TRIALS, "search.strategy=random", "search.trials=3"]
+    settings = [*UNSHARED, "search.trials=3"]
     nas.search("quickstart", settings, out=tmp_path / "halved")
     assert [trial["steps"] for trial in trained] == [3, 3, 3, 6, 6]
     lines = candidates(tmp_path / "halved")
@@ -249,7 +261,7 @@ def test_a_network_that_stands_in_for_the_winner_gets_a_trial_to_start_from(reas
             return trial.folder.write("diverged.json", {"message": "NaN"})
         return train(trial, *others, **options)
 
-    settings = [*TRIALS, "search.strategy=random", "search.trials=3", "train.from_trial=true", "train.epochs=1"]
+    settings = [*UNSHARED, "search.trials=3", "train.from_trial=true", "train.epochs=1"]
     if reason == "failed":
         monkeypatch.setattr(Trial, "train", failing)
     nas.search("quickstart", settings, out=tmp_path)
@@ -265,7 +277,7 @@ def test_a_network_that_stands_in_for_the_winner_gets_a_trial_to_start_from(reas
 
 def test_a_searchs_trial_is_the_run_that_a_study_makes_of_it(tmp_path):
     """Given the same images. A study's trials are `nas train` with `train.trial_epochs`."""
-    settings = [*TRIALS, "search.strategy=random", "search.trials=1", "search.halving=1", "train.balance_classes=true"]
+    settings = [*UNSHARED, "search.trials=1", "search.halving=1", "train.balance_classes=true"]
     config, run = nas.load_config("quickstart", settings), RunFolder(tmp_path / "search")
     nas.search(config, out=run.path)
     with open_session(resolve("search", config, run), Hooks()) as session:
@@ -295,13 +307,13 @@ def test_a_strategy_is_told_every_score_before_it_is_asked_again(tmp_path):
             assert len(self.trials) == len(heard)
             return self.random()
 
-    nas.search("quickstart", [*TRIALS, "search.strategy=listening", "search.trials=3"], out=tmp_path)
+    nas.search("quickstart", [*UNSHARED, "search.strategy=listening", "search.trials=3"], out=tmp_path)
     assert heard == [(line["text"], line["rungs"][0]["score"]) for line in candidates(tmp_path)]
 
 
 @pytest.mark.slow
 def test_ranks_share_the_trials_and_survive_a_kill(tmp_path):
-    command = [*NAS, "run", "quickstart", *TRIALS, "search.strategy=random", "search.trials=5", "--out"]
+    command = [*NAS, "run", "quickstart", *UNSHARED, "search.trials=5", "--out"]
     run_process(*command, tmp_path / "one")
     run_process(*command, tmp_path / "two", "runtime.ranks=2", "runtime.pause_after_epochs=4")
     assert 2 not in [len(line["rungs"]) for line in candidates(tmp_path / "two")]
@@ -327,7 +339,7 @@ def test_ranks_share_the_trials_and_survive_a_kill(tmp_path):
 @pytest.mark.parametrize(("command", "every"), [("search", 2), ("study", 9)])
 def test_killed_after_any_write_it_continues_to_the_same_bits(command, every, tmp_path, monkeypatch):
     """Every file is renamed into place, so a copy of the folder after a renaming is what a kill leaves."""
-    settings = [*TRIALS, "search.strategy=evolution", "search.trials=3", "search.nodes=1", "data.image_size=8"]
+    settings = [*UNSHARED, "search.strategy=evolution", "search.trials=3", "search.nodes=1", "data.image_size=8"]
     settings += ["study.searches=1", "study.seeds=1"] * (command == "study")
     whole, copies, rename = tmp_path / "whole", [], Path.replace
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from nas.common.subclasses import check_overrides
 from nas.config import SearchConfig
 from nas.config.fields import Section
+from nas.config.schema import DEFAULTS
 from nas.errors import InputError, suggest
 from nas.spaces.base import Space
 
@@ -106,7 +107,9 @@ def is_built_in(name: str) -> bool:
 
 
 def build_methods(space: Space) -> list[Method]:
-    methods = {name: _build(name, options, space.search) for name, options in space.search.methods.items()}
+    unread = [key for key in space.unread_keys() if key.startswith("search.")]  # a borrowed recipe may set them
+    settings = space.search.model_copy(update={key.removeprefix("search."): DEFAULTS[key] for key in unread})
+    methods = {name: _build(name, options, settings) for name, options in settings.methods.items()}
     for name, method in methods.items():
         try:
             if isinstance(method, StepMethod):
