@@ -26,12 +26,8 @@ model:
 train:
   epochs: 12
   batch_size: 64
-  optimizer: muon
-  lr: 0.06
-  momentum: 0.6
-  nesterov: true
-  schedule: linear
-  per_step_schedule: true
+  lr: 0.1
+  ramp_epochs: 3
   weight_decay: 5e-4
   label_smoothing: 0.1
 study:

@@ -13,7 +13,6 @@ from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
 
 STUDY = ("study", "quickstart", *TINY, "search.epochs=1", "study.searches=2", "study.seeds=2", "study.trial_epochs=1")
-STUDY += ("train.lr=0.1", "train.ramp_epochs=3")
 
 
 def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
