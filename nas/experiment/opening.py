@@ -13,6 +13,7 @@ from nas.common.hooks import Hooks
 from nas.config import Config
 from nas.config.schema import TORCHVISION
 from nas.data import summary
+from nas.data.catalog import NAMED_SETS
 from nas.data.opening import open_data
 from nas.data.prepared import Data
 from nas.experiment.checks import check_experiment
@@ -110,7 +111,17 @@ def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple
     folder.write("data.json", summary.record(data))
     log.info(f"Run folder {folder.path}, on {device}" + (f" with {ranks.size} ranks" if ranks.size > 1 else ""))
     summary.announce(config, data)
+    _announce_stems(config)
     return config, data
+
+
+def _announce_stems(config: Config) -> None:
+    """Those that follow from a user's own images. A time limit tells its own choices."""
+    space, chosen = space_of(config), config.open_keys if config.time_limit_minutes else ()
+    if config.data.name in NAMED_SETS or "model.stem" in (*space.unread_keys(), *chosen):
+        return
+    searched = f"the {config.search.stem} stem to search and " if space.takes_genotypes else ""
+    log.info(f"Using {searched}the {config.model.stem} stem to retrain")
 
 
 def _takes_a_studys_data(folder: RunFolder) -> bool:

@@ -41,7 +41,9 @@ def sizes(data):
 def test_any_size_searches_and_retrains_at_an_odd_width(size, stem, tmp_path, cli):
     root = make_images(tmp_path / "images", TWO_CLASSES, size)
     odd = ["search.channels=9", "search.channel_divisor=3", "model.channels=9", "search.epochs=1", "train.epochs=1"]
-    output = cli("run", "folder", *TINY, *odd, "train.auxiliary_weight=0.4", f"data.root={root}", "--out", tmp_path / "run")
+    output = cli(
+        "run", "folder", *TINY, *odd, "train.auxiliary_weight=0.4", f"data.root={root}", "--out", tmp_path / "run"
+    )
     config, result = nas.load_config(tmp_path / "run"), json.loads(output.out)
     assert (config.data.image_size, config.search.stem, config.model.stem) == (size, stem, stem)
     assert config.train.auxiliary_weight > 0
