@@ -77,6 +77,7 @@ def test_every_paper_recipe_is_in_the_manual():
     assert [name for name in recipe_names() if not re.search(rf"\b{name}\b", manual)] == []
 
 
+@pytest.mark.slow
 def test_the_example_with_choices_runs_as_its_commands_say(tmp_path):
     (tmp_path / "mine.py").write_text(blocks("own-network.md", "python")[2])
     for command in blocks("own-network.md", "sh")[0].splitlines():

@@ -168,6 +168,7 @@ def test_operators_do_not_grow_with_a_cells_edges():
 
 
 @pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
+@pytest.mark.slow
 def test_each_instruction_set_equals_pytorch(instructions, monkeypatch):
     """In float32, whose vectors have the most lanes. The other tests use this processor's best set."""
     best = torch.backends.cpu.get_cpu_capability()

@@ -55,6 +55,7 @@ def test_every_op_keeps_the_width_and_gets_gradients(name, stride):
 
 
 @pytest.mark.parametrize("recipe", ["darts_cifar10", "pc_darts_circle_cifar10", "darts_circle_cifar10"])
+@pytest.mark.slow
 def test_engines_agree_in_float32_at_the_recipes_widths(recipe):
     config, results = resolved(recipe, WITH_USERS_OP, "search.cells=4", "data.image_size=[13, 17]"), []
     for backend in (PLAIN, "cpp", "torch"):
@@ -135,6 +136,7 @@ def distance_from_plain(expected_backend):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Zig is installed on Linux only")
 @pytest.mark.skipif(not find_spec("ziglang") and not os.environ.get("CI"), reason="needs `make install-zig`")
+@pytest.mark.slow
 def test_without_a_system_compiler_the_installed_one_builds_the_kernels(monkeypatch, caplog, tmp_path):
     caplog.set_level("INFO", "nas")
     monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
@@ -183,6 +185,7 @@ def test_a_run_says_which_back_end_it_took_and_why(changes, cpu_kernels, backend
     assert {environment(tmp_path)[key] for key in ("backend", "search_backend", "train_backend")} == {backend}
 
 
+@pytest.mark.slow
 def test_narrow_networks_train_channels_last_on_a_cpu_without_avx512(tmp_path):
     wide_resnet = [*for_family("wide_resnet"), "model.depth=10", "model.width=0.25", "runtime.backend=torch"]
     script = (
@@ -225,6 +228,7 @@ def test_the_back_end_may_change_when_a_run_continues(tmp_path, cli):
         ("baseline", 0.85 * 41_700, 1.15 * 41_700),  # the authors' code dispatches 41,700
     ],
 )
+@pytest.mark.slow
 def test_operators_in_a_pc_darts_circle_step(side, least, most):
     job = Job("search", resolved("pc_darts_circle_cifar10", "search.batch_size=2", "data.image_size=8"))
     halves = rival(job, CPU, compiled=False) if side == "baseline" else job.workload(on(side)).halves

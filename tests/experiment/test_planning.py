@@ -223,6 +223,7 @@ PACED = (
 
 
 @pytest.mark.parametrize("speed", SPEEDS)
+@pytest.mark.slow
 def test_a_training_ends_on_time_and_its_config_repeats_it(speed, minute_steps, tmp_path):
     minute_steps.seconds = SPEEDS[speed]
     result = nas.train("quickstart", PACED, out=tmp_path / "run")
@@ -453,6 +454,7 @@ def test_a_paced_stack_with_trials_repeats_on_a_card(tmp_path):
     assert_same_bits(tmp_path / "run", tmp_path / "again", ["train"])
 
 
+@pytest.mark.slow
 def test_a_study_of_auto_has_its_first_guess_and_random_search_beside_it(minute_steps, monkeypatch, tmp_path):
     monkeypatch.setattr(OnRanks, "step_seconds", lambda *_: 1)
     monkeypatch.setattr(fitting, "_TELLING_EPOCHS", 1)

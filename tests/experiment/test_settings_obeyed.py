@@ -249,6 +249,7 @@ def rescore(study, name, **scores):
     (folder := RunFolder(study / "trials" / name)).write_metrics("train", [folder.metrics("train")[0] | scores])
 
 
+@pytest.mark.slow
 def test_a_study_of_balanced_classes_goes_by_balanced_accuracy_and_can_be_extended(tmp_path):
     root, out = make_images(tmp_path / "images", {"common": 30, "rare": 8}), tmp_path / "study"
     settings = [*BRIEF, f"data.root={root}", "train.balance_classes=true", "study.seeds=1", "study.baseline=true"]

@@ -15,6 +15,7 @@ from nas.spaces.families import space_of
 STUDY = ("study", "quickstart", *TINY, "search.epochs=1", "study.searches=2", "study.seeds=2", "study.trial_epochs=1")
 
 
+@pytest.mark.slow
 def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
     whole = tmp_path / "whole"
     study = json.loads(cli(*STUDY, "--json", "--out", whole).out)

@@ -217,6 +217,7 @@ def mine(channels, stride, context):
 """
 
 
+@pytest.mark.slow
 def test_a_plugins_op_keeps_a_name_of_katibs(cli, tmp_path):
     plugin, run = tmp_path / "mine.py", tmp_path / "run"
     plugin.write_text(PLUGIN)

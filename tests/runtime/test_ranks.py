@@ -106,6 +106,7 @@ def test_no_group_that_carried_a_tensor_outlives_its_run(rank, two_ranks):
     assert set(json.loads((two_ranks / f"groups_alive_{rank}.json").read_text())) == {False}
 
 
+@pytest.mark.slow
 def test_torchrun_prints_once_and_its_run_resumes_on_one_cpu(two_ranks, tmp_path, cli):
     settings = CASES["first_order"][1]
     paused = run_process(*TORCHRUN, "-m", "nas", "run", *settings, "runtime.pause_after_epochs=3", "--out", tmp_path)

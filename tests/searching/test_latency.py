@@ -128,6 +128,7 @@ def test_a_search_keeps_to_it_in_every_family_and_strategy(family, strategy, mac
 
 
 @pytest.mark.parametrize("trials", [0, 3])
+@pytest.mark.slow
 def test_a_network_that_is_slower_than_predicted_gives_way(trials, machine, tmp_path, caplog):
     recipe, settings = settings_of("cells", f"search.max_latency_ms={(budget := budget_for('cells', 0.6))}")
     settings += [f"search.trials={trials}", "search.trial_epochs=1"]

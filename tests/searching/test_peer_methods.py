@@ -327,6 +327,7 @@ def run_settings(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_pause_after_every_step_changes_no_bit(name, tmp_path, monkeypatch):
     nas.search("quickstart", run_settings(name), out=tmp_path / "whole")
     checks = []

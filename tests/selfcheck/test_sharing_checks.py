@@ -39,6 +39,7 @@ def card(monkeypatch, tmp_path):
     return checks
 
 
+@pytest.mark.slow
 def test_a_study_checks_its_retraining_once_and_on_every_op_that_it_trains(card, tmp_path):
     settings = [*SMALL, FEW_OPS, "study.searches=2", "study.seeds=1", "search.trials=2", "runtime.backend=cpp"]
     nas.study("quickstart", settings, out=tmp_path / "study")

@@ -178,6 +178,7 @@ def test_nesterov_is_pytorchs():
 
 @pytest.mark.parametrize("method", ["beta_darts", "dirichlet", "hessian: {every: 1}"])
 @pytest.mark.parametrize("family", NEW)
+@pytest.mark.slow
 def test_each_method_searches_each_family(family, method, tmp_path):
     nas.search("quickstart", settings(family, f"search.methods={{{method}}}", "search.epochs=1"), out=tmp_path)
     assert stored(tmp_path, "search")["alpha"].isfinite().all()
@@ -231,6 +232,7 @@ def test_fine_tuning_keeps_all_but_the_head(whole, tmp_path):
     assert len(bias) == 3
 
 
+@pytest.mark.slow
 def test_a_study(whole, tmp_path):
     changes = ["search.epochs=1", "train.epochs=1", "study.searches=1", "study.seeds=1"]
     study = nas.study("quickstart", settings(whole[0], *changes), out=tmp_path)
