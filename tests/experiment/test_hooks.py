@@ -92,7 +92,8 @@ def test_one_of_two_ranks_calls_a_plugins_hook(tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_hook_fills_a_local_mlflow_store(tmp_path):
-    (tmp_path / "tracking.py").write_text(blocks("extending.md", "python")[-1])
+    (plugin,) = (block for block in blocks("extending.md", "python") if "import mlflow" in block)
+    (tmp_path / "tracking.py").write_text(plugin)
     variable, _, *command = blocks("extending.md", "sh")[-1].split()
     environment = os.environ | dict([variable.split("=")]) | {"MLFLOW_DISABLE_TELEMETRY": "true"}
     said = run_process(*NAS, *command, *TINY, "--out", "run", cwd=tmp_path, env=environment)
