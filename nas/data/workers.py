@@ -147,7 +147,10 @@ def _watched(results: Any) -> Iterator[None]:
     def explained() -> Iterator[None]:
         try:
             yield
-        except RuntimeError:
+        except (RuntimeError, ConnectionError, EOFError) as error:
+            if not isinstance(error, RuntimeError):  # a dying worker drops its connection before it has an exit code
+                for process in processes:
+                    process.join(1 / len(processes))
             if not any(process.exitcode for process in processes):
                 raise
             if not results._shutdown:  # the dead one may hold a lock, without which the others cannot end in order
