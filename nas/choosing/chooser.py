@@ -9,7 +9,7 @@ import torch
 from nas.common.machine import keep_freed_memory
 from nas.engine import PLAIN
 from nas.engine.backends import BACKENDS, CUBLAS, base_of, triton
-from nas.engine.backends.cpp.library import SWITCHED_OFF
+from nas.engine.backends.cpp.library import SWITCHED_OFF, layers_obstacle
 from nas.errors import InputError
 from nas.jobs import Job
 from nas.runtime.compute import Compute
@@ -27,8 +27,12 @@ def is_proven(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def obstacles(device: torch.device, precision: torch.dtype) -> dict[str, str | None]:
-    return {name: backend.obstacle(device, precision) for name, backend in BACKENDS.items()}
+def obstacles(device: torch.device, precision: torch.dtype, is_layered: bool = False) -> dict[str, str | None]:
+    return {name: _obstacle(name, device, precision, is_layered) for name in BACKENDS}
+
+
+def _obstacle(name: str, device: torch.device, precision: torch.dtype, is_layered: bool) -> str | None:
+    return (layers_obstacle if is_layered and name == "cpp" else BACKENDS[name].obstacle)(device, precision)
 
 
 def worth_checking(job: Job, blocked: Container[str]) -> list[str]:
@@ -37,8 +41,8 @@ def worth_checking(job: Job, blocked: Container[str]) -> list[str]:
     return [*names, CUBLAS] if "triton" in names and any(map(triton.has_wide_products, job.plans)) else names
 
 
-def check_named_backend(name: str, device: torch.device, precision: torch.dtype) -> None:
-    if name != "auto" and (obstacle := BACKENDS[base_of(name)].obstacle(device, precision)):
+def check_named_backend(name: str, device: torch.device, precision: torch.dtype, is_layered: bool) -> None:
+    if name != "auto" and (obstacle := _obstacle(base_of(name), device, precision, is_layered)):
         raise _refusal(name, obstacle)
 
 
@@ -53,7 +57,7 @@ class Chooser:
 
     def compute(self, job: Job) -> Compute:
         precision = job.precision(self.device)
-        check_named_backend(job.config.runtime.backend, self.device, precision)
+        check_named_backend(job.config.runtime.backend, self.device, precision, job.space.is_layered)
         if self.device.type == "cpu":
             keep_freed_memory()
         forced = self._without_choice(job)
@@ -74,7 +78,8 @@ class Chooser:
         """What a job runs on, and why, if it has no use for kernels."""
         if job.settings.engine == "plain":
             return PLAIN, f"{'search' if job.stage == 'search' else 'train'}.engine is plain"
-        if obstacle := job.space.kernel_obstacle(frozenset(job.ops)):
+        is_layered = job.space.is_layered and is_proven(self.device) and job.config.runtime.backend in ("auto", "cpp")
+        if not is_layered and (obstacle := job.space.kernel_obstacle(frozenset(job.ops))):
             return "torch", obstacle
         if job.changes_path and (self.device.type == "cuda" or base_of(job.config.runtime.backend) == "triton"):
             return "torch", "each pass takes another path, and Triton's tables are made for one"
@@ -89,7 +94,7 @@ class Chooser:
     def _candidates(self, job: Job, precision: torch.dtype) -> tuple[list[str], str]:
         if job.config.runtime.backend != "auto":
             return [job.config.runtime.backend], "runtime.backend names it"
-        here = obstacles(self.device, precision)
+        here = obstacles(self.device, precision, job.space.is_layered)
         if is_proven(self.device):
             here["triton"] = "its interpreter is for tests"
         blocked = {name: why for rank in self.ranks.gather(here) for name, why in rank.items() if why}

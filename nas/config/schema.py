@@ -86,7 +86,7 @@ class DataConfig(Section):
     """Whether a file's labels that differ only in letter case are one class. Null merges rare spellings, or asks."""
     labels: Annotated[Literal["auto", "folders", "subfolders"], Key.FROM_DATA] = "auto"
     """Where that is ambiguous: the classes are the `folders`, whatever a table says, or the `subfolders` in those."""
-    image_size: Annotated[Size | None, Key.FROM_DATA] = None
+    image_size: Annotated[Size | None, Key.FROM_DATA | Key.CHOOSABLE] = None
     """The network's input: a side, or `[height, width]`. Null takes it from the data."""
     limit: Annotated[Annotated[Whole, Field(ge=2)] | None, Key.SCORING] = None
     """Keep at most this many images of each split, balanced by class."""

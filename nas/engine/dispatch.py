@@ -37,6 +37,8 @@ class FusedEngine:
             self.hooks[module] = HookWatch(self.plans[module].never_called)
         if self.hooks[module].finds_any():
             return PLAIN
+        if self.plans[module].is_layered:
+            return self.backend
         # The kernels lack that gradient. A supernet stores no statistics.
         through_stored_statistics = not module.training and torch.is_grad_enabled() and self.plans[module].tracks
         lowered_by_caller = self.backend == "cpp" and x.dtype.itemsize < 4  # under an autocast of their own

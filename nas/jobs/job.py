@@ -92,8 +92,9 @@ class Job:
         runtime = self.config.runtime
         if self.stage == "score":
             return torch.float32
-        is_open = (device.type, runtime.precision) == ("cpu", "auto") and runtime.backend in ("auto", "torch")
-        if is_open and self.space.gains_from_bfloat16 and has_fast_bfloat16():
+        is_open = (device.type, runtime.precision) == ("cpu", "auto")
+        takes_it = runtime.backend in ("auto", "torch") or (runtime.backend == "cpp" and self.space.is_layered)
+        if is_open and takes_it and self.space.gains_from_bfloat16 and has_fast_bfloat16():
             return torch.bfloat16
         return choose_precision(runtime.precision, device)
 

@@ -1,6 +1,7 @@
 """A network as a graph, for other runtimes."""
 
 import io
+import warnings
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from typing import Any
@@ -49,3 +50,14 @@ def as_onnx(network: nn.Module, example: Tensor, description: str = "") -> bytes
         node.metadata_props.clear()  # the exporter's notes on where each came from
     program.model.metadata_props["nas"] = description
     return program.model_proto.SerializeToString()
+
+
+def quickly_as_onnx(network: nn.Module, example: Tensor) -> bytes:
+    """By PyTorch's older exporter, which is 15 times as fast. It is for estimates: the graph may differ a little."""
+    graph: Any = io.BytesIO()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(network, (example,), graph, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
+    except RuntimeError:  # it knows fewer operators
+        return as_onnx(network, example)
+    return graph.getvalue()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nas.ops.layers import Layer
 from nas.ops.segments import Segment, segments_of
 from nas.ops.structure import Chain, KernelStage, Kind
 
@@ -33,18 +34,19 @@ class Branch:
     sinks: list[Sink]
     channels: int  # of the source, that it reads
     source_channel: int = 0
+    layers: tuple[Layer, ...] = ()  # in place of a chain, if the module is a run of them
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
         """Of a user's op that has built-in parts."""
-        return segments_of(self.module, self.channels) if self.chain is None else ()
+        return segments_of(self.module, self.channels) if self.chain is None and not self.layers else ()
 
     @property
     def called(self) -> list[tuple[nn.Module, ...]]:
         """The runs of modules that every back end calls."""
         if self.segments:
             return [segment.modules for segment in self.segments if segment.chain is None]
-        return [(self.module,)] if self.chain is None else []
+        return [(self.module,)] if self.chain is None and not self.layers else []
 
     def read(self, source: Tensor) -> Tensor:
         return source if self.channels == source.shape[1] else source.narrow(1, self.source_channel, self.channels)
@@ -124,6 +126,11 @@ class Plan:
     def suits_kernels(self) -> bool:
         """Without a separable or pointwise convolution, they have nothing to gain."""
         return any(stage.kind == Kind.CONVOLUTION for stage in self.stages)
+
+    @cached_property
+    def is_layered(self) -> bool:
+        """Whether each branch is a run of layers from the one input to the output. Only the CPU has kernels for that."""
+        return any(branch.layers for branch in self.branches)
 
     def narrowed(self, running: Running, candidates: int) -> "Plan":
         """Without the branches of the candidates that do not run."""

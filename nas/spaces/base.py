@@ -34,6 +34,7 @@ class Part(NamedTuple):
     name: str
     shape: tuple[int, ...]  # of its input, for one image
     build: Callable[[], nn.Module]
+    is_estimate: bool = True  # false if its latency is to be that of the very graph that is exported
 
 
 _ENOUGH_EPOCHS, _LEAST_IMAGES_SEEN = 8, 25_000
@@ -64,6 +65,7 @@ class Space:
     knows_skips = True  # whether it has an op that is a skip connection
     # Whether the results of several decisions are added up. If not, the next BN may hide the scale of one.
     sums_decisions = False
+    is_layered = False  # whether its plans are. The CPU then has kernels for it, whatever `kernel_obstacle` says
     gains_from_bfloat16 = False  # on a CPU that has it, where `runtime.precision=auto` then takes it
 
     def __init__(self, model: ModelConfig, search: SearchConfig, task: Task | None) -> None:
@@ -114,6 +116,10 @@ class Space:
         if not any(sizes) or (self.search.latency_table and self.costs_add_up):  # another device's, for one size
             return []
         return [size for place, size in enumerate(sizes) if size not in sizes[place + 1 :]]
+
+    def finest_side(self) -> int | None:
+        """If its networks resize their input: the longer side that is worth giving those near the first guess."""
+        return None
 
     def enough_epochs(self, images: int, macs: int) -> float:
         """With time for fewer, a smaller network than one of these MACs would end up better. A rule of thumb."""

@@ -17,6 +17,7 @@ from nas.experiment.memory import check_supernet_fits, check_training_fits
 from nas.experiment.planning.choices import without_stale_plan
 from nas.experiment.planning.deadline import CLOSING_SECONDS, Deadline
 from nas.experiment.planning.fitting import fit_training
+from nas.experiment.planning.reading import reading_as
 from nas.experiment.planning.rehearsing import Rehearsal, typical_genotype
 from nas.experiment.settings import choose_genotype, prepare_config, with_datasets, with_source_model
 from nas.genotype import AnyGenotype
@@ -60,7 +61,6 @@ def plan(
         workers = workers_for(settings)
         settings, data = open_data(settings.updated(shares), device, workers, None, False, datasets)
         summary.announce(settings, data)
-        data.hold_in_memory(list(data.splits))
         stopper = Stopper(RuntimeConfig(), Ranks())
         session = Session(settings, space_of(settings), RunFolder(Path(scratch)), data, device, Ranks(), stopper)
         searches = not is_training_only and session.space.has_decisions
@@ -71,15 +71,18 @@ def plan(
 def _estimates(
     session: Session, genotype: AnyGenotype | None, searches: bool, cards: int, started: float
 ) -> dict[str, Any]:
-    loading, deadline = time.monotonic() - started, Deadline(session.config.time_limit_minutes or 0, started)
-    rehearsal = Rehearsal(session, Chooser(session.device), _TIMED_SECONDS)
+    deadline, chooser = Deadline(session.config.time_limit_minutes or 0, started), Chooser(session.device)
+    chosen = deadline.plan_images(session, chooser) if deadline.minutes and searches else {}
+    session = reading_as(session, session.config.updated(chosen))
+    session.data.hold_in_memory(list(session.data.splits))
+    loading, rehearsal = time.monotonic() - started, Rehearsal(session, chooser, _TIMED_SECONDS)
     if searches and SearchSetup(session.config.search).strategy.supernet_stage:
         check_supernet_fits(session.config, session.device)
     if not searches:
         check_genotype(session.space, genotype)
     check_training_fits(session.config, genotype, session.device)
     images = -(-len(session.data.splits["train"]) // cards)
-    chosen = deadline.plan_network(replace(rehearsal, seconds=0), images) if deadline.minutes and not genotype else {}
+    chosen |= deadline.plan_network(replace(rehearsal, seconds=0), images) if deadline.minutes and not genotype else {}
     rehearsal = rehearsal.with_config(config := session.config.updated(chosen))
     genotype = typical_genotype(config) if searches else genotype
     training = rehearsal.training(genotype)

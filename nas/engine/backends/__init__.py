@@ -29,6 +29,6 @@ def base_of(name: str) -> str:
 
 
 def runner(name: str, plan: Plan) -> Runner:
-    if not plan.suits_kernels:
+    if not (plan.suits_kernels or (plan.is_layered and name == "cpp")):
         return BACKENDS["torch"].runner(plan)
     return triton.runner(plan, cublas=True) if name == CUBLAS else BACKENDS[name].runner(plan)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from nas.choosing import Chooser
@@ -19,6 +19,7 @@ from nas.experiment.planning.choices import store_choices, without_stale_plan
 from nas.experiment.planning.fitting import SEARCH_SHARE, Fit, fit_search, fit_training
 from nas.experiment.planning.paces import SearchPace, Training, TrainPace
 from nas.experiment.planning.pacing import Pacer
+from nas.experiment.planning.reading import fit_images, reading_as
 from nas.experiment.planning.rehearsing import Rehearsal, split_sizes, typical_genotype
 from nas.experiment.planning.sizing import fit_network
 from nas.experiment.resolving import Experiment
@@ -66,6 +67,10 @@ class Deadline:
                 f"Raise it. {advice}"
             )
 
+    def plan_images(self, session: Session, chooser: Chooser) -> dict[str, Any]:
+        seconds = session.ranks.from_leader(lambda: self.offered(is_paced=True))
+        return fit_images(session, chooser, seconds / (1 + session.config.train.baseline))
+
     def plan_network(self, rehearsal: Rehearsal, images: int) -> dict[str, Any]:
         session, config = rehearsal.session, rehearsal.session.config
         seconds, scored = session.ranks.from_leader(lambda: self.offered("train.epochs" in config.open_keys)), 0
@@ -90,9 +95,10 @@ class Deadline:
             return self._size_training(session, chooser, genotype)
         if not self.minutes or session.ranks.from_leader(lambda: "search" in session.folder.stages_begun()):
             return session
-        ranks = session.ranks
-        with self._rehearsal(session, chooser) as rehearsal:
-            size = self.plan_network(rehearsal, len(session.data.splits["train"])) if then_training else {}
+        ranks, images = session.ranks, self.plan_images(session, chooser) if then_training else {}
+        reading = reading_as(session, session.config.updated(images))
+        with self._rehearsal(reading, chooser) as rehearsal:
+            size = images | (self.plan_network(rehearsal, len(reading.data.splits["train"])) if then_training else {})
             sized = session.config.updated(size)
             typical = ranks.from_leader(lambda: typical_genotype(sized))  # which also takes any timings of ops
             rehearsal = rehearsal.with_config(sized)
@@ -104,9 +110,7 @@ class Deadline:
             config = self._stored(session, "search", Fit(size | fit.chosen, fit.seconds))
             return keeping_timings(config, session.folder)
 
-        config = ranks.from_leader(choose)
-        shifted = session.data.config.model_copy(update={"padding": config.data.padding})
-        return replace(session.with_config(config), data=replace(session.data, config=shifted))
+        return reading_as(reading, ranks.from_leader(choose))
 
     def size_training(self, session: Session, chooser: Chooser, genotype: AnyGenotype | None) -> Session:
         """Unless that was the first stage."""

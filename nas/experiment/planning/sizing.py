@@ -84,6 +84,7 @@ def _rungs(config: Config) -> list[_Rung]:
 def _is_too_slow(config: Config, typical: AnyGenotype | None) -> bool:
     """The search could meet the latency budget at this size only by leaving ops out."""
     space, budget = space_of(config), config.search.max_latency_ms
-    if not (budget and space.costs_add_up) or not (timings := Timings(space)).can_give(whole(space, typical)):
+    network = whole(space, typical, is_estimate=True)
+    if not (budget and space.costs_add_up) or not (timings := Timings(space)).can_give(network):
         return False
-    return timings.of([whole(space, typical)], OP_SECONDS)[0] > budget
+    return timings.of([network], OP_SECONDS)[0] > budget

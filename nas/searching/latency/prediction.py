@@ -17,10 +17,10 @@ _RANDOM_NETWORKS = 2
 _SCALES = 0.25, 4.0  # beyond these, the fit has followed noise
 
 
-def whole(space: Space, genotype: AnyGenotype | None) -> Part:
+def whole(space: Space, genotype: AnyGenotype | None, is_estimate: bool = False) -> Part:
     name = f"network {genotype.text if genotype else space.family}"
     name += f" at {space.model.resolution}" * bool(space.model.resolution)  # which its layers do not show
-    return Part(name, space.task.input_shape, partial(space.network, genotype))
+    return Part(name, space.task.input_shape, partial(space.network, genotype), is_estimate)
 
 
 def latency_limit(timings: Timings, decisions: Decisions) -> AnyLimit:
@@ -42,7 +42,7 @@ def _weights_of_terms(timings: Timings) -> dict[str, float]:
     from scipy.optimize import nnls
 
     space, samples = timings.space, timings.space.latency_samples()
-    timed = 1000 * np.array(timings.of([whole(space, sample) for sample in samples], OP_SECONDS))
+    timed = 1000 * np.array(timings.of([whole(space, sample, is_estimate=True) for sample in samples], OP_SECONDS))
     terms = [space.latency_terms(sample) | {_BASE: 1} for sample in samples]
     names = sorted({name for own in terms for name in own})
     shares = np.array([[own.get(name, 0) for name in names] for own in terms]) / timed[:, None]
@@ -66,7 +66,7 @@ def _from_parts(timings: Timings, decisions: Decisions) -> tuple[int, np.ndarray
     draws = uniform_draws(0, np.arange(_RANDOM_NETWORKS * alone.size), 1).reshape(-1, *alone.shape)
     networks = [best_picks(scores, decisions) for scores in (-alone, alone, *draws)]
     sums = np.array([sum(alone[pick] for pick in picks) for picks in networks])
-    wholes = [whole(space, space.genotype_of(picks, decisions)) for picks in networks]
+    wholes = [whole(space, space.genotype_of(picks, decisions), is_estimate=True) for picks in networks]
     timed = 1000 * np.array(timings.of(wholes, NETWORK_SECONDS))
     more = sums - sums[0]
     scale = np.clip(more @ (timed - timed[0]) / (more @ more), *_SCALES) if more.any() else 1.0

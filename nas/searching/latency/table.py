@@ -94,7 +94,7 @@ class Timings:
 
     def _pass(self, part: Part) -> timing.Pass:
         if self.runtime == "onnxruntime":
-            return timing.in_onnxruntime(part.build(), part.shape)
+            return timing.in_onnxruntime(part.build(), part.shape, part.is_estimate)
         device = choose_device(self.settings.latency_device)
         return timing.in_torch(part.build(), part.shape, device, self.space.channels_last)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from nas.layers import fold_convolutions
 from nas.layers.blocks import breaks_channels_last
-from nas.layers.tracing import as_onnx, check_onnx
+from nas.layers.tracing import as_onnx, check_onnx, quickly_as_onnx
 from nas.runtime.hardware import synchronise
 
 _ROUNDS, _LEAST_PASSES = 5, 5
@@ -57,7 +57,7 @@ def in_torch(module: nn.Module, shape: tuple[int, ...], device: torch.device, ch
     return one_pass
 
 
-def in_onnxruntime(module: nn.Module, shape: tuple[int, ...]) -> Pass:
+def in_onnxruntime(module: nn.Module, shape: tuple[int, ...], is_estimate: bool = False) -> Pass:
     """The graph that `nas export` writes, on as many threads as PyTorch has."""
     check_onnx("search.latency_runtime=onnxruntime", "onnxruntime")
     import onnxruntime
@@ -68,7 +68,7 @@ def in_onnxruntime(module: nn.Module, shape: tuple[int, ...]) -> Pass:
             buffer.normal_()  # or the exporter would drop biases that a trained network has
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    graph = as_onnx(module, torch.zeros(2, *shape))
+    graph = (quickly_as_onnx if is_estimate else as_onnx)(module, torch.zeros(2, *shape))
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     inputs = {argument.name: torch.randn(1, *shape).numpy() for argument in session.get_inputs()}
     return lambda: session.run(None, inputs)

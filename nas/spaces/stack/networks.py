@@ -10,6 +10,7 @@ from nas.config import ModelConfig
 from nas.layers import ConvFactory
 from nas.layers.whitening import Whitening, whitened_channels
 from nas.ops import OpContext
+from nas.ops.layers import Layer, through_layers
 from nas.ops.plan import (
     ArgumentOf,
     Branch,
@@ -74,32 +75,18 @@ class Stem(nn.Module):
         return F.interpolate(images, self.sides, mode="bilinear")
 
 
-class Layer(nn.Module):
-    def __init__(self, op: str, inputs: int, outputs: int, pools: bool, context: OpContext) -> None:
-        super().__init__()
-        self.conv = convolution(op, inputs, outputs, context.circular_layout)
-        self.pool = nn.MaxPool2d(2) if pools else nn.Identity()
-        self.norm = context.norm(outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.gelu(self.norm(self.pool(self.conv(x))))
-
-
 class Path(nn.ModuleList):
-    """A stage with one op. The first layer widens and pools, and each later pair has a shortcut."""
+    """A stage with one op. The first layer widens and pools."""
 
     def __init__(self, stage: Stage, inputs: int, pools: bool, context: OpContext) -> None:
-        super().__init__([Layer(stage.op, inputs, stage.width, pools, context)])
-        self.extend(Layer(stage.op, stage.width, stage.width, False, context) for _ in range(1, stage.depth))
+        super().__init__()
+        for _ in range(stage.depth):
+            conv = convolution(stage.op, inputs, stage.width, context.circular_layout)
+            self.append(Layer(conv, pools, context.norm(stage.width)))
+            inputs, pools = stage.width, False
 
     def forward(self, x: Tensor) -> Tensor:
-        first, *later = self
-        x = shortcut = first(x)
-        for number, layer in enumerate(later):
-            x = layer(x)
-            if number % 2:
-                x = shortcut = x + shortcut
-        return x
+        return through_layers(self, x)
 
 
 class MixedStage(Fusible):
@@ -117,9 +104,8 @@ class MixedStage(Fusible):
         return added([mixing.ops[0, column] * self.paths[column](x) for column in mixing.columns(0)])
 
     def plan(self) -> Plan:
-        """Every back end calls the modules: a pool stands between the convolution and its BN."""
         branches = [
-            Branch(path, None, [Sink(1, weight=column if self.mixing_shape else -1)], self.inputs)
+            Branch(path, None, [Sink(1, weight=column if self.mixing_shape else -1)], self.inputs, layers=(*path,))
             for column, path in enumerate(self.paths)
         ]
         return Plan(self, [State(self.inputs, branches), State(self.width, stride=1 + self.pools)], 1, (1,))

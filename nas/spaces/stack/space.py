@@ -33,6 +33,7 @@ _OP_LISTS = {
 }
 _SIZE_KEYS = ("resolutions", "widths", "depths")
 _REACH = 2  # the factor by which a size may differ from the first guess's, unless its options are listed
+_STEP = 1.5  # and that by which a variation changes it
 
 
 class _Convolution(NamedTuple):
@@ -46,7 +47,7 @@ class StackSpace(Space):
     """A chain of stages, whose ops, widths and depths are searched, with the input's resolution."""
 
     op_lists = _OP_LISTS
-    gains_from_bfloat16 = True
+    is_layered = gains_from_bfloat16 = True
     model_keys = ("genotype", "stem_channels", "whiten")
     search_keys = ("space", "first_guess", *_SIZE_KEYS)
     knows_skips = False
@@ -61,6 +62,9 @@ class StackSpace(Space):
 
     def size_settings(self) -> list[dict[str, Any]]:
         return [{"search.first_guess": rung.text} for rung in sizes.ladder(self._image, self._ops[0])]
+
+    def finest_side(self) -> int:
+        return max(self.search.resolutions or [round(_STEP * self._guess.resolution)])
 
     # Decisions and genotypes
 
@@ -97,8 +101,8 @@ class StackSpace(Space):
     def variations(self, genotype: AnyGenotype) -> Iterator[AnyGenotype]:
         assert isinstance(genotype, StackGenotype)
         resolution, stages = genotype.resolution, genotype.stages
-        resized = [replace(genotype, resolution=round(resolution * factor)) for factor in (1.5, 1 / 1.5)]
-        scaled = [[stage._replace(width=round(stage.width * factor)) for stage in stages] for factor in (1.5, 1 / 1.5)]
+        resized = [replace(genotype, resolution=round(resolution * factor)) for factor in (_STEP, 1 / _STEP)]
+        scaled = [[stage._replace(width=round(stage.width * factor)) for stage in stages] for factor in (_STEP, 1 / _STEP)]
         deeper = [[stage._replace(depth=max(stage.depth + more, 1)) for stage in stages] for more in (1, -1)]
         with_ops = [[*stages[:1], *(stage._replace(op=op) for stage in stages[1:])] for op in self._ops]
         rebuilt = [StackGenotype(resolution, tuple(own)) for own in (*scaled, *deeper, *with_ops)]
@@ -185,7 +189,7 @@ class StackSpace(Space):
         return [network.stem, *network.stages]
 
     def kernel_obstacle(self, ops: frozenset[str]) -> str | None:
-        return "a stack runs on PyTorch's own convolutions"
+        return "a stack has kernels only in the cpp back end"
 
     # Costs
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import reduce
 from typing import Any
 
 import torch
@@ -107,11 +108,15 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     x = matrices / _norms(matrices)
-    linear, cubic, quintic = _NEWTON_SCHULZ
-    for _ in range(_STEPS if x.shape[1] > 1 else 0):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x
+    if x.shape[1] == 1:
+        return x
+    # Each step multiplies x by a polynomial of x·xᵀ. That is the smaller matrix, so the steps are all taken on it.
+    (linear, cubic, quintic), gram, factors = _NEWTON_SCHULZ, x @ x.mT, list[Tensor]()
+    identity = linear * torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    for _ in range(_STEPS):
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic) + identity)
+    return reduce(torch.matmul, [*reversed(factors), x])
 
 
 def _norms(batch: Tensor) -> Tensor:

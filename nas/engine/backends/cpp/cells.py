@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from nas.engine.backends.cpp.calls import with_results_as_states
+from nas.engine.backends.cpp.layers import LayeredCell
 from nas.engine.backends.cpp.program import Program
 from nas.engine.splitting import with_segments_apart
 from nas.ops.plan import Branch, Factors, Plan, State, weighted
 
 
 def runner(plan: Plan) -> Callable[[Sequence[Tensor], Factors], Tensor]:
+    if plan.is_layered:
+        return LayeredCell(plan)
     # Ops without built-in parts stay in the caller's autograd at no extra cost.
     is_whole = all(branch.chain for branch in plan.branches) or any(branch.segments for branch in plan.branches)
     cell = WholeCell(plan) if is_whole else StateByState(plan)

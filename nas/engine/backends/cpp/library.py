@@ -25,51 +25,61 @@ from nas.engine.backends.cpp.compiling import (
 
 SWITCHED_OFF = "NAS_CPU_KERNELS is 0"
 
-_REAL_TYPES = {torch.float32: "float", torch.float64: "double"}
+CELLS, LAYERS = SOURCES / "program.cpp", SOURCES / "layers" / "layers.cpp"  # each is built when it is first needed
+
 _TEAM = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # the fields of `Team` in team.h
 
 
 def obstacle(device: torch.device, precision: torch.dtype) -> str | None:
-    if device.type != "cpu":
-        return "it runs on the CPU only"
-    if precision not in _REAL_TYPES:
-        return "it has no half precision"
-    if os.environ.get("NAS_CPU_KERNELS") == "0":
-        return SWITCHED_OFF
-    library = _load(_REAL_TYPES[precision], system_compiler())
-    return library if isinstance(library, str) else None
+    return _obstacle(device, precision, CELLS, has_half=False)
 
 
-def kernels(dtype: torch.dtype) -> ctypes.CDLL:
-    library = _load(_REAL_TYPES[dtype], system_compiler())
+def layers_obstacle(device: torch.device, precision: torch.dtype) -> str | None:
+    has_half = precision == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return _obstacle(device, precision, LAYERS, has_half and torch.backends.cpu.get_cpu_capability() == "AVX512")
+
+
+def kernels(dtype: torch.dtype, source: Path = CELLS) -> ctypes.CDLL:
+    library = _load(source, dtype, system_compiler())
     assert not isinstance(library, str), library
     return library
 
 
+def _obstacle(device: torch.device, precision: torch.dtype, source: Path, has_half: bool) -> str | None:
+    if device.type != "cpu":
+        return "it runs on the CPU only"
+    if precision.itemsize < 4 and not has_half:
+        return "it has no half precision"
+    if os.environ.get("NAS_CPU_KERNELS") == "0":
+        return SWITCHED_OFF
+    library = _load(source, precision, system_compiler())
+    return library if isinstance(library, str) else None
+
+
 @cache
-def _load(real: str, compiler: str) -> ctypes.CDLL | str:
+def _load(source: Path, dtype: torch.dtype, compiler: str) -> ctypes.CDLL | str:
     """The library, or why there is none."""
     keep_freed_memory()
-    flags = compiler_flags(real)
-    sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
+    flags = compiler_flags(dtype)
+    sources = [path.read_bytes() for path in (source, *sorted({*SOURCES.glob("*.h"), *source.parent.glob("*.h")}))]
     recipe = repr((compiler, shutil.which(compiler), flags, sources, platform.machine(), platform.libc_ver()))
     name = f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
         try:
-            return _compile_and_open(flags, cache_folder() / name)
+            return _compile_and_open(source, flags, cache_folder() / name)
         except OSError:  # a read-only home, as in many containers
             with tempfile.TemporaryDirectory() as scratch:
-                return _compile_and_open(flags, Path(scratch) / name)
+                return _compile_and_open(source, flags, Path(scratch) / name)
     except (OSError, BuildFailed) as error:
         return f"its kernels could not be built ({error}). {how_to_get_a_compiler()}"
 
 
-def _compile_and_open(flags: list[str], path: Path) -> ctypes.CDLL:
+def _compile_and_open(source: Path, flags: list[str], path: Path) -> ctypes.CDLL:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # several ranks may compile at once
             built = Path(scratch) / path.name
-            build_library(flags, built)
+            build_library(source, flags, built)
             built.replace(path)
     library = ctypes.CDLL(str(path))
     _share_threads(library)

@@ -1,0 +1,58 @@
+"""A dense convolution on the kernels of convolution.h."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from nas.engine.backends.cpp.layers.calling import call, map_of, new_maps, packed, summing_type
+from nas.engine.backends.cpp.library import LAYERS, kernels
+
+_REGROUPED_BYTES = 2**19  # of the images that a thread takes at a time, for them to stay in its cache
+
+
+class Convolve(torch.autograd.Function):
+    """Only the top left `sides` of the output are computed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, sides: tuple[int, int]) -> Tensor:
+        ctx.save_for_backward(x := packed(x), weight := weight.to(x.dtype).contiguous())
+        return _convolved(x, weight, sides)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (x, weight), slopes, (for_x, for_weight, _) = ctx.saved_tensors, packed(slopes), ctx.needs_input_grad
+        return (
+            _convolved(slopes, weight, x.shape[2:], is_reversed=True) if for_x else None,
+            _weight_gradient(x, slopes, weight.shape[2]) if for_weight else None,
+            None,
+        )
+
+
+def elements_in_a_word(x: Tensor) -> int:
+    """Both widths of a convolution must be multiples of this."""
+    return summing_type(x).itemsize // x.itemsize
+
+
+def _convolved(x: Tensor, weight: Tensor, sides: tuple[int, ...], is_reversed: bool = False) -> Tensor:
+    y, kernel = new_maps(x, weight.shape[is_reversed], sides), weight.shape[2]
+    scratch = weight.new_empty(_in_whole_panels(y), kernel, kernel, x.shape[1])
+    call("convolve", x.dtype, (len(x), kernel, *map_of(x), *map_of(y)), x, weight, is_reversed, scratch, y)
+    return y
+
+
+def _weight_gradient(x: Tensor, slopes: Tensor, kernel: int) -> Tensor:
+    threads, dtype = torch.get_num_threads(), summing_type(x)
+    inputs, outputs = _in_whole_panels(x), _in_whole_panels(slopes)
+    words = inputs * x[0, 0].numel() + outputs * slopes[0, 0].numel()
+    packs = max(_REGROUPED_BYTES // (words * dtype.itemsize), 1)
+    sums, scratch = torch.zeros(threads, kernel, kernel, inputs, outputs, dtype=dtype), torch.empty(threads, packs, words, dtype=dtype)
+    call("weight_gradient", x.dtype, (len(x), kernel, *map_of(x), *map_of(slopes)), x, slopes, sums, scratch, packs)
+    return sums.sum(0)[:, :, : x.shape[1], : slopes.shape[1]].permute(3, 2, 0, 1)
+
+
+def _in_whole_panels(x: Tensor) -> int:
+    """Its channels, rounded up."""
+    return x.shape[1] + -x.shape[1] % kernels(x.dtype, LAYERS).panel_width()
