@@ -2,6 +2,7 @@
 time_limit_minutes: 10
 data:
   name: folder
+  margin: reflected
 search:
   strategy: local
   space: full
@@ -17,7 +18,7 @@ train:
   batch_size: 128
   optimizer: muon
   lr: 0.1
-  momentum: 0.6
+  momentum: 0.85
   nesterov: true
   schedule: linear
   per_step_schedule: true

@@ -35,6 +35,13 @@ def _obstacle(name: str, device: torch.device, precision: torch.dtype, is_layere
     return (layers_obstacle if is_layered and name == "cpp" else BACKENDS[name].obstacle)(device, precision)
 
 
+def kernel_obstacle(job: Job, device: torch.device) -> str | None:
+    """Why no back end has kernels for its network there."""
+    if job.space.is_layered and is_proven(device) and job.config.runtime.backend in ("auto", "cpp"):
+        return None
+    return job.space.kernel_obstacle(frozenset(job.ops))
+
+
 def worth_checking(job: Job, blocked: Container[str]) -> list[str]:
     """The back ends that can run, and Triton's variant if it would run this job in another way."""
     names = [name for name in BACKENDS if name not in blocked]
@@ -78,8 +85,7 @@ class Chooser:
         """What a job runs on, and why, if it has no use for kernels."""
         if job.settings.engine == "plain":
             return PLAIN, f"{'search' if job.stage == 'search' else 'train'}.engine is plain"
-        is_layered = job.space.is_layered and is_proven(self.device) and job.config.runtime.backend in ("auto", "cpp")
-        if not is_layered and (obstacle := job.space.kernel_obstacle(frozenset(job.ops))):
+        if obstacle := kernel_obstacle(job, self.device):
             return "torch", obstacle
         if job.changes_path and (self.device.type == "cuda" or base_of(job.config.runtime.backend) == "triton"):
             return "torch", "each pass takes another path, and Triton's tables are made for one"

@@ -109,9 +109,11 @@ class DataConfig(Section):
     std: Annotated[Annotated[tuple[Positive, ...], OneOrMore] | None, Key.FROM_DATA] = None
     """Then each channel is divided by this. Null takes it from the data."""
     crop: Annotated[Literal["auto", "pad", "resized"], Key.FROM_DATA] = "auto"
-    """`pad`: resize, pad with black and crop at random. `resized`: ImageNet's random resized crop."""
+    """`pad`: resize, pad and crop at random. `resized`: ImageNet's random resized crop."""
     padding: Annotated[Annotated[Whole, Field(le=limits.IMAGE_SIDE)] | None, Key.FROM_DATA | Key.CHOOSABLE] = None
     """Pixels added on each side by the `pad` crop. Null is an eighth of the shorter side."""
+    margin: Literal["black", "reflected"] = "black"
+    """What those pixels show. A reflection is at most a pixel narrower than the shorter side."""
     flip: Annotated[FlagOrAuto, Key.FROM_DATA] = "auto"
     """Mirror half of the training images. `auto` does so where that is known, or measured, to be harmless."""
     test_fraction: Share = 0.2

@@ -50,7 +50,7 @@ def unused_keys(config: Config) -> dict[str, str]:
     if not search.has_budget:
         reasons["search.budget_weight"] = "without a budget, such as search.max_macs"
     if data.crop == "resized" or (data.crop, data.name) == ("auto", "imagenet"):
-        reasons["data.padding"] = "without data.crop=pad"
+        reasons["data.padding"] = reasons["data.margin"] = "without data.crop=pad"
     if data.name not in ("folder", "imagenet", "custom"):
         reasons |= {f"data.{key}": f"by data.name={data.name}, which has labels of its own" for key in _OF_OWN_DATA}
     return reasons

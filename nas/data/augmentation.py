@@ -53,6 +53,7 @@ class Augmentation:
     color_jitter: bool = False
     cutout: int = 0
     trivial: bool = False
+    reflects: bool = False
 
     def draws(self, seed: int, positions: np.ndarray) -> np.ndarray:
         """TrivialAugment's are drawn apart, since raising `DRAWS` would change those of every stored run."""
@@ -62,7 +63,7 @@ class Augmentation:
     def __call__(self, images: Tensor, draws: np.ndarray) -> Tensor:
         chance = to_device(torch.from_numpy(draws[:, :DRAWS].copy()), images.device)
         if self.padding:
-            images = self.normalise.on_black(lambda x: _shift(x, self.padding, chance[:, _SHIFT : _SHIFT + 2]), images)
+            images = self._shifted(images, chance[:, _SHIFT : _SHIFT + 2])
         if self.flip:
             images = torch.where(chance[:, _FLIP].view(-1, 1, 1, 1) < 0.5, images.flip(3), images)
         if self.color_jitter:
@@ -73,12 +74,17 @@ class Augmentation:
         images = self.normalise(images)
         return _cut_out(images, self.cutout, chance[:, _CUTOUT : _CUTOUT + 2]) if self.cutout else images
 
+    def _shifted(self, images: Tensor, chance: Tensor) -> Tensor:
+        if self.reflects:
+            return _shift(images, min(self.padding, min(images.shape[2:]) - 1), chance, "reflect")
+        return self.normalise.on_black(lambda x: _shift(x, self.padding, chance, "constant"), images)
 
-def _shift(images: Tensor, padding: int, chance: Tensor) -> Tensor:
-    """Pad with black, and crop back to size at a random place."""
+
+def _shift(images: Tensor, padding: int, chance: Tensor, mode: str) -> Tensor:
+    """Pad, and crop back to size at a random place."""
     height, width = images.shape[2:]
     top, left = (chance * (2 * padding + 1)).long().unbind(1)
-    windows = F.pad(images, (padding,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    windows = F.pad(images, (padding,) * 4, mode).unfold(2, height, 1).unfold(3, width, 1)
     return windows[torch.arange(len(images), device=images.device), :, top, left]
 
 

@@ -61,9 +61,11 @@ class Data:
 
     def augmentation(self, stage: StageConfig | None = None) -> Augmentation:
         """Without a stage's settings, only the data's own crop and flip."""
-        padding = self.config.padding if self.config.crop == "pad" else 0
+        data = self.config
+        padding = (data.padding or 0) if data.crop == "pad" else 0
         more = (stage.color_jitter, stage.cutout, stage.trivial_augment) if stage else ()
-        return Augmentation(Normalisation(self.config, self.device), padding or 0, self.config.flip is True, *more)
+        normalise = Normalisation(data, self.device)
+        return Augmentation(normalise, padding, data.flip is True, *more, reflects=data.margin == "reflected")
 
     def streams(self) -> bool:
         decoder = Decoder.of(self.config)

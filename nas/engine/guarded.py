@@ -38,7 +38,9 @@ class GuardedEngine:
     def of(cls, network: nn.Module, choose: ChooseBackend) -> "GuardedEngine":
         """`network` is as its space has built it."""
         plans = {cell: cell.plan() for cell in network.modules() if isinstance(cell, Fusible)}
-        return cls({cell: AsBuilt(plan) for cell, plan in plans.items() if plan.suits_kernels or plan.is_layered}, choose)
+        return cls(
+            {cell: AsBuilt(plan) for cell, plan in plans.items() if plan.suits_kernels or plan.is_layered}, choose
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"backends": {}, "engines": {}}

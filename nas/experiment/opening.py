@@ -40,7 +40,9 @@ def open_session(experiment: Experiment, hooks: Hooks) -> Iterator[Session]:
     runtime, device, data = experiment.config.runtime, torch.device("cpu"), None
     if experiment.needs_images and not experiment.is_remote:
         device = hardware.choose_device(experiment.config.device)
-        check_named_backend(runtime.backend, device, choose_precision(runtime.precision, device), space_of(experiment.config).is_layered)
+        check_named_backend(
+            runtime.backend, device, choose_precision(runtime.precision, device), space_of(experiment.config).is_layered
+        )
     with (
         joined_ranks(device) as ranks,
         hardware.tuned_for(runtime, device),

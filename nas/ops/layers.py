@@ -21,7 +21,9 @@ class Layer(nn.Module):
         return F.gelu(self.norm(F.max_pool2d(x, 2) if self.pools else x))
 
 
-def through_layers(layers: Iterable[Layer], x: Tensor, run: Callable[[Layer, Tensor], Tensor] = nn.Module.__call__) -> Tensor:
+def through_layers(
+    layers: Iterable[Layer], x: Tensor, run: Callable[[Layer, Tensor], Tensor] = nn.Module.__call__
+) -> Tensor:
     """Each pair after the first layer has a shortcut."""
     first, *later = layers
     x = shortcut = run(first, x)

@@ -129,7 +129,7 @@ class Plan:
 
     @cached_property
     def is_layered(self) -> bool:
-        """Whether each branch is a run of layers from the one input to the output. Only the CPU has kernels for that."""
+        """Whether each branch is a run of layers from the one input to the output. Only the CPU has its kernels."""
         return any(branch.layers for branch in self.branches)
 
     def narrowed(self, running: Running, candidates: int) -> "Plan":

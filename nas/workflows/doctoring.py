@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from nas.choosing.chooser import obstacles, worth_checking
+from nas.choosing.chooser import kernel_obstacle, obstacles, worth_checking
 from nas.common.formats import DOCTOR
 from nas.config import Config, ConfigSource, Overrides, load_config
 from nas.engine.backends import base_of
@@ -60,13 +60,13 @@ def _examine(jobs: list[Job]) -> dict[str, Any]:
     config = jobs[0].config
     device = choose_device(config.device)
     precision = choose_precision(config.runtime.precision, device)
-    blocked = obstacles(device, precision)
+    blocked = obstacles(device, precision, jobs[0].space.is_layered)
     replay = bool(config.runtime.cuda_graphs) and Replayer.works_on(device)
     forget_failures()
     checks = [
         {"stage": job.stage, **asdict(Check(job, device, name, True, replay and job.stage != "score").fresh_verdict())}
         for job in jobs
-        for name in _backends(job, [name for name, obstacle in blocked.items() if obstacle])
+        for name in _backends(job, device, [name for name, obstacle in blocked.items() if obstacle])
     ]
     return {
         "software": software_versions(device),
@@ -78,9 +78,9 @@ def _examine(jobs: list[Job]) -> dict[str, Any]:
     }
 
 
-def _backends(job: Job, blocked: list[str]) -> list[str]:
+def _backends(job: Job, device: torch.device, blocked: list[str]) -> list[str]:
     named = job.config.runtime.backend
-    if job.space.kernel_obstacle(frozenset(job.ops)):
+    if kernel_obstacle(job, device):
         return ["torch"]
     if named == "auto":
         return worth_checking(job, blocked)

@@ -124,6 +124,15 @@ def test_crop_and_flip_give_every_window_of_the_black_padded_image():
     assert {x.numpy().tobytes() for x in results} == {x.numpy().tobytes() for w in windows for x in (w, w.flip(2))}
 
 
+@pytest.mark.parametrize(("padding", "kept"), [(2, 2), (9, 4)])
+def test_a_reflected_margin_gives_every_window_of_numpys_reflection(padding, kept):
+    image, draws = torch.rand(3, 5, 7), uniform_draws(0, np.arange(900), DRAWS)
+    results = Augmentation(lambda x: x, padding, reflects=True)(image.expand(900, -1, -1, -1), draws)
+    padded = np.pad(image.numpy(), [(0, 0), (kept, kept), (kept, kept)], "reflect")
+    windows = [padded[:, y : y + 5, x : x + 7] for y in range(2 * kept + 1) for x in range(2 * kept + 1)]
+    assert {x.numpy().tobytes() for x in results} == {window.tobytes() for window in windows}
+
+
 def test_cutout_is_a_square_centred_anywhere_after_normalising():
     results = Augmentation(lambda x: x + 1, cutout=4)(
         torch.zeros(800, 1, 6, 8), uniform_draws(0, np.arange(800), DRAWS)

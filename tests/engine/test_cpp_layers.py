@@ -41,7 +41,9 @@ def with_gradients(output, wanted):
 
 def convolution_errors(dtype, images, inputs, outputs, kernel, height, width, crop):
     """Of the output and of both gradients, for numbers that bfloat16 holds exactly."""
-    x, weight = (torch.randn(*shape).bfloat16() for shape in [(images, inputs, height, width), (outputs, inputs, kernel, kernel)])
+    x, weight = (
+        torch.randn(*shape).bfloat16() for shape in [(images, inputs, height, width), (outputs, inputs, kernel, kernel)]
+    )
     kept = max(height - crop, 1), max(width - crop, 1)
     ours = [x.to(dtype).requires_grad_(), weight.to(torch.promote_types(dtype, torch.float32)).requires_grad_()]
     theirs = [x.double().requires_grad_(), weight.double().requires_grad_()]
@@ -52,7 +54,10 @@ def convolution_errors(dtype, images, inputs, outputs, kernel, height, width, cr
 def stage_error(stage, x, mixing=None, training=True):
     """The greatest, over the output, every gradient, and BN's statistics. The plain modules take float64."""
     results = []
-    for own, engine, images in [(stage, FusedEngine("cpp"), x), (copy.deepcopy(stage).double(), plain_engine, x.double())]:
+    for own, engine, images in [
+        (stage, FusedEngine("cpp"), x),
+        (copy.deepcopy(stage).double(), plain_engine, x.double()),
+    ]:
         wanted = [images.detach().requires_grad_(), *own.train(training).parameters()]
         found = with_gradients(engine(own, wanted[0], mixing), wanted)
         results.append([*found[:2], torch.cat([each.flatten() for each in found[2:]]), *own.buffers()])
@@ -60,7 +65,9 @@ def stage_error(stage, x, mixing=None, training=True):
 
 
 @settings(max_examples=60)
-@given(st.integers(1, 19), widths, widths, st.sampled_from([1, 3, 5]), sides, sides, st.integers(0, 1), st.integers(1, 3))
+@given(
+    st.integers(1, 19), widths, widths, st.sampled_from([1, 3, 5]), sides, sides, st.integers(0, 1), st.integers(1, 3)
+)
 def test_a_convolution_of_any_shape_equals_pytorchs(images, inputs, outputs, kernel, height, width, crop, threads):
     with using_threads(threads):
         assert max(convolution_errors(torch.float64, images, inputs, outputs, kernel, height, width, crop)) < 1e-13
@@ -68,10 +75,14 @@ def test_a_convolution_of_any_shape_equals_pytorchs(images, inputs, outputs, ker
 
 @needs_bfloat16
 @settings(max_examples=40)
-@given(st.integers(1, 19), widths, widths, st.sampled_from([1, 3, 5]), sides, sides, st.integers(0, 1), st.integers(1, 3))
+@given(
+    st.integers(1, 19), widths, widths, st.sampled_from([1, 3, 5]), sides, sides, st.integers(0, 1), st.integers(1, 3)
+)
 def test_in_bfloat16_a_convolution_rounds_once(images, inputs, outputs, kernel, height, width, crop, threads):
     with using_threads(threads):
-        *rounded, of_weights = convolution_errors(torch.bfloat16, images, 2 * inputs, 2 * outputs, kernel, height, width, crop)
+        *rounded, of_weights = convolution_errors(
+            torch.bfloat16, images, 2 * inputs, 2 * outputs, kernel, height, width, crop
+        )
     assert max(rounded) <= 2**-8
     assert of_weights < 1e-5
 
@@ -131,12 +142,17 @@ def test_of_equal_maxima_the_first_has_the_gradient():
 def test_variance_is_accurate_when_the_mean_is_large():
     x, norm = torch.randn(8, 4, 16, 16) + 1e4, nn.BatchNorm2d(4, momentum=1)
     Activate.apply(x, norm.weight, norm.bias, norm, False)
-    assert distance(norm.running_var, x.double().var(dim=(0, 2, 3))) < 1e-4  # each image's mean is a float32, good to 5e-4
+    assert (
+        distance(norm.running_var, x.double().var(dim=(0, 2, 3))) < 1e-4
+    )  # each image's mean is a float32, good to 5e-4
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_nan_is_not_hidden(training):
-    stage, x = MixedStage(["nor_conv_3x3"], Stage("", 4, 1), 4, True, OpContext()).train(training), torch.randn(2, 4, 8, 8)
+    stage, x = (
+        MixedStage(["nor_conv_3x3"], Stage("", 4, 1), 4, True, OpContext()).train(training),
+        torch.randn(2, 4, 8, 8),
+    )
     x[0, 0, 2, 3] = torch.nan
     assert torch.equal(FusedEngine("cpp")(copy.deepcopy(stage), x, None).isnan(), stage(x).isnan())
 

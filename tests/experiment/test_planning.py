@@ -4,7 +4,9 @@ import shutil
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from PIL import Image
 from support import (
     NAS,
     ROOT,
@@ -195,6 +197,37 @@ def test_a_short_run_shifts_its_images_less(minute_steps, tmp_path):
     assert nas.run("auto", settings, out=tmp_path / "run")["chosen"]["data.padding"] == 2
     nas.train(tmp_path / "run/config.yaml", "time_limit_minutes=null", out=tmp_path / "again")
     assert_same_bits(tmp_path / "run", tmp_path / "again", ["train"])
+
+
+@pytest.fixture
+def large_pictures(tmp_path):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (30, 100, 120, 3), np.uint8)):
+        (folder := tmp_path / "pictures" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    return tmp_path / "pictures"
+
+
+def test_large_images_are_read_at_the_size_that_the_network_can_use(minute_steps, large_pictures, tmp_path, cli):
+    guess = "search.first_guess=16px,nor_conv_3x3-w8-d1"
+    settings = [
+        "auto",
+        "device=cpu",
+        f"data.root={large_pictures}",
+        guess,
+        "train.batch_size=8",
+        "time_limit_minutes=9",
+    ]
+    planned = json.loads(cli("plan", *settings, "--json").out)["chosen"]
+    cli("run", *settings, "runtime.pause_after_epochs=1", "--out", run := tmp_path / "run")
+    minute_steps.added = 0
+    assert "stored settings" not in cli("run", *settings, "--out", run).err
+    result = RunFolder(run).read("result.json")
+    assert result["chosen"]["data.image_size"] == planned["data.image_size"] == [20, 24]  # half as fine again
+    assert nas.evaluate(run)["top1"] == result["top1"]
+    nas.train(run / "config.yaml", "time_limit_minutes=null", out=tmp_path / "again")
+    assert_same_bits(run, tmp_path / "again", ["train"])
+    minute_steps.added = 0
+    assert "data.image_size" not in json.loads(cli("plan", *settings, "data.image_size=100", "--json").out)["chosen"]
 
 
 def test_a_revised_schedule_goes_on_from_where_it_stood():

@@ -37,7 +37,9 @@ def fit_images(session: Session, chooser: Chooser, seconds: float) -> dict[str, 
 def reading_as(session: Session, config: Config) -> Session:
     """With `config`, whose images may have another size or padding."""
     changes = {"image_size": config.data.image_size, "padding": config.data.padding}
-    return replace(session.with_config(config), data=replace(session.data, config=session.data.config.model_copy(update=changes)))
+    return replace(
+        session.with_config(config), data=replace(session.data, config=session.data.config.model_copy(update=changes))
+    )
 
 
 def _shrunk(config: Config) -> dict[str, Any]:
@@ -45,7 +47,10 @@ def _shrunk(config: Config) -> dict[str, Any]:
     assert sides is not None and padding is not None and finest is not None
     if (scale := finest / max(sides)) >= 1:
         return {}
-    return {"data.image_size": tuple(max(round(scale * side), 1) for side in sides), "data.padding": round(scale * padding)}
+    return {
+        "data.image_size": tuple(max(round(scale * side), 1) for side in sides),
+        "data.padding": round(scale * padding),
+    }
 
 
 def _step(compute: Callable[[], Compute], config: Config, genotype: AnyGenotype | None) -> float:

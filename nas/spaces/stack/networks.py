@@ -1,6 +1,7 @@
 """A stack's modules."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -85,8 +86,12 @@ class Path(nn.ModuleList):
             self.append(Layer(conv, pools, context.norm(stage.width)))
             inputs, pools = stage.width, False
 
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return cast(tuple[Layer, ...], tuple(self))
+
     def forward(self, x: Tensor) -> Tensor:
-        return through_layers(self, x)
+        return through_layers(self.layers, x)
 
 
 class MixedStage(Fusible):
@@ -105,8 +110,8 @@ class MixedStage(Fusible):
 
     def plan(self) -> Plan:
         branches = [
-            Branch(path, None, [Sink(1, weight=column if self.mixing_shape else -1)], self.inputs, layers=(*path,))
-            for column, path in enumerate(self.paths)
+            Branch(path, None, [Sink(1, weight=column if self.mixing_shape else -1)], self.inputs, layers=path.layers)
+            for column, path in enumerate(cast(Sequence[Path], self.paths))
         ]
         return Plan(self, [State(self.inputs, branches), State(self.width, stride=1 + self.pools)], 1, (1,))
 

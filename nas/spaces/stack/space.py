@@ -102,7 +102,9 @@ class StackSpace(Space):
         assert isinstance(genotype, StackGenotype)
         resolution, stages = genotype.resolution, genotype.stages
         resized = [replace(genotype, resolution=round(resolution * factor)) for factor in (_STEP, 1 / _STEP)]
-        scaled = [[stage._replace(width=round(stage.width * factor)) for stage in stages] for factor in (_STEP, 1 / _STEP)]
+        scaled = [
+            [stage._replace(width=round(stage.width * factor)) for stage in stages] for factor in (_STEP, 1 / _STEP)
+        ]
         deeper = [[stage._replace(depth=max(stage.depth + more, 1)) for stage in stages] for more in (1, -1)]
         with_ops = [[*stages[:1], *(stage._replace(op=op) for stage in stages[1:])] for op in self._ops]
         rebuilt = [StackGenotype(resolution, tuple(own)) for own in (*scaled, *deeper, *with_ops)]

@@ -13,7 +13,9 @@ class Activate(torch.autograd.Function):
     """`scale` and `shift` are those of `norm`, if it has them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None, norm: nn.BatchNorm2d, pools: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor | None, shift: Tensor | None, norm: nn.BatchNorm2d, pools: bool
+    ) -> Tensor:
         x, channels = packed(x), x.shape[1]
         y = new_maps(x, channels, [side // (1 + pools) for side in x.shape[2:]])
         z, corners = (torch.empty_like(y), torch.empty_like(y)) if pools else (x, None)
@@ -22,10 +24,16 @@ class Activate(torch.autograd.Function):
         sums = torch.empty(len(x), 2, channels, dtype=summing_type(x))
         if pools or ctx.uses_batch:
             call("pool", x.dtype, ctx.shape, x, z, corners, sums)
-        mean, variance = _statistics(sums, norm, y[:, 0].numel()) if ctx.uses_batch else (norm.running_mean, norm.running_var)
+        mean, variance = (
+            _statistics(sums, norm, y[:, 0].numel()) if ctx.uses_batch else (norm.running_mean, norm.running_var)
+        )
         assert mean is not None and variance is not None
         inverse = (variance + norm.eps).rsqrt()
-        factors = torch.stack([mean, inverse, torch.zeros_like(mean)] if scale is None or shift is None else [mean, inverse * scale, shift])
+        factors = torch.stack(
+            [mean, inverse, torch.zeros_like(mean)]
+            if scale is None or shift is None
+            else [mean, inverse * scale, shift]
+        )
         call("activate", x.dtype, ctx.shape, z, factors, y)
         ctx.save_for_backward(z, corners, factors, inverse)
         return y

@@ -57,8 +57,10 @@ struct Convolution {
       for (Index word = 0; word < inputs; word += PACKED)
         for (Index output = first; output < end; ++output)
           for (Index input = word; input < word + PACKED; ++input) {
-            const Element* from = weight + (is_reversed ? (input * outputs + output + 1) * taps - 1 : (output * inputs + input) * taps);
-            Element* own = to + (output / PANEL * taps * inputs + word) * PANEL + output % PANEL * PACKED + input - word;
+            const Element* from =
+                weight + (is_reversed ? (input * outputs + output + 1) * taps - 1 : (output * inputs + input) * taps);
+            Element* own =
+                to + (output / PANEL * taps * inputs + word) * PANEL + output % PANEL * PACKED + input - word;
             for (Index tap = 0; tap < taps; ++tap)
               own[tap * inputs * PANEL] = output < outputs ? from[is_reversed ? -tap : tap] : 0;
           }
@@ -109,7 +111,9 @@ struct Convolution {
         const Real* taps = weights + (down.first * kernel + across.first) * words * PANEL;
         Vector<> tile[ROWS][VECTORS];
         multiply<VECTORS, 1>(
-            rows, {down.length(), across.length() * words, corner * words, in.width * words, taps, kernel * words * PANEL}, tile);
+            rows,
+            {down.length(), across.length() * words, corner * words, in.width * words, taps, kernel * words * PANEL},
+            tile);
         UNROLL for (int row = 0; row < ROWS; ++row)
           UNROLL for (int v = 0; v < VECTORS; ++v)
             if (row < count) channels[v].write(y + row * step + v * LANES, tile[row][v]);
@@ -144,7 +148,9 @@ struct Convolution {
         const Real* slopes = gs + (down.first * out.width + across.first) * pixel;
         Vector<> tile[ROWS][VECTORS];
         multiply<VECTORS, PANEL>(
-            rows, {down.length(), across.length() * packs, corner * pixel, in.width * pixel, slopes, out.width * pixel}, tile);
+            rows,
+            {down.length(), across.length() * packs, corner * pixel, in.width * pixel, slopes, out.width * pixel},
+            tile);
         Real* to = sums + (tap * inputs + input) * outputs + panel * PANEL;
         UNROLL for (int row = 0; row < ROWS; ++row, to += outputs)
           UNROLL for (int v = 0; v < VECTORS; ++v) store(to + v * LANES, load(to + v * LANES) + tile[row][v]);

@@ -48,7 +48,10 @@ def _weight_gradient(x: Tensor, slopes: Tensor, kernel: int) -> Tensor:
     inputs, outputs = _in_whole_panels(x), _in_whole_panels(slopes)
     words = inputs * x[0, 0].numel() + outputs * slopes[0, 0].numel()
     packs = max(_REGROUPED_BYTES // (words * dtype.itemsize), 1)
-    sums, scratch = torch.zeros(threads, kernel, kernel, inputs, outputs, dtype=dtype), torch.empty(threads, packs, words, dtype=dtype)
+    sums, scratch = (
+        torch.zeros(threads, kernel, kernel, inputs, outputs, dtype=dtype),
+        torch.empty(threads, packs, words, dtype=dtype),
+    )
     call("weight_gradient", x.dtype, (len(x), kernel, *map_of(x), *map_of(slopes)), x, slopes, sums, scratch, packs)
     return sums.sum(0)[:, :, : x.shape[1], : slopes.shape[1]].permute(3, 2, 0, 1)
 

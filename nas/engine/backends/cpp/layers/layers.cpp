@@ -6,7 +6,8 @@ extern "C" {
 
 Index panel_width() { return PANEL; }
 
-void convolve(const Convolution* shape, const Real* x, const Element* weight, Index is_reversed, void* scratch, Element* y) {
+void convolve(
+    const Convolution* shape, const Real* x, const Element* weight, Index is_reversed, void* scratch, Element* y) {
   shape->arrange(weight, is_reversed, static_cast<Element*>(scratch));
   shape->apply(x, static_cast<const Real*>(scratch), y);
 }

@@ -23,7 +23,9 @@ class LayeredCell:
         if torch.is_autocast_enabled("cpu") and x.dtype == torch.float32:
             x = x.to(torch.get_autocast_dtype("cpu"))
         run = nn.Module.__call__ if layers_obstacle(x.device, x.dtype) else _on_kernels
-        results = (weighted(through_layers(branch.layers, x, run), branch.sinks[0], factors) for branch in self.branches)
+        results = (
+            weighted(through_layers(branch.layers, x, run), branch.sinks[0], factors) for branch in self.branches
+        )
         return reduce(torch.add, results)
 
 
@@ -35,7 +37,9 @@ def _on_kernels(layer: Layer, x: Tensor) -> Tensor:
     for module in earlier:
         x = module(x)
     if _suits_kernels(conv, x):
-        x = Convolve.apply(x, conv.effective_weight() if isinstance(conv, CircularConv2d) else conv.weight, (height, width))
+        x = Convolve.apply(
+            x, conv.effective_weight() if isinstance(conv, CircularConv2d) else conv.weight, (height, width)
+        )
     else:
         x = conv(x)
     return Activate.apply(x, layer.norm.weight, layer.norm.bias, layer.norm, layer.pools)
