@@ -53,7 +53,8 @@ def _jobs(config: Config) -> list[Job]:
     decisions = searchable(space).decisions
     genotype = configured_genotype(space) or space.with_every_op(decisions)
     check_genotype(space, genotype)
-    return [Job("search", config), Job("train", config, genotype), Job("score", config, genotype)]
+    searching = [Job("search", config)] if space.costs_add_up else []  # a supernet has one size
+    return [*searching, Job("train", config, genotype), Job("score", config, genotype)]
 
 
 def _examine(jobs: list[Job]) -> dict[str, Any]:

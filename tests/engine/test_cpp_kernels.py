@@ -4,13 +4,13 @@ import copy
 import ctypes
 import os
 import sys
-from contextlib import contextmanager
 
 import pytest
 import torch
 import user_ops  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_cases import INSTRUCTION_SETS, using_threads, with_random_norms
 from support import CPU, assert_ran, distance
 from torch import nn
 
@@ -31,7 +31,6 @@ from nas.spaces.darts.supernet import CellSpace, Supernet
 
 UNSTRUCTURED = ("across", "down", "forgets_stride", "conv_7x1_1x7")
 COMPILED = [name for name in op_names() if name not in ("none", *UNSTRUCTURED) and not name.startswith("nor_")]
-INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")  # each processor that has one has those before it
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -39,16 +38,6 @@ def compiled():
     if obstacle(CPU.device, torch.float64):
         assert not os.environ.get("CI"), "the CPU kernels must build in CI"
         pytest.skip("no C++ compiler")
-
-
-@contextmanager
-def using_threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def through_kernels(name, op, x, mix=None, keep=None):
@@ -69,14 +58,6 @@ def cpp_engine():
         return output
 
     return run
-
-
-def with_random_norms(module):
-    for norm in module.modules():
-        if isinstance(norm, nn.BatchNorm2d) and norm.affine:
-            for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
-                nn.init.uniform_(tensor, 0.5, 1.5)
-    return module
 
 
 def assert_equals_pytorch(name, op, x, **tolerances):

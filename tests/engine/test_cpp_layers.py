@@ -1,15 +1,19 @@
 """The CPU kernels of a stack's layers against plain PyTorch."""
 
 import copy
+import json
 import os
+import sys
+from importlib.util import find_spec
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_cases import INSTRUCTION_SETS, using_threads, with_random_norms
 from support import CPU, distance
-from test_cpp_kernels import INSTRUCTION_SETS, using_threads, with_random_norms
 from torch import nn
 
 from nas.engine import FusedEngine
@@ -20,6 +24,7 @@ from nas.engine.backends.cpp.layers.convolving import Convolve
 from nas.engine.backends.cpp.library import layers_obstacle
 from nas.ops import OpContext
 from nas.ops.plan import Mixing, plain_engine
+from nas.selfcheck.verdicts import Check, Verdict
 from nas.spaces.stack.genotype import OPS, Stage
 from nas.spaces.stack.networks import MixedStage
 
@@ -142,9 +147,8 @@ def test_of_equal_maxima_the_first_has_the_gradient():
 def test_variance_is_accurate_when_the_mean_is_large():
     x, norm = torch.randn(8, 4, 16, 16) + 1e4, nn.BatchNorm2d(4, momentum=1)
     Activate.apply(x, norm.weight, norm.bias, norm, False)
-    assert (
-        distance(norm.running_var, x.double().var(dim=(0, 2, 3))) < 1e-4
-    )  # each image's mean is a float32, good to 5e-4
+    # Each image's mean is a float32, good to 5e-4.
+    assert distance(norm.running_var, x.double().var(dim=(0, 2, 3))) < 1e-4
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -178,3 +182,20 @@ def test_each_instruction_set_is_close_to_float64(instructions, monkeypatch):
     for op, shape in [("nor_conv_3x3", (11, 24, 15, 15)), ("nor_circle_conv_5x5", (5, 3, 4, 9))]:
         stage = with_random_norms(MixedStage([op], Stage(op, 43, 3), shape[1], True, OpContext()))
         assert stage_error(stage, torch.randn(shape)) < 1e-4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Zig is installed on Linux only")
+@pytest.mark.skipif(not find_spec("ziglang") and not os.environ.get("CI"), reason="needs `make install-zig`")
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=needs_bfloat16)])
+@pytest.mark.slow
+def test_zig_builds_them_too(dtype, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
+    assert layers_obstacle(CPU.device, dtype) is None
+    assert max(convolution_errors(dtype, 5, 6, 40, 3, 7, 5, 1)) <= (2**-8 if dtype == torch.bfloat16 else 1e-5)
+
+
+def test_the_doctor_checks_them_and_asks_for_no_supernet_of_open_sizes(monkeypatch, cli):
+    monkeypatch.setattr(Check, "fresh_verdict", lambda check: Verdict(check.backend, seconds=len(check.job.plans)))
+    report = json.loads(cli("doctor", "auto", "device=cpu", "data.name=fashion_mnist", "--json").out)
+    checked = {(check["stage"], check["backend"]) for check in report["checks"] if check["backend"] != "triton"}
+    assert checked == set(product(["train", "score"], ["cpp", "torch"]))

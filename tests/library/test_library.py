@@ -46,7 +46,7 @@ from nas.reporting.machine import bench_text
 from nas.selfcheck.verdicts import Check, Verdict
 from nas.workflows.benchmarking import EXTENSIONS
 
-WITHOUT_KERNELS = ("stack", "small")
+WITHOUT_KERNELS = ("small",)
 
 
 def twins(kind, *settings, **how):

@@ -206,7 +206,7 @@ def test_a_run_draws_reports_derives_and_scores(whole, cli):
     assert nas.load_genotype(printed) == genotype
     assert nas.evaluate(run)["top1"] == result["top1"]
     assert nas.cost(run) == {key: result[key] for key in ("parameters", "macs")}
-    assert environment(run)["search_backend"] == ("torch" if family in ("small", "stack") else "cpp")
+    assert environment(run)["search_backend"] == ("torch" if family == "small" else "cpp")
     check_genotype(space_of(nas.load_config(run)), nas.derive(run, perturb=True, tuning_epochs=0))
 
 
