@@ -17,7 +17,7 @@ train:
   ramp_epochs: 1
   batch_size: 128
   optimizer: muon
-  lr: 0.1
+  lr: 0.08
   momentum: 0.85
   nesterov: true
   schedule: linear

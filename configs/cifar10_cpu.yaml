@@ -13,15 +13,6 @@ model:
   cells: 5
 train:
   epochs: 10
-  optimizer: muon
-  lr: 0.06
-  momentum: 0.6
-  nesterov: true
-  schedule: linear
-  ramp_epochs: 0
-  weight_decay: 0.05
-  decay_norms_and_biases: false
-  per_step_schedule: true
   test_every: 5
 study:
   trial_epochs: 4

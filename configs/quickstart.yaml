@@ -26,9 +26,14 @@ model:
 train:
   epochs: 12
   batch_size: 64
-  lr: 0.1
-  ramp_epochs: 3
-  weight_decay: 5e-4
+  optimizer: muon
+  lr: 0.06
+  momentum: 0.6
+  nesterov: true
+  schedule: linear
+  per_step_schedule: true
+  weight_decay: 0.05
+  decay_norms_and_biases: false
   label_smoothing: 0.1
 study:
   searches: 3

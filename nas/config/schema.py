@@ -427,8 +427,12 @@ class ModelConfig(Section):
 class TrainConfig(StageConfig):
     stage = "train"
 
+    lr: Annotated[Positive, Key.CHOOSABLE] = 0.025
+    """The weights' learning rate, before the schedule."""
     ramp_epochs: Annotated[Whole | NonNegative, Key.CHOOSABLE] = 0
     """The rate of epoch e is multiplied by (e + 1) / this, until that reaches 1. It may be a fraction."""
+    mixup: Annotated[NonNegative, Field(le=1000), Key.STEP | Key.CHOOSABLE] = 0.0
+    """Blend each image with another, by a share drawn from Beta(this, this). 0 is off."""
     per_step_schedule: Annotated[bool, Key.CHOOSABLE] = False
     """Change the learning rate with every step, not once an epoch."""
     step_plan: Annotated[tuple[tuple[Whole, Count], ...] | None, Key.FINAL] = None

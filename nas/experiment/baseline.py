@@ -14,11 +14,13 @@ _WIDTHS = [channels / 64 for channels in range(4, 128 * 64 + 1)]  # by the chann
 
 def baseline_config(config: Config, macs: int) -> Config:
     """The deepest ResNet that can have the paper's width, made as wide as comes nearest to `macs`."""
+    # For a stack, `cpp` takes a precision that it refuses for other networks.
+    backend = {"runtime.backend": "auto"} if config.runtime.backend == "cpp" and space_of(config).is_layered else {}
 
     def sized(depth: int, width: float) -> Config:
         model = ModelConfig(family="resnet_baseline", depth=depth, width=width, stem=config.model.stem)
         unused = {f"train.{key}": DEFAULTS[f"train.{key}"] for key in _NOT_FOR_A_RESNET}
-        return config.updated({"model": model.model_dump(), **unused})
+        return config.updated({"model": model.model_dump(), **unused, **backend})
 
     @cache
     def excess(depth: int, width: float) -> int:

@@ -12,6 +12,7 @@ from nas.errors import InputError
 from nas.experiment import settings
 from nas.experiment.fine_tuning import with_fine_tuning
 from nas.experiment.going_on import with_source_supernet
+from nas.experiment.planning.reading import may_shrink_images
 from nas.genotype import AnyGenotype
 from nas.runtime.ranks import launched_ranks
 from nas.searching.search_space import SearchSpace
@@ -75,10 +76,11 @@ class Experiment:
         return self.config.train in self.stages and not is_done
 
     def times_ops_later(self, config: Config) -> bool:
-        """A latency budget's timings are of one size of network, which the time limit may have yet to choose."""
+        """A latency budget's timings are of one network and image size, which the time limit may have yet to choose."""
         if not (config.search.max_latency_ms and self.command == "run") or self.folder.stages_begun():
             return False
-        return bool((space := space_of(config)).open_sizes(config.open_keys)) and space.costs_add_up
+        space = space_of(config)
+        return may_shrink_images(config) or (bool(space.open_sizes(config.open_keys)) and space.costs_add_up)
 
     def searches_in(self, space: Space) -> list[SearchSetup]:
         """A user's network shows only on the data whether it has choices."""

@@ -13,6 +13,7 @@ from nas.common.plugins import loaded_plugins
 from nas.config import Config, Key, StageConfig, keys_marked
 from nas.data.batches import Batch, Piece, Sharing
 from nas.engine import build_engine
+from nas.engine.backends.cpp.library import layers_have_bfloat16
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
 from nas.jobs.description import described, plans_of
@@ -93,9 +94,10 @@ class Job:
         if self.stage == "score":
             return torch.float32
         is_open = (device.type, runtime.precision) == ("cpu", "auto")
-        takes_it = runtime.backend in ("auto", "torch") or (runtime.backend == "cpp" and self.space.is_layered)
-        if is_open and takes_it and self.space.gains_from_bfloat16 and has_fast_bfloat16():
-            return torch.bfloat16
+        if is_open and self.space.gains_from_bfloat16 and has_fast_bfloat16():
+            has_kernels = self.space.is_layered and layers_have_bfloat16()
+            if runtime.backend in ("auto", "torch") or (runtime.backend == "cpp" and has_kernels):
+                return torch.bfloat16
         return choose_precision(runtime.precision, device)
 
     @property

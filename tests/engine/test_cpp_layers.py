@@ -13,15 +13,18 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import INSTRUCTION_SETS, using_threads, with_random_norms
-from support import CPU, distance
+from support import CPU, distance, resolved
 from torch import nn
 
+from nas.choosing import Chooser
 from nas.engine import FusedEngine
 from nas.engine.backends.cpp import library
 from nas.engine.backends.cpp.layers import convolving
 from nas.engine.backends.cpp.layers.activating import Activate
 from nas.engine.backends.cpp.layers.convolving import Convolve
 from nas.engine.backends.cpp.library import layers_obstacle
+from nas.experiment.baseline import baseline_config
+from nas.jobs import job
 from nas.ops import OpContext
 from nas.ops.plan import Mixing, plain_engine
 from nas.selfcheck.verdicts import Check, Verdict
@@ -159,6 +162,22 @@ def test_nan_is_not_hidden(training):
     )
     x[0, 0, 2, 3] = torch.nan
     assert torch.equal(FusedEngine("cpp")(copy.deepcopy(stage), x, None).isnan(), stage(x).isnan())
+
+
+def test_an_input_of_another_width_is_refused():
+    stage = MixedStage(["nor_conv_3x3"], Stage("", 4, 1), 4, True, OpContext())
+    with pytest.raises(RuntimeError, match="to have 4 channels"):
+        FusedEngine("cpp")(stage, torch.randn(8, 64, 8, 8), None)
+
+
+def test_a_named_back_end_gets_a_precision_that_it_has(monkeypatch):
+    config = resolved("auto", "data.name=cifar10", "runtime.backend=cpp")
+    monkeypatch.setattr(job, "has_fast_bfloat16", lambda: True)
+    for has_it, precision in [(True, torch.bfloat16), (False, torch.float32)]:
+        monkeypatch.setattr(job, "layers_have_bfloat16", lambda has_it=has_it: has_it)
+        assert job.Job("train", config).precision(CPU.device) == precision
+    baseline = baseline_config(config.updated({"runtime.precision": "bfloat16"}), 10**7)
+    assert Chooser(CPU.device).compute(job.Job("train", baseline)).precision == torch.bfloat16
 
 
 def test_a_dense_stage_leaves_pytorch_no_convolution_pool_or_norm():

@@ -113,6 +113,22 @@ def test_the_training_outlasts_a_ramp_that_the_user_set():
     assert fit.seconds > 30
 
 
+@pytest.mark.parametrize(
+    ("changes", "seconds", "rate"),
+    [
+        ([], 50, None),
+        ([], 1100, 0.022),  # 10,000 steps
+        (["train.epochs=200"], 1, 0.022),
+        (["train.min_lr=0.03"], 1100, 0.03),
+        (["train.lr=0.08"], 1100, None),
+        (["train.optimizer=sgd"], 1100, None),
+    ],
+)
+def test_a_long_training_by_muon_gets_a_lower_rate(changes, seconds, rate):
+    config = resolved("auto", "data.name=cifar10", *changes)
+    assert fit_training(config, training_of(config), seconds).chosen.get("train.lr") == rate
+
+
 def test_a_good_guess_is_challenged_only_if_there_is_time_to_overturn_it():
     config, pace = resolved("auto", "data.name=cifar10"), SearchPace(None, PACE, 0, trains_trials=True, ranks=1)
     fits = {seconds: fit_search(config, 6400, pace, training_of(config), seconds) for seconds in (300, 900, 30000)}
@@ -199,6 +215,23 @@ def test_a_short_run_shifts_its_images_less(minute_steps, tmp_path):
     assert_same_bits(tmp_path / "run", tmp_path / "again", ["train"])
 
 
+@pytest.mark.parametrize(
+    ("seconds", "changes", "mixup"),
+    [
+        (900, [], 0.4),
+        (500, [], None),
+        (900, ["search.first_guess=8px,nor_conv_3x3-w8-d1"], None),
+        (900, ["train.mixup=0"], None),
+        (900, ["train.cutmix=1"], None),
+        (900, ["model.family=nb201"], None),
+    ],
+)
+def test_a_stack_that_would_learn_its_images_by_heart_gets_mixup(seconds, changes, mixup):
+    config = resolved("auto", "data.name=cifar10", *changes)
+    pace = SearchPace(None, PACE, 0, trains_trials=True, ranks=1)
+    assert fit_search(config, 6400, pace, training_of(config), seconds).chosen.get("train.mixup") == mixup
+
+
 @pytest.fixture
 def large_pictures(tmp_path):
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (30, 100, 120, 3), np.uint8)):
@@ -228,6 +261,16 @@ def test_large_images_are_read_at_the_size_that_the_network_can_use(minute_steps
     assert_same_bits(run, tmp_path / "again", ["train"])
     minute_steps.added = 0
     assert "data.image_size" not in json.loads(cli("plan", *settings, "data.image_size=100", "--json").out)["chosen"]
+
+
+def test_a_latency_budget_is_timed_on_the_shrunken_images(minute_steps, large_pictures, monkeypatch, tmp_path):
+    shapes = set()
+    monkeypatch.setattr(table, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(timing, "milliseconds", lambda one_pass, seconds: one_pass)
+    monkeypatch.setattr(timing, "in_torch", lambda module, shape, *_: shapes.add(tuple(shape)) or 1.0)
+    settings = ["device=cpu", f"data.root={large_pictures}", "search.first_guess=16px,nor_conv_3x3-w8-d1"]
+    nas.run("auto", [*settings, "search.max_latency_ms=5", "time_limit_minutes=5"], out=tmp_path / "run")
+    assert shapes == {(3, 20, 24)}
 
 
 def test_a_revised_schedule_goes_on_from_where_it_stood():
@@ -353,7 +396,7 @@ def test_only_what_the_user_did_not_set_is_open(tmp_path):
     assert closed(nas.load_config("folder"), "time_limit_minutes=5") == set(CHOOSABLE)
     assert closed(mine, OPEN) == set(CHOOSABLE) - {"search.epochs", "train.epochs", "train.ramp_epochs"}
     with pytest.raises(nas.InputError, match="should be among"):
-        nas.load_config(mine, "time_limit_chooses=train.lr")
+        nas.load_config(mine, "time_limit_chooses=train.momentum")
 
 
 def test_a_limited_run_is_the_run_that_it_chose_and_continues_as_that(minute_steps, monkeypatch, tmp_path, cli):

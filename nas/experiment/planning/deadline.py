@@ -35,6 +35,7 @@ log = logging.getLogger("nas")
 CLOSING_SECONDS = 4.0  # for the report, and for Python's exit
 _LAUNCHING_SECONDS = 5.0  # that the process which starts the ranks has spent
 _CLOCK_SECONDS = 1.0
+_SAVING_NO_TIME = "train.lr", "train.mixup"
 _AIM = 0.97  # the share of the limit at which a run is to end
 _UNPACED = 0.88  # of the time that is left, for work whose length cannot follow the machine's speed
 _TIMED_SHARE, _MOST_TIMED_SECONDS = 0.002, 5.0
@@ -60,7 +61,7 @@ class Deadline:
             needed = (time.monotonic() - self.started + fit.seconds / _UNPACED + CLOSING_SECONDS) / _AIM
             least = math.ceil(1.1 * needed / 6) / 10  # the next timing will differ
             choosable = (key for stage in stages for key in keys_marked(Key.CHOOSABLE, stage))
-            kept = ", ".join(key for key in choosable if key not in config.open_keys)
+            kept = ", ".join(key for key in choosable if key not in (*config.open_keys, *_SAVING_NO_TIME))
             advice = f"Or leave {kept} to it, or name that in time_limit_chooses." if kept else "Or lower data.limit."
             raise InputError(
                 f"time_limit_minutes is {self.minutes:g}, and the least that this run can meet is {least:g}. "

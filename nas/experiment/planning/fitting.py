@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nas.config import Config
+from nas.config import Config, TrainConfig
 from nas.errors import InputError
+from nas.experiment.planning.augmenting import augmentation_for
 from nas.experiment.planning.paces import SearchPace, Training
 from nas.searching.search_space import SearchSpace
 from nas.searching.setup import SearchSetup
@@ -19,7 +20,7 @@ from nas.trials.halving import longest_trial
 SEARCH_SHARE = 0.15  # of the time, if the training's length is open too
 _SCALES = [0.9**power for power in range(45, -14, -1)]  # of the config's own search, from about 1/100 to 4
 _LEAST_BATCHES, _LEAST_TRIALS, _LEAST_SHORTLIST = 4, 2, 4
-_FEW_EPOCHS = 20
+_MUONS_WANDERING = 2.2  # the most that its rate times the root of the steps may be
 _LEAST_STEPS = 50  # of a training, unless an epoch has fewer
 # Less cannot tell a good guess from its neighbours, so the time is worth more to the training.
 _TELLING_TRIALS, _TELLING_EPOCHS, _TELLING_STEPS = 3, 4, 200
@@ -35,20 +36,28 @@ class Fit:
 def fit_training(config: Config, training: Training, seconds: float) -> Fit:
     settings, per_epoch = config.train, training.steps_per_epoch
     if "train.epochs" not in config.open_keys:
-        return Fit({}, training.whole(settings.steps(per_epoch)))
+        steps = settings.steps(per_epoch)
+        return Fit(_open(config, _lower_rate(settings, steps)), training.whole(steps))
     ramping = 0 if "train.ramp_epochs" in config.open_keys else math.ceil(settings.ramp_epochs * per_epoch)
     steps = max(training.steps_within(seconds), ramping + min(per_epoch, _LEAST_STEPS))
     ramp = round(settings.ramp_epochs * min(steps / per_epoch / settings.epochs, 1), 4)
     chosen = {"train.epochs": training.epochs(steps), "train.ramp_epochs": ramp, "train.per_step_schedule": True}
+    chosen |= _lower_rate(settings, steps)
     return Fit(_open(config, chosen) | {"train.step_plan": ((0, steps),)}, training.whole(steps))
+
+
+def _lower_rate(settings: TrainConfig, steps: int) -> dict[str, float]:
+    """Muon's rate is the angle of a step, and the noise of many steps adds up with the root of their number."""
+    rate = max(float(f"{_MUONS_WANDERING / math.sqrt(steps):.2g}"), settings.min_lr)
+    return {"train.lr": rate} if settings.optimizer == "muon" and rate < settings.lr else {}
 
 
 def fit_search(config: Config, images: int, pace: SearchPace, training: Training | None, seconds: float) -> Fit:
     """It leaves time for `training`, which its `seconds` include."""
-    judging, shifting = {}, {}
+    judging, augmenting = {}, {}
     if training and "train.epochs" in config.open_keys:
         epochs = max(training.steps_within((1 - SEARCH_SHARE) * seconds), 1) / training.steps_per_epoch
-        shifting = _open(config, _shifts(config, epochs))
+        augmenting = _open(config, augmentation_for(config, images, epochs))
         if pace.trains_trials and "search.trial_epochs" in config.open_keys:
             judging = _open(config, {"search.horizon_epochs": float(f"{epochs:.3g}")})
     is_guessing = SearchSetup(config.search).has_guess(space_of(config)) and pace.trains_trials
@@ -59,15 +68,7 @@ def fit_search(config: Config, images: int, pace: SearchPace, training: Training
     kept = fit_training(config, training, seconds - share).seconds if training else 0
     best = max((fit for fit in fits if fit.seconds + kept <= seconds), key=lambda fit: fit.seconds, default=least)
     judging = judging if config.updated(best.chosen).search.trials else {}
-    return Fit(best.chosen | judging | shifting, best.seconds + kept)
-
-
-def _shifts(config: Config, epochs: float) -> dict[str, Any]:
-    """A short training has no time to learn from large ones."""
-    data = config.data
-    assert data.image_size is not None and data.padding is not None
-    small = max(round(min(data.image_size) / 16), 1)
-    return {"data.padding": small} if epochs < _FEW_EPOCHS and data.crop == "pad" and small < data.padding else {}
+    return Fit(best.chosen | judging | augmenting, best.seconds + kept)
 
 
 def _challenges(config: Config, images: int) -> Iterator[dict[str, Any]]:

@@ -19,14 +19,17 @@ _ALWAYS_KEPT = 96  # pixels of the longer side
 _TIMED_STEPS = 3
 
 
+def may_shrink_images(config: Config) -> bool:
+    is_open = {"data.image_size", "data.padding"} <= {*config.open_keys} and not config.train.cutout
+    is_for_others = config.train.teacher or config.search.latency_table
+    is_large = max(config.data.image_size or [0]) > _ALWAYS_KEPT
+    return is_open and is_large and not is_for_others and bool(space_of(config).finest_side())
+
+
 def fit_images(session: Session, chooser: Chooser, seconds: float) -> dict[str, Any]:
     """For the network that so many seconds allow. None has been read yet, so it is timed on random ones."""
     config, ranks = session.config, session.ranks
-    is_open = {"data.image_size", "data.padding"} <= {*config.open_keys} and not config.train.cutout
-    is_for_others = config.train.teacher or config.search.latency_table
-    if session.device.type != "cpu" or not is_open or is_for_others or not session.space.finest_side():
-        return {}
-    if max(session.space.task.input_shape[1:]) <= _ALWAYS_KEPT:
+    if session.device.type != "cpu" or not may_shrink_images(config):
         return {}
     compute = cache(lambda: chooser.compute(Job("train", config, next(session.space.guesses()), ranks.size)))
     unbudgeted = config.updated({"search.max_latency_ms": None})  # its timings are of one size of image

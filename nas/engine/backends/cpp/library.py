@@ -35,8 +35,11 @@ def obstacle(device: torch.device, precision: torch.dtype) -> str | None:
 
 
 def layers_obstacle(device: torch.device, precision: torch.dtype) -> str | None:
-    has_half = precision == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return _obstacle(device, precision, LAYERS, has_half and torch.backends.cpu.get_cpu_capability() == "AVX512")
+    return _obstacle(device, precision, LAYERS, has_half=precision == torch.bfloat16 and layers_have_bfloat16())
+
+
+def layers_have_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def kernels(dtype: torch.dtype, source: Path = CELLS) -> ctypes.CDLL:

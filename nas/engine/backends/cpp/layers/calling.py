@@ -9,9 +9,11 @@ from torch import Tensor
 from nas.engine.backends.cpp.library import LAYERS, kernels
 
 
-def call(name: str, dtype: torch.dtype, shape: Sequence[int], *arguments: Tensor | int | None) -> None:
+def call(
+    name: str, dtype: torch.dtype, shape: Sequence[int], *arguments: Tensor | int | None, threads: int = 0
+) -> None:
     """`shape` has the fields of the kernel's struct that follow `threads`."""
-    fields = (ctypes.c_int64 * (1 + len(shape)))(torch.get_num_threads(), *shape)
+    fields = (ctypes.c_int64 * (1 + len(shape)))(threads or torch.get_num_threads(), *shape)
     words = (ctypes.c_void_p(each.data_ptr() if isinstance(each, Tensor) else each) for each in arguments)
     getattr(kernels(dtype, LAYERS), name)(fields, *words)
 

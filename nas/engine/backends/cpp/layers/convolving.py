@@ -10,6 +10,7 @@ from nas.engine.backends.cpp.layers.calling import call, map_of, new_maps, packe
 from nas.engine.backends.cpp.library import LAYERS, kernels
 
 _REGROUPED_BYTES = 2**19  # of the images that a thread takes at a time, for them to stay in its cache
+_LEAST_PIXELS = 128  # of a thread, to be worth its own copy of the weights' gradient
 
 
 class Convolve(torch.autograd.Function):
@@ -44,7 +45,8 @@ def _convolved(x: Tensor, weight: Tensor, sides: tuple[int, ...], is_reversed: b
 
 
 def _weight_gradient(x: Tensor, slopes: Tensor, kernel: int) -> Tensor:
-    threads, dtype = torch.get_num_threads(), summing_type(x)
+    threads = min(torch.get_num_threads(), max(slopes[:, 0].numel() // _LEAST_PIXELS, 1))
+    dtype = summing_type(x)
     inputs, outputs = _in_whole_panels(x), _in_whole_panels(slopes)
     words = inputs * x[0, 0].numel() + outputs * slopes[0, 0].numel()
     packs = max(_REGROUPED_BYTES // (words * dtype.itemsize), 1)
@@ -52,7 +54,8 @@ def _weight_gradient(x: Tensor, slopes: Tensor, kernel: int) -> Tensor:
         torch.zeros(threads, kernel, kernel, inputs, outputs, dtype=dtype),
         torch.empty(threads, packs, words, dtype=dtype),
     )
-    call("weight_gradient", x.dtype, (len(x), kernel, *map_of(x), *map_of(slopes)), x, slopes, sums, scratch, packs)
+    shape = len(x), kernel, *map_of(x), *map_of(slopes)
+    call("weight_gradient", x.dtype, shape, x, slopes, sums, scratch, packs, threads=threads)
     return sums.sum(0)[:, :, : x.shape[1], : slopes.shape[1]].permute(3, 2, 0, 1)
 
 

@@ -13,6 +13,8 @@ from nas.layers import CircularConv2d
 from nas.ops.layers import Layer, through_layers
 from nas.ops.plan import Factors, Plan, weighted
 
+_TILE_IMAGES = 8  # fewer take as long
+
 
 class LayeredCell:
     def __init__(self, plan: Plan) -> None:
@@ -48,6 +50,8 @@ def _on_kernels(layer: Layer, x: Tensor) -> Tensor:
 def _suits_kernels(conv: nn.Module, x: Tensor) -> bool:
     if x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():  # PyTorch uses the matrix units, and we do not
         return False
-    if not isinstance(conv, nn.Conv2d):
+    if not isinstance(conv, nn.Conv2d) or x.shape[1] != conv.in_channels:  # PyTorch then says what is wrong
+        return False
+    if len(x) < _TILE_IMAGES and not torch.is_grad_enabled():
         return False
     return conv.in_channels % elements_in_a_word(x) == conv.out_channels % elements_in_a_word(x) == 0
