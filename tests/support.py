@@ -49,6 +49,12 @@ TINY = (
     "study.baseline=false",
 )
 
+BY_SGD = (
+    *("train.optimizer=sgd", "train.lr=0.1", "train.momentum=0.9", "train.nesterov=false", "train.weight_decay=5e-4"),
+    *("train.decay_norms_and_biases=true", "train.schedule=cosine", "train.per_step_schedule=false"),
+    "train.ramp_epochs=3",
+)
+
 MODERN = (
     *("train.optimizer=adamw", "train.lr=0.003", "train.decay_norms_and_biases=false", "train.per_step_schedule=true"),
     *("train.average_decay=0.9", "train.balance_classes=true", "train.trivial_augment=true"),

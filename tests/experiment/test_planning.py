@@ -87,7 +87,7 @@ def test_stages_add_up_as_worked_by_hand():
 
 @pytest.mark.parametrize("seconds", [60, 100, 300, 900, 7200])
 def test_the_two_stages_fill_their_time(seconds):
-    config = resolved("quickstart", "time_limit_minutes=1")
+    config = resolved("quickstart", "time_limit_minutes=1").updated({"train.ramp_epochs": 3})
     search = fit_search(config, 6400, SEARCH, training_of(config), seconds)
     left = seconds - SEARCH.whole(config.updated(search.chosen), 6400)
     training = fit_training(config, training_of(config), left)

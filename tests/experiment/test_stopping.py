@@ -125,6 +125,7 @@ def test_time_spent_before_a_kill_counts(tmp_path, monkeypatch, caplog):
 def test_a_continued_run_gets_only_the_time_that_is_left(tmp_path, monkeypatch, cli):
     monkeypatch.setattr(deadline, "_MOST_TIMED_SECONDS", 0)
     command = ["run", "quickstart", *TINY, "time_limit_minutes=10", "time_limit_chooses=train.epochs"]
+    command.append("train.ramp_epochs=3")
     cli(*command, "runtime.pause_after_epochs=1", "--out", tmp_path)
     RunFolder(tmp_path).write("clock.json", {"search": 600})
     assert "train.epochs=4" in cli(*command, "--out", tmp_path).err  # the least that outlasts the ramp

@@ -9,7 +9,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import CPU, NAS, ROOT, TINY, assert_same_bits, environment, needs_interpreter, on, resolved, run_process
+from support import (
+    BY_SGD,
+    CPU,
+    NAS,
+    ROOT,
+    TINY,
+    assert_same_bits,
+    environment,
+    needs_interpreter,
+    on,
+    resolved,
+    run_process,
+)
 from torch import nn
 
 import nas
@@ -29,7 +41,7 @@ from nas.training.scoring import classifier
 
 SMALL = (*TINY, "search.nodes=1", "search.space=[skip_connect, dil_conv_3x3]", "data.image_size=8", "search.epochs=1")
 SEARCH = Job("search", resolved("quickstart", *SMALL))
-TRAIN = Job("train", resolved("quickstart", *SMALL, "train.drop_path=0.2"), nas.load_genotype("darts_v2"))
+TRAIN = Job("train", resolved("quickstart", *SMALL, *BY_SGD, "train.drop_path=0.2"), nas.load_genotype("darts_v2"))
 
 
 @needs_interpreter
@@ -204,7 +216,7 @@ def test_without_memory_for_one_graph_all_are_given_back(recorded_replay):
 def choose(monkeypatch, recorded_replay):
     """Chooses among the given verdicts. Any back end without one fails."""
     monkeypatch.setattr(chooser, "is_proven", lambda device: False)
-    monkeypatch.setattr(chooser, "obstacles", lambda device, precision: dict.fromkeys(BACKENDS))
+    monkeypatch.setattr(chooser, "obstacles", lambda *_: dict.fromkeys(BACKENDS))
 
     def run(*given, job=SEARCH, chooser=None):
         known = {verdict.backend: verdict for verdict in given}

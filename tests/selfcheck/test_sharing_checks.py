@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import CPU, NAS, TINY, assert_same_bits, environment, resolved, run_process
+from support import BY_SGD, CPU, NAS, TINY, assert_same_bits, environment, resolved, run_process
 
 import nas
 from nas.choosing import Chooser, chooser
@@ -177,7 +177,7 @@ def replay_on_the_cpu(monkeypatch):
 
 
 def test_scoring_is_replayed_only_if_that_has_passed(card, replay_on_the_cpu, monkeypatch, tmp_path):
-    settings = [*SMALL, "train.epochs=3", "train.average_decay=0.9", "runtime.backend=cpp"]
+    settings = [*SMALL, *BY_SGD, "train.epochs=3", "train.average_decay=0.9", "runtime.backend=cpp"]
     for passed in (False, True):
         verdict = Verdict("cpp", seconds=1, replay_seconds=1, replays_scoring=passed)
         monkeypatch.setattr(Check, "verdict", lambda check, verdict=verdict: verdict)

@@ -15,6 +15,7 @@ import torch
 import user_networks  # noqa: F401
 from family_cases import FAMILIES, SEARCHED, config_of, filled, settings
 from support import (
+    BY_SGD,
     CPU,
     NAS,
     ROOT,
@@ -160,7 +161,7 @@ def test_the_second_order_gradient_is_that_of_a_real_step(family, nesterov):
 
 
 def test_nesterov_is_pytorchs():
-    sgd = "train.optimizer=sgd", "train.lr=0.1", "train.momentum=0.9", "train.schedule=constant"
+    sgd = *BY_SGD, "train.schedule=constant"
     config = config_of("fixed", *sgd, "train.nesterov=true", "train.grad_clip=null", "train.ramp_epochs=0")
     trainer, batch = trainer_for(config, None, on("torch")), random_batch(config)
     twin = space_of(config).network(None)

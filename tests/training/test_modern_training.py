@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import MODERN, TINY, TINY_RESNET, assert_same_bits, make_images, metrics, stored
+from support import BY_SGD, MODERN, TINY, TINY_RESNET, assert_same_bits, make_images, metrics, stored
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torchvision.transforms.v2 import InterpolationMode, functional
@@ -157,7 +157,7 @@ def test_a_balanced_pass_has_all_classes_alike_and_in_time_every_image():
 def test_a_per_step_rate_follows_the_cosine_through_its_ramp(tmp_path, monkeypatch):
     rates, step = [], Optimiser.step
     monkeypatch.setattr(Optimiser, "step", lambda *given: rates.append(given[2]) or step(*given))
-    nas.train("quickstart", [*RESNET, "train.per_step_schedule=true", "train.ramp_epochs=1"], out=tmp_path)
+    nas.train("quickstart", [*RESNET, *BY_SGD, "train.per_step_schedule=true", "train.ramp_epochs=1"], out=tmp_path)
     assert rates == pytest.approx([0.05 * (1 + math.cos(math.pi * t / 10)) * min((t + 1) / 5, 1) for t in range(10)])
     assert [line["lr"] for line in metrics(tmp_path)] == [rates[0], rates[5]]
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import user_training
 from library_cases import FAMILIES, SMALL, flat
 from support import (
+    BY_SGD,
     ROOT,
     TINY,
     TINY_RESNET,
@@ -49,7 +50,7 @@ def registries_are_restored(monkeypatch):
 
 
 def test_pytorchs_own_give_the_built_in_run(tmp_path):
-    common = [*BRIEF, "search.label_smoothing=0.2", "train.auxiliary_weight=0.4"]
+    common = [*BRIEF, *BY_SGD, "search.label_smoothing=0.2", "train.auxiliary_weight=0.4"]
     nas.run("quickstart", common, out=tmp_path / "built_in")
     nas.run("quickstart", [*common, *both("loss=plain", "optimizer=torch_sgd")], out=tmp_path / "own")
     for stage in ("search", "train"):

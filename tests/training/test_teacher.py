@@ -45,7 +45,7 @@ def test_a_teacher_gets_its_own_size_channels_and_normalisation_and_answers_in_o
 def test_a_student_learns_from_the_teacher_alone_and_continues_exactly(finished_run, tmp_path, monkeypatch):
     monkeypatch.setattr(F, "cross_entropy", lambda x, y, real=F.cross_entropy, **how: real(x, 0 * y, **how))
     teacher = shutil.copytree(finished_run, tmp_path / "teacher")
-    settings = [*RESNET, "data.limit=200", "data.image_size=14", "train.epochs=3", "train.batch_size=16"]
+    settings = [*RESNET, "data.limit=200", "data.image_size=24", "train.epochs=3", "train.batch_size=16"]
     settings += [f"train.teacher={teacher}", "train.teacher_weight=1", "train.optimizer=muon", "train.mixup=0.1"]
     assert nas.train("quickstart", settings, out=tmp_path / "whole")["top1"] > 35
     with pytest.raises(nas.Paused):
