@@ -12,7 +12,6 @@ search:
 model:
   cells: 5
 train:
-  epochs: 10
   test_every: 5
 study:
   trial_epochs: 4

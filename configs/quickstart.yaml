@@ -18,13 +18,13 @@ search:
   proxies: [synflow, az_nas]
   shortlist: 40
   trials: 6
-  trial_epochs: 5
+  trial_epochs: 4
 model:
   stem: medium
   cells: 3
   channels: 16
 train:
-  epochs: 12
+  epochs: 10
   batch_size: 64
   optimizer: muon
   lr: 0.06

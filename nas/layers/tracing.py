@@ -55,9 +55,10 @@ def as_onnx(network: nn.Module, example: Tensor, description: str = "") -> bytes
 def quickly_as_onnx(network: nn.Module, example: Tensor) -> bytes:
     """By PyTorch's older exporter, which is 15 times as fast. It is for estimates: the graph may differ a little."""
     graph: Any = io.BytesIO()
+    names: dict[str, Any] = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": {"x": [0], "y": [0]}}
     try:
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(network, (example,), graph, dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
+            torch.onnx.export(network, (example,), graph, dynamo=False, **names)
     except RuntimeError:  # it knows fewer operators
         return as_onnx(network, example)
     return graph.getvalue()

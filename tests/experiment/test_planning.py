@@ -77,7 +77,8 @@ def training_of(config, sizes=SIZES):
 
 
 def test_stages_add_up_as_worked_by_hand():
-    config = resolved("quickstart", "search.warmup_epochs=1", "train.test_every=5")
+    settings = "search.warmup_epochs=1", "search.trial_epochs=5", "train.epochs=12", "train.test_every=5"
+    config = resolved("quickstart", *settings)
     assert training_of(config).whole(1150) == pytest.approx(1 + 115 + 12 * 0.5 + 3 * 1 + 2.048)
     supernet, proxies = 50 * (0.2 + 3 * 0.4), 40 * 0.25
     trials = sum(count * (1 + epochs * 5.5 + 3.456) for count, epochs in [(6, 2), (2, 3)])

@@ -249,14 +249,18 @@ def test_a_time_is_the_lowest_median_of_its_rounds(monkeypatch):
     assert timing.milliseconds(lambda: now.__setitem__(0, now[0] + next(lengths)), seconds=0) == 3000
 
 
-def test_both_runtimes_run_the_module_that_is_timed():
+def test_both_runtimes_run_the_module_that_is_timed(capfd):
     module = nn.Sequential(nas.CircularConv2d(2, 3, 5), nn.Flatten())
     torch.manual_seed(0)
     expected = module(torch.randn(1, 2, 6, 6))
     torch.manual_seed(0)
     assert distance(timing.in_torch(module, (2, 6, 6), torch.device("cpu"), channels_last=True)(), expected) < 1e-5
-    torch.manual_seed(0)
-    assert distance(timing.in_onnxruntime(module, (2, 6, 6))()[0], expected) < 1e-5
+    for is_estimate in (False, True):
+        torch.manual_seed(0)
+        assert distance(timing.in_onnxruntime(module, (2, 6, 6), is_estimate)()[0], expected) < 1e-5
+    pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2, 3))
+    timing.in_onnxruntime(pooled, (2, 6, 6), is_estimate=True)()
+    assert "Expected shape" not in capfd.readouterr().err
 
 
 def test_a_choice_that_cannot_be_timed_alone_is_refused(machine):
