@@ -80,6 +80,11 @@ class Augmentation:
         return self.normalise.on_black(lambda x: _shift(x, self.padding, chance, "constant"), images)
 
 
+def small_padding(image_size: tuple[int, int]) -> int:
+    """A short training has no time to learn from large shifts."""
+    return max(round(min(image_size) / 16), 1)
+
+
 def _shift(images: Tensor, padding: int, chance: Tensor, mode: str) -> Tensor:
     """Pad, and crop back to size at a random place."""
     height, width = images.shape[2:]

@@ -7,7 +7,7 @@ from nas.config import Config, ModelConfig
 from nas.config.schema import DEFAULTS
 from nas.spaces.families import space_of
 
-_NOT_FOR_A_RESNET = ("auxiliary_weight", "drop_path", "init_from", "from_trial", "baseline")
+_NOT_FOR_A_RESNET = ("auxiliary_weight", "drop_path", "init_from", "frozen_stages", "from_trial", "baseline")
 _DEPTHS = (20, 14, 8)
 _WIDTHS = [channels / 64 for channels in range(4, 128 * 64 + 1)]  # by the channels of the last stage
 

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from nas.common.plugins import load_plugins
 from nas.config import Config, Key
 from nas.config.schema import DEFAULTS, MARKS
+from nas.data.augmentation import small_padding
 from nas.errors import InputError
 from nas.spaces.families import space_of
 
@@ -36,7 +37,9 @@ def with_fine_tuning(config: Config, is_new: bool = True) -> Config:
 
 def _input_settings(config: Config, own_size: tuple[int, int]) -> dict[str, Any]:
     """Where the network resizes the images itself, they are read at their own size."""
-    changes: dict[str, Any] = {} if config.train.init_from else {"data.mean": None, "data.std": None}
+    changes: dict[str, Any] = (
+        {} if config.train.init_from else {"data.mean": None, "data.std": None, "data.margin": "reflected"}
+    )
     is_open = config.time_limit_minutes and _RESOLUTION in config.open_keys
     if config.train.init_from or "data.image_size" in config.written:
         others = [key for key in config.open_keys if key != _RESOLUTION]
@@ -44,17 +47,14 @@ def _input_settings(config: Config, own_size: tuple[int, int]) -> dict[str, Any]
     return changes | {"data.image_size": None if is_open or config.model.resolution else own_size}
 
 
-def with_pretrained_moments(opened: Config, asked: Config) -> Config:
-    """For ordinary pictures. Other depths and bands, and what the user has transformed, keep the data's own."""
-    data = opened.data
-    is_ordinary = data.range == "bytes" and data.channels in (1, 3) and not data.transformed
-    if not is_ordinary or not (pretraining := space_of(opened).pretraining()):
+def with_pretrained_input(opened: Config, asked: Config) -> Config:
+    """What was left to the data. Other depths and bands, and what the user has transformed, keep their own moments."""
+    if not (pretraining := space_of(opened).pretraining()):
         return opened
-    moments = {"data.mean": pretraining.mean, "data.std": pretraining.std}
-    return opened.updated(
-        {
-            key: values if len(values) == data.channels else (sum(values) / len(values),) * (data.channels or 1)
-            for key, values in moments.items()
-            if asked.flat()[key] is None
-        }
-    )
+    data = opened.data
+    assert data.image_size is not None
+    values: dict[str, Any] = {"data.padding": small_padding(data.image_size)}
+    if data.range == "bytes" and data.channels in (1, 3) and not data.transformed:
+        for key, own in ("data.mean", pretraining.mean), ("data.std", pretraining.std):
+            values[key] = own if len(own) == data.channels else (sum(own) / len(own),) * (data.channels or 1)
+    return opened.updated({key: value for key, value in values.items() if asked.flat()[key] is None})

@@ -17,7 +17,7 @@ from nas.data.catalog import NAMED_SETS
 from nas.data.opening import open_data
 from nas.data.prepared import Data
 from nas.experiment.checks import check_experiment
-from nas.experiment.fine_tuning import with_pretrained_moments
+from nas.experiment.fine_tuning import with_pretrained_input
 from nas.experiment.latency import keeping_timings
 from nas.experiment.reopening import check_as_recorded
 from nas.experiment.resolving import Experiment
@@ -93,7 +93,7 @@ def _set_up(experiment: Experiment, device: torch.device, ranks: Ranks) -> tuple
     config, data = open_data(
         config, device, hardware.workers_for(config), folder.index_file, fixed, experiment.datasets
     )
-    config = with_pretrained_moments(config, experiment.config)
+    config = with_pretrained_input(config, experiment.config)
     data.config = config.data
     if has_begun:
         check_as_recorded(data, folder)

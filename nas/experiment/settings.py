@@ -16,7 +16,7 @@ from nas.data.catalog import NAMED_SETS, with_facts, with_stored_choices
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets, given_splits
 from nas.errors import InputError
-from nas.experiment.fine_tuning import with_fine_tuning, with_pretrained_moments
+from nas.experiment.fine_tuning import with_fine_tuning, with_pretrained_input
 from nas.experiment.going_on import way_to_go_on
 from nas.experiment.shared_weights import heir_settings, supernet_source
 from nas.genotype import AnyGenotype
@@ -132,8 +132,8 @@ def with_data_facts(config: Config) -> Config:
     """Fills in what is left to the data, which is opened only if nothing else tells."""
     data = config.data
     if data.name in NAMED_SETS or (data.image_size and data.channels and data.classes):
-        return with_pretrained_moments(with_facts(config, NAMED_SETS.get(data.name, {})), config)
-    return with_pretrained_moments(open_data(config, torch.device("cpu"))[0], config)
+        return with_pretrained_input(with_facts(config, NAMED_SETS.get(data.name, {})), config)
+    return with_pretrained_input(open_data(config, torch.device("cpu"))[0], config)
 
 
 def searchable(space: Space) -> SearchSpace:

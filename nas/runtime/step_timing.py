@@ -14,6 +14,7 @@ from nas.runtime.session import Session
 
 ENDLESS = 100_000  # epochs, of a stage that is timed
 _UNTIMED_STEPS, _LEAST_STEPS, _MOST_STEPS = 3, 3, 1000  # the first ones allocate, plan and capture
+_LONG_STEP = 0.4  # seconds
 
 
 class StepTime(NamedTuple):
@@ -28,7 +29,11 @@ def time_steps(stage: StageWork, session: Session, seconds: float, first: int = 
         def taking(count: int) -> float:
             return seconds_of(lambda: list(islice(steps, count)), session.device)
 
-        untimed, count, taken = taking(_UNTIMED_STEPS), _LEAST_STEPS, taking(_LEAST_STEPS)
+        opening, second = taking(1), taking(1)
+        if session.device.type == "cpu" and session.ranks.greatest(int(second > max(seconds, _LONG_STEP))):
+            step = min(second, taking(1))  # more of these would cost more than they tell
+            return StepTime(step, max(opening + second - 2 * step, 0))
+        untimed, count, taken = opening + second + taking(_UNTIMED_STEPS - 2), _LEAST_STEPS, taking(_LEAST_STEPS)
         more = min(int(count * seconds / taken) - count, _MOST_STEPS)
         if (more := session.ranks.greatest(max(more, 0))) > 0:
             count, taken = count + more, taken + taking(more)

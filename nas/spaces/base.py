@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nas.config import Key, ModelConfig, SearchConfig, keys_marked
+from nas.config import Key, ModelConfig, SearchConfig, TrainConfig, keys_marked
 from nas.costs.counting import Cost, Footprint, count_cost, count_footprint
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
@@ -189,6 +189,10 @@ class Space:
     def pretrained_weights(self) -> dict[str, Tensor] | None:
         """For `network`. It may download them, so only a new training asks."""
         return None
+
+    def frozen(self, network: nn.Module, settings: TrainConfig) -> list[nn.Parameter]:
+        """The parameters that a training leaves as they are."""
+        return []
 
     def supernet(self, decisions: Decisions, extra_skip: bool = False) -> nn.Module:
         """It takes images, a `Mixing` for each kind, and an engine. `extra_skip` adds a last candidate to each row."""

@@ -82,8 +82,11 @@ def build_model(
     if donor:
         heads = None if isinstance(architecture, EveryOption) else space.head_names(architecture)
         donor.fill(network, space, lambda other: build_network(other, architecture, settings), heads)
-    if isinstance(settings, TrainConfig) and settings.sync_bn and compute.ranks.size > 1:
-        network = with_shared_statistics(network, compute.ranks, compute.device)
+    if isinstance(settings, TrainConfig):
+        for parameter in space.frozen(network, settings):
+            parameter.requires_grad_(False)
+        if settings.sync_bn and compute.ranks.size > 1:
+            network = with_shared_statistics(network, compute.ranks, compute.device)
     weights = FlatWeights(network := network.to(compute.device, dtype), compute.loss_scale)
     optimiser = build_optimiser(weights, settings, seed)
     if compute.replayer:

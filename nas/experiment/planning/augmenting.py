@@ -4,6 +4,7 @@ from typing import Any
 
 from nas.config import Config
 from nas.config.schema import DEFAULTS
+from nas.data.augmentation import small_padding
 from nas.spaces.families import space_of
 
 _FEW_EPOCHS, _MANY_EPOCHS = 50, 100
@@ -18,10 +19,9 @@ def augmentation_for(config: Config, images: int, epochs: float) -> dict[str, An
 
 
 def _smaller_shifts(config: Config) -> dict[str, Any]:
-    """A short training has no time to learn from large ones."""
     data = config.data
     assert data.image_size is not None and data.padding is not None
-    small = max(round(min(data.image_size) / 16), 1)
+    small = small_padding(data.image_size)
     return {"data.padding": small} if data.crop == "pad" and small < data.padding else {}
 
 

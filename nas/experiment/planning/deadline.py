@@ -28,6 +28,7 @@ from nas.runtime.session import Session
 from nas.searching.setup import SearchSetup
 from nas.store.checkpoints import is_finished
 from nas.store.run_folder import RunFolder
+from nas.training.norms import settling_steps
 from nas.trials.ledger import Ledger
 
 log = logging.getLogger("nas")
@@ -80,6 +81,7 @@ class Deadline:
         else:  # a pretrained network trains so briefly that scoring it weighs as much
             sizes = split_sizes(session)
             scored = sizes.get("validation", 0) + sizes["test"] * (config.train.test_every is not None)
+            scored += settling_steps(config.train, config.train.steps_per_epoch(images)) * config.train.batch_size
         seconds /= 1 + config.train.baseline
         return fit_network(config, images, seconds, rehearsal.step_of, session.ranks, scored)
 

@@ -54,6 +54,15 @@ def downloaded(name: str, classes: int, shape: tuple[int, int, int]) -> nn.Modul
         ) from error
 
 
+def stages(network: Any) -> list[list[str]]:
+    """The names of each one's parameters, from the stem on. A few models do not tell."""
+    try:
+        matcher = network.group_matcher(coarse=True)
+    except (AssertionError, AttributeError):
+        return []
+    return list(_timm().models.group_parameters(network, matcher).values())
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
 

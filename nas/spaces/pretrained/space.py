@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nas.config import TrainConfig
 from nas.costs.counting import Cost, count_cost
 from nas.errors import InputError
 from nas.genotype import AnyGenotype
@@ -15,9 +16,11 @@ from nas.spaces.pretrained import models
 
 _FINE_TUNING = {
     "epochs": 10,
-    "batch_size": 32,
-    "optimizer": "adamw",
-    "lr": 2e-3,
+    "batch_size": 64,
+    "optimizer": "muon",
+    "lr": 0.02,
+    "momentum": 0.6,
+    "nesterov": True,
     "weight_decay": 0.05,
     "decay_norms_and_biases": False,
     "schedule": "linear",
@@ -27,15 +30,17 @@ _FINE_TUNING = {
     "grad_clip": None,
     "test_every": 0,
 }
-_RATE_WITHOUT_BN = 1e-4
+_GENTLY = {"batch_size": 32, "optimizer": "adamw", "lr": 1e-4, "momentum": 0.9, "nesterov": False}
+_FROZEN_STAGES = 2
 _RESOLUTIONS = 64, 96, 128, 160, 224, 288, 384
-_ENOUGH_EPOCHS, _ENOUGH_IMAGES = 2, 8000
+_ENOUGH_EPOCHS, _ENOUGH_IMAGES = 2, 12_000
 
 
 class PretrainedSpace(Space):
     """A pretrained model from timm, which is fine-tuned."""
 
     model_keys = ("resolution",)
+    train_keys = ("frozen_stages",)
     takes_genotypes = False
     gains_from_bfloat16 = True
 
@@ -67,13 +72,25 @@ class PretrainedSpace(Space):
     def pretraining(self) -> Pretraining:
         own = self.description
         with torch.device("meta"):
-            layers = models.untrained(self.name, 2, own.input_size).modules()
-        # BN makes a network indifferent to its weights' scale. One without it forgets at such a rate.
-        rate = {} if any(isinstance(layer, nn.BatchNorm2d) for layer in layers) else {"lr": _RATE_WITHOUT_BN}
-        return Pretraining(own.input_size[1:], own.mean, own.std, _FINE_TUNING | rate)
+            layers = list(models.untrained(self.name, 2, own.input_size).modules())
+        has_bn, has_layer_norm = (
+            any(isinstance(each, kind) for each in layers) for kind in (nn.BatchNorm2d, nn.LayerNorm)
+        )
+        # BN makes a convolution indifferent to its weights' scale. Other layers forget at such a rate.
+        training = _FINE_TUNING if has_bn and not has_layer_norm else _FINE_TUNING | _GENTLY
+        return Pretraining(own.input_size[1:], own.mean, own.std, training)
 
     def pretrained_weights(self) -> dict[str, Tensor]:
         return models.downloaded(self.name, self.task.classes, self.shape).state_dict()
+
+    def frozen(self, network: nn.Module, settings: TrainConfig) -> list[nn.Parameter]:
+        stages, count = models.stages(network), settings.frozen_stages
+        if count and not stages:
+            raise InputError(f"timm does not say what the stages of {self.name} are. Remove train.frozen_stages.")
+        if count is None:  # for other bands than a picture's, the stem has yet to learn
+            count = _FROZEN_STAGES if self.shape[0] in (1, 3) else 0
+        names = [name for stage in stages[:count] for name in stage]
+        return [network.get_parameter(name) for name in names if not name.startswith(self.head_names(None))]
 
     def size_settings(self) -> list[dict[str, Any]]:
         own = max(self.description.input_size[1:])
