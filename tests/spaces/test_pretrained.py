@@ -14,6 +14,7 @@ from torch import nn
 
 import nas
 from nas.common.generators import seeded
+from nas.config import TrainConfig
 from nas.engine.hooked import HookWatch
 from nas.experiment.planning.sizing import fit_network
 from nas.experiment.settings import prepare_config, with_data_facts
@@ -63,11 +64,41 @@ def tuned(tmp_path_factory):
 def test_it_starts_from_the_published_weights_with_their_own_input(tuned):
     config, own, weights = RunFolder(tuned[0]).config(), timm.get_pretrained_cfg(NAME), stored(tuned[0], "train")
     assert (config.data.image_size, config.data.mean, config.data.std) == ((160, 160), own.mean, own.std)
-    assert (config.train.optimizer, config.train.schedule, config.train.lr) == ("adamw", "linear", 1e-9)
-    assert config.train.ramp_epochs == 0.2
+    assert (config.train.optimizer, config.train.schedule, config.train.lr) == ("muon", "linear", 1e-9)
+    assert (config.train.ramp_epochs, config.data.padding, config.data.margin) == (0.2, 10, "reflected")
     for name in ("conv1.0.weight", "layer4.0.conv1.weight"):
         assert distance(weights[f"weights/{name}"], published()[name]) < 1e-5
     assert weights["weights/fc.weight"].shape[0] == 2
+
+
+@pytest.mark.parametrize(("count", "trained"), [("null", "layer2 layer3 layer4"), (4, "layer4"), (99, "")])
+def test_the_first_stages_stay_as_they_were_published(count, trained, tmp_path):
+    settings = ["model.resolution=32", f"train.frozen_stages={count}", "train.average_decay=0.5"]
+    result = nas.train("quickstart", [*BRIEF, *settings], out=tmp_path)
+    network, before = nas.load_model(tmp_path), models.downloaded(NAME, 10, (1, 32, 32)).state_dict()
+    moved = {name.partition(".")[0] for name, now in network.named_parameters() if not torch.equal(now, before[name])}
+    assert moved == {*trained.split(), "fc"}
+    assert "momentum/fc.weight" in stored(tmp_path, "train")
+    assert result["parameters"] == sum(each.numel() for each in network.parameters() if each.requires_grad)
+
+
+def test_nothing_is_frozen_for_other_bands_or_where_timm_names_no_stages():
+    def frozen(name, channels, **settings):
+        config = prepare_config("folder", [f"model.family=timm:{name}"])
+        space = type(space_of(config))(config.model, config.search, Task((channels, 224, 224), 2))
+        with torch.device("meta"):
+            return space.frozen(space.network(None), TrainConfig(**settings))
+
+    assert frozen(NAME, 3) and frozen(NAME, 5, frozen_stages=1) and not frozen(NAME, 5)
+    assert not frozen("poolformer_s12.sail_in1k", 3)
+    with pytest.raises(nas.InputError, match="Remove train.frozen_stages"):
+        frozen("poolformer_s12.sail_in1k", 3, frozen_stages=1)
+
+
+@pytest.mark.parametrize("name", ["test_vit.r160_in1k", "mobilevit_xxs.cvnets_in1k"])
+def test_a_model_with_layer_norms_is_fine_tuned_gently(name):
+    settings = prepare_config("folder", [f"model.family=timm:{name}"]).train
+    assert (settings.optimizer, settings.lr, settings.momentum) == ("adamw", 1e-4, 0.9)
 
 
 def test_the_first_classifier_is_a_ridge_regression_on_the_features(tuned):
@@ -88,24 +119,24 @@ def test_a_stored_run_is_used_without_the_hub(tuned, downloads, tmp_path):
     assert nas.cost(run)["parameters"] == result["parameters"] == sum(map(torch.numel, theirs.parameters()))
     nas.build_network(run)
     nas.train("folder", [*BRIEF[1:], f"data.root={root}", f"train.init_from={run}"], out=tmp_path / "further")
-    assert RunFolder(tmp_path / "further").config().train.lr == 2e-3  # and not the recipe's
+    assert RunFolder(tmp_path / "further").config().train.lr == 0.02  # and not the recipe's
     assert downloads == []
 
 
 @pytest.mark.slow
 def test_an_ablation_fine_tunes_as_a_run_does(tuned, tmp_path):
     settings = [*BRIEF, "train.epochs=1", "data.image_size=32", "study.searches=1", "study.baseline=false"]
-    nas.study("quickstart", [*settings, "study.vary.train=[{}, {lr: 0.02}]"], out=(out := tmp_path / "study"))
+    nas.study("quickstart", [*settings, "study.vary.train=[{}, {lr: 0.005}]"], out=(out := tmp_path / "study"))
     study = nas.study("quickstart", ["study.searches=2"], out=out)
     nas.run("quickstart", [*settings, "seed=1"], out=tmp_path / "alone")
-    rates = [nas.load_config(tmp_path / "alone").train.lr, 0.02]
+    rates = [nas.load_config(tmp_path / "alone").train.lr, 0.005]
     assert [row["settings"] for row in study["table"]] == [{"train.lr": rate} for rate in rates]
     assert_same_bits(tmp_path / "alone", out / "trials/combination1-1", ["train"])
 
-    further = [*settings[1:], f"train.init_from={tuned[0]}", "study.vary.train.lr=[0.02]"]
+    further = [*settings[1:], f"train.init_from={tuned[0]}", "study.vary.train.lr=[0.005]"]
     nas.study("quickstart", further, out=tmp_path / "further")
     trained = nas.load_config(tmp_path / "further/trials/combination1-0").train
-    assert (trained.optimizer, trained.lr, trained.epochs) == ("adamw", 0.02, 1)
+    assert (trained.optimizer, trained.lr, trained.epochs) == ("muon", 0.005, 1)
 
 
 def test_it_continues_exactly_and_without_the_hub(downloads, tmp_path):
@@ -151,7 +182,8 @@ def test_a_runs_config_cannot_name_another_source(name, tuned, cli, monkeypatch,
         (["train", FAMILY, "model.depth=50"], "model.depth would be ignored"),
         (["run", FAMILY, "search.max_macs=1e6"], "search.max_macs would be ignored"),
         (["run", "model.resolution=64"], "model.resolution would be ignored"),
-        (["train", FAMILY, "train.min_lr=0.005"], "Lower min_lr"),
+        (["run", "train.frozen_stages=1"], "train.frozen_stages would be ignored"),
+        (["train", FAMILY, "train.min_lr=0.03"], "Lower min_lr"),
         (["train", "model.family=timm:test_vit.r160_in1k", "data.image_size=4", "data.limit=20"], "cannot take images"),
     ],
 )
@@ -216,7 +248,7 @@ def test_a_named_network_for_ones_own_loop_is_pretrained():
     assert torch.equal(network.conv1[0].weight, published()["conv1.0.weight"])
 
 
-@pytest.mark.parametrize(("seconds", "side"), [(1, 64), (1500, 96), (3000, 128), (1e6, 160)])
+@pytest.mark.parametrize(("seconds", "side"), [(1, 64), (1000, 96), (2000, 128), (1e6, 160)])
 def test_a_time_limit_takes_the_sharpest_images_that_get_enough_steps(seconds, side):
     config = with_data_facts(prepare_config("cifar10_cpu", [FAMILY, "time_limit_minutes=5"]))
     assert config.data.image_size == (32, 32)
