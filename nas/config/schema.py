@@ -453,8 +453,8 @@ class TrainConfig(StageConfig):
     """`mistakes.html` shows this many of the test images on which the network is furthest off."""
     init_from: Annotated[str | None, Key.FINAL] = None
     """A trained run, or a search, whose weights start this one. Its classifier is kept for the same classes."""
-    frozen_stages: Annotated[Whole | None, Key.FAMILY | Key.FINAL] = None
-    """So many first stages of `timm:NAME` are not trained. Null is 2 for images of 1 or 3 channels, and else 0."""
+    frozen_stages: Annotated[Whole | None, Key.FAMILY | Key.FROM_DATA | Key.FINAL] = None
+    """So many first stages of `timm:NAME` are not trained. Null follows from the model and the images' channels."""
     teacher: Annotated[str | None, Key.STEP] = None
     """A trained run that has this data's classes, from which to distil."""
     teacher_weight: Annotated[Positive, Field(le=1)] = 0.8

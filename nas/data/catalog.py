@@ -3,7 +3,7 @@
 from typing import Any
 
 from nas.config import Config, Key, keys_marked
-from nas.config.schema import DATA_EDITION
+from nas.config.schema import DATA_EDITION, Stem
 from nas.errors import InputError
 
 
@@ -48,9 +48,13 @@ def with_facts(config: Config, facts: dict[str, Any]) -> Config:
                 raise InputError(f"data.{key} has {len(values)} values, for {data.channels} channels. Give one each.")
             changes[f"data.{key}"] = (sum(values) / len(values),) * data.channels
     assert data.image_size is not None
-    stem = "small" if max(data.image_size) <= 48 else "medium" if max(data.image_size) < 96 else "large"
+    stem = stem_for(data.image_size)
     sized = {"data.padding": min(data.image_size) // 8, "search.stem": stem, "model.stem": stem}
     return _fill(config.updated(changes), sized | {"data.edition": DATA_EDITION})
+
+
+def stem_for(image_size: tuple[int, int]) -> Stem:
+    return "small" if max(image_size) <= 48 else "medium" if max(image_size) < 96 else "large"
 
 
 def _fill(config: Config, values: dict[str, Any]) -> Config:

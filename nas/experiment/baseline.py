@@ -5,6 +5,7 @@ from functools import cache
 
 from nas.config import Config, ModelConfig
 from nas.config.schema import DEFAULTS
+from nas.data.catalog import stem_for
 from nas.spaces.families import space_of
 
 _NOT_FOR_A_RESNET = ("auxiliary_weight", "drop_path", "init_from", "frozen_stages", "from_trial", "baseline")
@@ -16,9 +17,12 @@ def baseline_config(config: Config, macs: int) -> Config:
     """The deepest ResNet that can have the paper's width, made as wide as comes nearest to `macs`."""
     # For a stack, `cpp` takes a precision that it refuses for other networks.
     backend = {"runtime.backend": "auto"} if config.runtime.backend == "cpp" and space_of(config).is_layered else {}
+    assert config.data.image_size is not None
+    # A time limit may have shrunk the images for a network that resizes them, and has no use for the stem.
+    stem = stem_for(config.data.image_size) if space_of(config).finest_side() else config.model.stem
 
     def sized(depth: int, width: float) -> Config:
-        model = ModelConfig(family="resnet_baseline", depth=depth, width=width, stem=config.model.stem)
+        model = ModelConfig(family="resnet_baseline", depth=depth, width=width, stem=stem)
         unused = {f"train.{key}": DEFAULTS[f"train.{key}"] for key in _NOT_FOR_A_RESNET}
         return config.updated({"model": model.model_dump(), **unused, **backend})
 

@@ -12,6 +12,7 @@ from nas.errors import InputError
 from nas.spaces.families import space_of
 
 _RESOLUTION = "model.resolution"
+_USUAL_RATE = 1e-3
 
 
 def with_fine_tuning(config: Config, is_new: bool = True) -> Config:
@@ -25,6 +26,9 @@ def with_fine_tuning(config: Config, is_new: bool = True) -> Config:
         key: DEFAULTS[key] for key, marks in MARKS.items() if key.startswith("train.") and Key.FINAL not in marks
     }
     changes |= {f"train.{key}": value for key, value in pretraining.training.items()}
+    changes |= {"data.padding": None, "data.margin": "reflected"}
+    if "train.optimizer" in config.written and config.train.optimizer != "muon":  # whose rate is an angle
+        changes |= {"train.lr": min(changes["train.lr"], _USUAL_RATE), "train.momentum": DEFAULTS["train.momentum"]}
     if "train.epochs" in config.written:  # the ramp keeps its share
         changes["train.ramp_epochs"] *= config.train.epochs / changes["train.epochs"]
     changes |= _input_settings(config, pretraining.image_size) if is_new else {}
@@ -37,9 +41,7 @@ def with_fine_tuning(config: Config, is_new: bool = True) -> Config:
 
 def _input_settings(config: Config, own_size: tuple[int, int]) -> dict[str, Any]:
     """Where the network resizes the images itself, they are read at their own size."""
-    changes: dict[str, Any] = (
-        {} if config.train.init_from else {"data.mean": None, "data.std": None, "data.margin": "reflected"}
-    )
+    changes: dict[str, Any] = {} if config.train.init_from else {"data.mean": None, "data.std": None}
     is_open = config.time_limit_minutes and _RESOLUTION in config.open_keys
     if config.train.init_from or "data.image_size" in config.written:
         others = [key for key in config.open_keys if key != _RESOLUTION]
@@ -54,6 +56,7 @@ def with_pretrained_input(opened: Config, asked: Config) -> Config:
     data = opened.data
     assert data.image_size is not None
     values: dict[str, Any] = {"data.padding": small_padding(data.image_size)}
+    values["train.frozen_stages"] = pretraining.frozen_stages if data.channels in (1, 3) else 0
     if data.range == "bytes" and data.channels in (1, 3) and not data.transformed:
         for key, own in ("data.mean", pretraining.mean), ("data.std", pretraining.std):
             values[key] = own if len(own) == data.channels else (sum(own) / len(own),) * (data.channels or 1)

@@ -30,7 +30,8 @@ def time_steps(stage: StageWork, session: Session, seconds: float, first: int = 
             return seconds_of(lambda: list(islice(steps, count)), session.device)
 
         opening, second = taking(1), taking(1)
-        if session.device.type == "cpu" and session.ranks.greatest(int(second > max(seconds, _LONG_STEP))):
+        are_alike = session.device.type == "cpu" and stage.steps_per_epoch > 3  # an epoch's last batch may be short
+        if are_alike and session.ranks.greatest(int(second > max(seconds, _LONG_STEP))):
             step = min(second, taking(1))  # more of these would cost more than they tell
             return StepTime(step, max(opening + second - 2 * step, 0))
         untimed, count, taken = opening + second + taking(_UNTIMED_STEPS - 2), _LEAST_STEPS, taking(_LEAST_STEPS)

@@ -47,6 +47,7 @@ class Pretraining(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     training: dict[str, Any]  # `train` settings
+    frozen_stages: int  # for images like those that it has seen
 
 
 PartsOf = Callable[[Pick], list[Part]]

@@ -8,10 +8,11 @@ from typing import Any
 
 from nas.choosing import Chooser
 from nas.common.progress import command_started
-from nas.config import STAGES, ConfigSource, Overrides, RuntimeConfig
+from nas.config import STAGES, ConfigSource, Overrides, RuntimeConfig, load_config
 from nas.data import summary
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets
+from nas.experiment.fine_tuning import with_fine_tuning, with_pretrained_input
 from nas.experiment.going_on import with_source_supernet
 from nas.experiment.memory import check_supernet_fits, check_training_fits
 from nas.experiment.planning.choices import without_stale_plan
@@ -19,7 +20,7 @@ from nas.experiment.planning.deadline import CLOSING_SECONDS, Deadline
 from nas.experiment.planning.fitting import fit_training
 from nas.experiment.planning.reading import reading_as
 from nas.experiment.planning.rehearsing import Rehearsal, typical_genotype
-from nas.experiment.settings import choose_genotype, prepare_config, with_datasets, with_source_model
+from nas.experiment.settings import checked, choose_genotype, with_datasets, with_source_model, with_whole_paths
 from nas.genotype import AnyGenotype
 from nas.runtime.children import local_ranks
 from nas.runtime.hardware import choose_device, describe_device, memory_advice, peak_bytes, tuned_for, workers_for
@@ -47,10 +48,9 @@ def plan(
     the most memory of a card, or else of this process. `chosen` has the settings that a time limit would choose.
     """
     started, is_training_only = command_started(), genotype is not None
-    settings = prepare_config(config, overrides, searching=not is_training_only)
-    settings = with_datasets(settings, datasets)
-    settings = with_source_model(settings, None, genotype)
+    settings = with_source_model(with_whole_paths(load_config(config, overrides)), None, genotype)
     is_training_only |= bool(settings.train.init_from)
+    settings = with_datasets(checked(with_fine_tuning(settings), searching=not is_training_only), datasets)
     settings = settings if is_training_only else with_source_supernet(settings, None)
     given = choose_genotype(space_of(settings), genotype) if is_training_only else None
     device = choose_device(settings.device)
@@ -59,7 +59,8 @@ def plan(
     shares = {f"{stage}.batch_size": max(settings.settings_of(stage).batch_size // cards, 2) for stage in STAGES}
     with tuned_for(settings.runtime, device), memory_advice(), tempfile.TemporaryDirectory() as scratch:
         workers = workers_for(settings)
-        settings, data = open_data(settings.updated(shares), device, workers, None, False, datasets)
+        opened, data = open_data(settings.updated(shares), device, workers, None, False, datasets)
+        settings = with_pretrained_input(opened, settings)
         summary.announce(settings, data)
         stopper = Stopper(RuntimeConfig(), Ranks())
         session = Session(settings, space_of(settings), RunFolder(Path(scratch)), data, device, Ranks(), stopper)

@@ -25,6 +25,7 @@ from support import (
 import nas
 from nas.config import Key, keys_marked
 from nas.experiment import pipeline
+from nas.experiment.baseline import baseline_config
 from nas.experiment.planning import deadline, fitting, pacing, rehearsing
 from nas.experiment.planning.fitting import Fit, fit_search, fit_training
 from nas.experiment.planning.paces import SearchPace, SupernetPace, Training, TrainPace
@@ -258,6 +259,7 @@ def test_large_images_are_read_at_the_size_that_the_network_can_use(minute_steps
     result = RunFolder(run).read("result.json")
     assert result["chosen"]["data.image_size"] == planned["data.image_size"] == [20, 24]  # half as fine again
     assert nas.evaluate(run)["top1"] == result["top1"]
+    assert baseline_config(RunFolder(run).config(), result["macs"]).model.stem == "small"
     nas.train(run / "config.yaml", "time_limit_minutes=null", out=tmp_path / "again")
     assert_same_bits(run, tmp_path / "again", ["train"])
     minute_steps.added = 0

@@ -7,8 +7,11 @@ from nas.runtime import step_timing
 from nas.runtime.ranks import Ranks
 
 
-@pytest.mark.parametrize(("step", "allowed", "count"), [(0.125, 0.1, 6), (0.125, 2, 19), (1, 0.1, 3), (1, 5, 8)])
-def test_a_slow_start_is_set_apart_and_few_long_steps_are_taken(step, allowed, count, monkeypatch):
+@pytest.mark.parametrize(
+    ("step", "allowed", "per_epoch", "count"),
+    [(0.125, 0.1, 9, 6), (0.125, 2, 9, 19), (1, 0.1, 4, 3), (1, 5, 9, 8), (1, 0.1, 3, 6)],
+)
+def test_a_slow_start_is_set_apart_and_few_long_steps_are_taken(step, allowed, per_epoch, count, monkeypatch):
     lengths = []
 
     def steps(first):
@@ -17,5 +20,9 @@ def test_a_slow_start_is_set_apart_and_few_long_steps_are_taken(step, allowed, c
 
     monkeypatch.setattr(step_timing, "time", SimpleNamespace(perf_counter=lambda: sum(lengths)))
     session = SimpleNamespace(device=torch.device("cpu"), ranks=Ranks())
-    assert step_timing.time_steps(SimpleNamespace(steps=steps), session, allowed) == (step, 7)
+    stage = SimpleNamespace(steps=steps, steps_per_epoch=per_epoch)
+    assert step_timing.time_steps(stage, session, allowed) == (
+        step,
+        7,
+    )
     assert len(lengths) == count

@@ -14,7 +14,6 @@ from torch import nn
 
 import nas
 from nas.common.generators import seeded
-from nas.config import TrainConfig
 from nas.engine.hooked import HookWatch
 from nas.experiment.planning.sizing import fit_network
 from nas.experiment.settings import prepare_config, with_data_facts
@@ -82,23 +81,36 @@ def test_the_first_stages_stay_as_they_were_published(count, trained, tmp_path):
     assert result["parameters"] == sum(each.numel() for each in network.parameters() if each.requires_grad)
 
 
-def test_nothing_is_frozen_for_other_bands_or_where_timm_names_no_stages():
-    def frozen(name, channels, **settings):
-        config = prepare_config("folder", [f"model.family=timm:{name}"])
-        space = type(space_of(config))(config.model, config.search, Task((channels, 224, 224), 2))
-        with torch.device("meta"):
-            return space.frozen(space.network(None), TrainConfig(**settings))
-
-    assert frozen(NAME, 3) and frozen(NAME, 5, frozen_stages=1) and not frozen(NAME, 5)
-    assert not frozen("poolformer_s12.sail_in1k", 3)
-    with pytest.raises(nas.InputError, match="Remove train.frozen_stages"):
-        frozen("poolformer_s12.sail_in1k", 3, frozen_stages=1)
+def settings_for(name, *settings, recipe="folder"):
+    facts = ["data.image_size=224", "data.classes=2", "data.channels=3", "data.mean=[0]", "data.std=[1]"]
+    return with_data_facts(prepare_config(recipe, [f"model.family=timm:{name}", *facts, *settings]))
 
 
-@pytest.mark.parametrize("name", ["test_vit.r160_in1k", "mobilevit_xxs.cvnets_in1k"])
-def test_a_model_with_layer_norms_is_fine_tuned_gently(name):
-    settings = prepare_config("folder", [f"model.family=timm:{name}"]).train
+def test_less_is_frozen_for_other_bands_large_stages_or_none():
+    names = NAME, "crossvit_9_240.in1k", "poolformer_s12.sail_in1k"
+    assert [settings_for(name).train.frozen_stages for name in names] == [2, 1, 0]
+    assert settings_for(NAME, "data.channels=5").train.frozen_stages == 0
+    assert settings_for(NAME, "data.channels=5", "train.frozen_stages=1").train.frozen_stages == 1
+    config = settings_for(names[-1], "train.frozen_stages=1")
+    with torch.device("meta"), pytest.raises(nas.InputError, match="what the stages"):
+        space_of(config).frozen(space_of(config).network(None), config.train)
+
+
+@pytest.mark.parametrize("name", ["test_vit.r160_in1k", "mobilevit_xxs.cvnets_in1k", "levit_128s.fb_dist_in1k"])
+def test_a_model_of_linear_layers_is_fine_tuned_gently(name):
+    settings = settings_for(name).train
     assert (settings.optimizer, settings.lr, settings.momentum) == ("adamw", 1e-4, 0.9)
+
+
+def test_neither_muons_rate_nor_a_recipes_padding_stays_where_it_does_not_fit():
+    config = settings_for(NAME, "train.optimizer=adamw", recipe="quickstart")
+    assert (config.train.lr, config.train.momentum, config.data.padding) == (1e-3, 0.9, 14)
+
+
+def test_a_plan_takes_the_fine_tuning_of_the_run_that_it_starts_from(tuned, monkeypatch):
+    monkeypatch.setattr("nas.workflows.planning._estimates", lambda session, *_: session.config.flat())
+    planned = nas.plan("folder", [f"data.root={tuned[1]}", f"train.init_from={tuned[0]}", "train.frozen_stages=1"])
+    assert (planned["train.epochs"], planned["train.lr"], planned["data.margin"]) == (10, 0.02, "reflected")
 
 
 def test_the_first_classifier_is_a_ridge_regression_on_the_features(tuned):
@@ -139,14 +151,14 @@ def test_an_ablation_fine_tunes_as_a_run_does(tuned, tmp_path):
     assert (trained.optimizer, trained.lr, trained.epochs) == ("muon", 0.005, 1)
 
 
-def test_it_continues_exactly_and_without_the_hub(downloads, tmp_path):
+def test_it_continues_exactly_and_without_the_hub(downloads, tmp_path, cli):
     settings = [*BRIEF, "model.resolution=40"]
     nas.run("quickstart", settings, out=tmp_path / "whole")
     with pytest.raises(nas.Paused):
         nas.run("quickstart", [*settings, "runtime.pause_after_epochs=1"], out=tmp_path / "paused")
     assert set(downloads) == {f"timm/{NAME}"}
     downloads.clear()
-    nas.run("quickstart", settings, out=tmp_path / "paused")
+    assert "data.margin" not in cli("run", "quickstart", *settings, "--out", tmp_path / "paused").err
     assert_same_bits(tmp_path / "whole", tmp_path / "paused", ["train"])
     data = RunFolder(tmp_path / "paused").config().data
     assert (data.image_size, data.mean, downloads) == ((28, 28), pytest.approx([0.5]), [])

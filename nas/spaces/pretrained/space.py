@@ -1,5 +1,6 @@
 """The space of `timm:NAME`: one pretrained network, with nothing to decide."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ _FINE_TUNING = {
 }
 _GENTLY = {"batch_size": 32, "optimizer": "adamw", "lr": 1e-4, "momentum": 0.9, "nesterov": False}
 _FROZEN_STAGES = 2
+_SMALL_SHARE = 0.2  # of the parameters
 _RESOLUTIONS = 64, 96, 128, 160, 224, 288, 384
 _ENOUGH_EPOCHS, _ENOUGH_IMAGES = 2, 12_000
 
@@ -72,23 +74,23 @@ class PretrainedSpace(Space):
     def pretraining(self) -> Pretraining:
         own = self.description
         with torch.device("meta"):
-            layers = list(models.untrained(self.name, 2, own.input_size).modules())
-        has_bn, has_layer_norm = (
-            any(isinstance(each, kind) for each in layers) for kind in (nn.BatchNorm2d, nn.LayerNorm)
-        )
+            network = models.untrained(self.name, 2, own.input_size)
+        sizes = {name: parameter.numel() for name, parameter in network.named_parameters()}
+        few, layers = _SMALL_SHARE * sum(sizes.values()), list(network.modules())
+        has_bn = any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
+        is_convolutional = sum(layer.weight.numel() for layer in layers if isinstance(layer, nn.Linear)) <= few
         # BN makes a convolution indifferent to its weights' scale. Other layers forget at such a rate.
-        training = _FINE_TUNING if has_bn and not has_layer_norm else _FINE_TUNING | _GENTLY
-        return Pretraining(own.input_size[1:], own.mean, own.std, training)
+        training = _FINE_TUNING if has_bn and is_convolutional else _FINE_TUNING | _GENTLY
+        first = accumulate(sum(sizes[name] for name in stage) for stage in models.stages(network)[:_FROZEN_STAGES])
+        return Pretraining(own.input_size[1:], own.mean, own.std, training, sum(size <= few for size in first))
 
     def pretrained_weights(self) -> dict[str, Tensor]:
         return models.downloaded(self.name, self.task.classes, self.shape).state_dict()
 
     def frozen(self, network: nn.Module, settings: TrainConfig) -> list[nn.Parameter]:
-        stages, count = models.stages(network), settings.frozen_stages
+        stages, count = models.stages(network), settings.frozen_stages or 0
         if count and not stages:
             raise InputError(f"timm does not say what the stages of {self.name} are. Remove train.frozen_stages.")
-        if count is None:  # for other bands than a picture's, the stem has yet to learn
-            count = _FROZEN_STAGES if self.shape[0] in (1, 3) else 0
         names = [name for stage in stages[:count] for name in stage]
         return [network.get_parameter(name) for name in names if not name.startswith(self.head_names(None))]
 
