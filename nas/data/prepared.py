@@ -63,7 +63,7 @@ class Data:
         """Without a stage's settings, only the data's own crop and flip."""
         data = self.config
         padding = (data.padding or 0) if data.crop == "pad" else 0
-        more = (stage.color_jitter, stage.cutout, stage.trivial_augment) if stage else ()
+        more = (stage.color_jitter, stage.cutout, stage.trivial_augment) if stage else (False, 0, False)
         normalise = Normalisation(data, self.device)
         return Augmentation(normalise, padding, data.flip is True, *more, reflects=data.margin == "reflected")
 
