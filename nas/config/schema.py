@@ -461,6 +461,8 @@ class TrainConfig(StageConfig):
     """The share of the loss that is the divergence from the teacher."""
     teacher_temperature: Annotated[Positive, Field(ge=0.01, le=100)] = 2.0
     """Both networks' logits are divided by this, for that divergence."""
+    teacher_features: Annotated[NonNegative, Field(le=1000), Key.STEP] = 5.0
+    """Weight of the loss that makes the last feature map like one of a pretrained teacher's."""
     from_trial: Annotated[bool, Key.FINAL | Key.CHOOSABLE] = False
     """Start from the weights of the search's winning trial."""
     trial_epochs: Annotated[Count | None, Key.FINAL] = None

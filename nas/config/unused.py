@@ -40,7 +40,9 @@ def unused_keys(config: Config) -> dict[str, str]:
         if config.settings_of(stage).optimizer == "adamw":
             reasons[f"{stage}.nesterov"] = f"by {stage}.optimizer=adamw: nesterov is a form of SGD and of Muon"
     if not config.train.teacher:
-        reasons |= dict.fromkeys(("train.teacher_weight", "train.teacher_temperature"), "without train.teacher")
+        reasons |= dict.fromkeys(
+            (f"train.teacher_{key}" for key in ("weight", "temperature", "features")), "without train.teacher"
+        )
     if search.order == 1:
         reasons["search.probe"] = "without search.order=2"
     if not search.max_latency_ms:

@@ -35,6 +35,7 @@ from nas.training.scoring import SCORING_BATCH, classifier
 from nas.training.trainer import Trainer
 
 Halves = list[Callable[[], Any]]  # of one step: the architecture's update, if there is one, then the rest
+_TAUGHT_MAP = 256, 4, 4
 
 
 class Workload(NamedTuple):
@@ -149,8 +150,9 @@ class Job:
         pieces = Sharing(0, self.ranks, self.settings.accumulation).pieces(size)
         return Batch([Piece(images[part].clone(), labels[part], share, seed) for seed, part, share in pieces], size)
 
-    def _stand_in_teacher(self, images: Tensor) -> Tensor:
-        return torch.randn(len(images), self.space.task.classes, device=images.device)
+    def _stand_in_teacher(self, images: Tensor) -> tuple[Tensor, ...]:
+        shapes = (self.space.task.classes,), _TAUGHT_MAP
+        return tuple(torch.randn(len(images), *shape, device=images.device) for shape in shapes)
 
     def workload(self, compute: Compute) -> Workload:
         config, settings = self.config, self.settings

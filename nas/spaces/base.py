@@ -191,6 +191,10 @@ class Space:
         """For `network`. It may download them, so only a new training asks."""
         return None
 
+    def teaching_layer(self, network: nn.Module) -> tuple[nn.Module, int] | None:
+        """The one whose feature map a student imitates, and its channels. It is for a pretrained network."""
+        return None
+
     def frozen(self, network: nn.Module, settings: TrainConfig) -> list[nn.Parameter]:
         """The parameters that a training leaves as they are."""
         return []

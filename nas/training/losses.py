@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from nas.config import StageConfig
+from nas.config import StageConfig, TrainConfig
 from nas.config.fields import name_and_options
 from nas.errors import InputError
 from nas.training.registry import F as Function
@@ -45,7 +45,8 @@ def is_replayable(settings: StageConfig) -> bool:
 
 
 def reads_features(settings: StageConfig) -> bool:
-    return name_and_options(settings.loss)[0] not in LOSSES.built_in
+    is_taught = isinstance(settings, TrainConfig) and bool(settings.teacher and settings.teacher_features)
+    return is_taught or name_and_options(settings.loss)[0] not in LOSSES.built_in
 
 
 def smooths_labels(settings: StageConfig) -> bool:

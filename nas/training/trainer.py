@@ -43,9 +43,9 @@ class Trainer:
         seed: int,
         compute: Compute,
         donor: Donor | None = None,
-        teacher: Callable[[Tensor], Tensor] | None = None,
+        teacher: Callable[[Tensor], tuple[Tensor, ...]] | None = None,
     ) -> None:
-        """`teacher` gives the logits of images. It runs outside the pass, and so is never captured."""
+        """`teacher` runs outside the pass, and so is never captured."""
         self.teacher = teacher
         self.settings, self.compute, self.classes = settings, compute, space.task.classes
         self.seed, self.device = derive_seed(seed, "train"), compute.device
@@ -68,7 +68,7 @@ class Trainer:
         """At the epoch's learning rate, unless another is given."""
         batch = mixed_batch(batch, self.settings, self.classes)
         if self.teacher:
-            pieces = [piece._replace(targets=(self.teacher(piece.images),)) for piece in batch.pieces]
+            pieces = [piece._replace(targets=self.teacher(piece.images)) for piece in batch.pieces]
             batch = batch._replace(pieces=pieces)
         self.model.progress.fill_(epoch / self.settings.epochs)
         if self.drop_path is not None:
@@ -86,7 +86,7 @@ class Trainer:
         average = self.average.state() if self.average else {}
         return self.model.state() | average
 
-    def loss(self, images: Tensor, labels: Tensor, teachers_logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def loss(self, images: Tensor, labels: Tensor, *taught: Tensor) -> tuple[Tensor, Tensor]:
         settings, auxiliary = self.settings, None
 
         def forward(images: Tensor, engine: Engine) -> Tensor:
@@ -98,8 +98,8 @@ class Trainer:
 
         outputs = self.model.outputs(forward, self.engine, images, labels)
         loss = self.model.loss(outputs)
-        if teachers_logits is not None:
-            loss = with_distillation(loss, outputs.logits, teachers_logits, settings)
+        if taught:
+            loss = with_distillation(loss, outputs, taught, settings)
         if auxiliary is not None:
             extra = F.cross_entropy(auxiliary, labels, label_smoothing=settings.label_smoothing)
             loss = loss + settings.auxiliary_weight * extra

@@ -25,6 +25,7 @@ from nas.spaces.module.building import survey
 from nas.spaces.pretrained import models
 from nas.store.run_folder import RunFolder
 from nas.training.probing import ridge
+from nas.training.teacher import unlikeness
 
 NAME = "test_resnet.r160_in1k"  # timm's own tiny model, of 160 pixels
 FAMILY = f"model.family=timm:{NAME}"
@@ -120,6 +121,35 @@ def test_the_first_classifier_is_a_ridge_regression_on_the_features(tuned):
     loss = (features @ weight.T + bias - targets).square().sum() + penalty * weight.square().sum()
     assert max(gradient.abs().max() for gradient in torch.autograd.grad(loss, (weight, bias))) < 1e-9
     assert RunFolder(tuned[0]).metrics()[-1]["test_loss"] < 0.3  # although no step has moved a weight
+
+
+@pytest.mark.parametrize("student", ["16px,nor_conv_3x3-w8-d1,sep_conv_3x3-w8-d2", "darts_v2"])
+def test_a_student_imitates_its_last_stage_but_one_and_continues_exactly(student, tuned, monkeypatch, tmp_path):
+    found = []
+
+    def watched(ours, theirs):
+        found.append((theirs.shape[1:], (loss := unlikeness(ours, theirs)).item()))
+        return loss
+
+    monkeypatch.setattr("nas.training.teacher.unlikeness", watched)
+    settings = [
+        *BRIEF[1:],
+        f"data.root={tuned[1]}",
+        f"train.teacher={tuned[0]}",
+        "train.epochs=6",
+        "train.batch_size=20",
+    ]
+    recipe, sizes = ("auto", ["time_limit_minutes=null"]) if "px" in student else ("folder", ["model.cells=3"])
+    nas.train(recipe, [*settings, *sizes], genotype=student, out=tmp_path / "whole")
+    (_, first), *_, (shape, last) = found[-6:]
+    nas.train(recipe, [*settings, *sizes, "train.teacher_features=1e-9"], genotype=student, out=tmp_path / "little")
+    assert shape == (192, 10, 10) and last < min(first, found[-1][1])
+    with pytest.raises(nas.Paused):
+        nas.train(
+            recipe, [*settings, *sizes, "runtime.pause_after_epochs=5"], genotype=student, out=tmp_path / "paused"
+        )
+    nas.train(recipe, [*settings, *sizes], genotype=student, out=tmp_path / "paused")
+    assert_same_bits(tmp_path / "whole", tmp_path / "paused", ["train"])
 
 
 def test_a_stored_run_is_used_without_the_hub(tuned, downloads, tmp_path):

@@ -11,7 +11,7 @@ from support import TINY_RESNET, assert_same_bits, candidates, for_strategy, mak
 
 import nas
 from nas.config import TrainConfig
-from nas.training.teacher import Teacher, with_distillation
+from nas.training.teacher import Teacher, unlikeness, with_distillation
 
 RESNET = (*TINY_RESNET, "model.width=0.25", "train.epochs=1", "train.test_every=0")
 TRIALS = for_strategy(*SMALL, "search.strategy=random", "search.trials=2", "search.trial_epochs=1")
@@ -29,8 +29,37 @@ def test_the_loss_is_hintons():
     logits, teachers = torch.randn(2, 5, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     p, q = (teachers / 3).softmax(1), (logits / 3).softmax(1)
     settings = TrainConfig(teacher_weight=0.25, teacher_temperature=3)
-    found = with_distillation(torch.tensor(2.0, dtype=torch.float64), logits, teachers, settings)
+    outputs = nas.Outputs(logits, None, torch.zeros(5, 1, 8, 8), [torch.randn(5, 2, 4, 4)], None)
+    found = with_distillation(torch.tensor(2.0, dtype=torch.float64), outputs, [teachers], settings)
     torch.testing.assert_close(found, 0.75 * 2 + 0.25 * 9 * (p * (p / q).log()).sum() / 5)
+
+
+def test_unlikeness_is_one_minus_the_alignment_of_the_centred_kernels():
+    generator = torch.Generator().manual_seed(0)
+    ours, theirs = (
+        torch.randn(3, *shape, dtype=torch.float64, generator=generator) for shape in [(5, 2, 3), (7, 4, 6)]
+    )
+    rows = (maps.permute(0, 2, 3, 1).reshape(18, -1) for maps in (ours, F.avg_pool2d(theirs, 2)))
+    centring = torch.eye(18, dtype=torch.float64) - 1 / 18
+    k, m = (centring @ each @ each.T @ centring for each in rows)
+    torch.testing.assert_close(
+        unlikeness(ours, theirs), 1 - (k @ m).trace() / ((k @ k).trace() * (m @ m).trace()).sqrt()
+    )
+    assert unlikeness(ours, 3 - 1e9 * ours.flip(1)) < 1e-12
+    with torch.autocast("cpu", torch.bfloat16):
+        assert unlikeness(ours.float(), theirs.float()).item() == pytest.approx(
+            unlikeness(ours, theirs).item(), abs=1e-5
+        )
+    dead = torch.zeros(3, 5, 2, 3, requires_grad=True)
+    assert torch.autograd.grad(unlikeness(dead, theirs.float()), dead)[0].isfinite().all()
+
+
+def test_the_last_map_with_channels_first_is_the_one_that_learns():
+    logits, settings = torch.zeros(4, 3), TrainConfig(teacher_weight=1, teacher_features=2)
+    first, last, turned, theirs = map(torch.randn, [(4, 2, 8, 8), (4, 3, 4, 4), (4, 2, 2, 32), (4, 6, 2, 2)])
+    outputs = nas.Outputs(logits, None, torch.zeros(4, 1, 8, 8), [first, last, turned, torch.randn(4, 5, 6)], None)
+    found = with_distillation(torch.tensor(9.0), outputs, [logits, theirs], settings)
+    torch.testing.assert_close(found, 2 * unlikeness(last, theirs))
 
 
 def test_a_teacher_gets_its_own_size_channels_and_normalisation_and_answers_in_our_classes(coloured):
@@ -39,7 +68,7 @@ def test_a_teacher_gets_its_own_size_channels_and_normalisation_and_answers_in_o
     pixels, theirs = torch.rand(4, 1, 8, 8), nas.load_config(coloured[1]).data
     mean, std = (torch.tensor(values).view(3, 1, 1) for values in (theirs.mean, theirs.std))
     expected = nas.load_model(coloured[1])((F.interpolate(pixels, 16, mode="bilinear") - mean) / std)
-    torch.testing.assert_close(teacher((pixels - 0.2) / 0.5), expected[:, [2, 0]])
+    torch.testing.assert_close(teacher((pixels - 0.2) / 0.5), (expected[:, [2, 0]],))
 
 
 def test_a_student_learns_from_the_teacher_alone_and_continues_exactly(finished_run, tmp_path, monkeypatch):

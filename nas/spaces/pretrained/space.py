@@ -94,6 +94,13 @@ class PretrainedSpace(Space):
         names = [name for stage in stages[:count] for name in stage]
         return [network.get_parameter(name) for name in names if not name.startswith(self.head_names(None))]
 
+    def teaching_layer(self, network: nn.Module) -> tuple[nn.Module, int] | None:
+        """The last stage but one. The last tells little that the logits do not."""
+        stages, layers = list(getattr(network, "feature_info", ())), dict(network.named_modules())
+        if len(stages) < 2 or stages[-2]["module"] not in layers:
+            return None
+        return layers[stages[-2]["module"]], stages[-2]["num_chs"]
+
     def size_settings(self) -> list[dict[str, Any]]:
         own = max(self.description.input_size[1:])
         smaller = () if self.description.fixed_input_size else _RESOLUTIONS
