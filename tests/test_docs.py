@@ -106,7 +106,7 @@ def test_the_example_strategy_runs_as_its_command_says(tmp_path):
 @pytest.mark.slow
 def test_the_example_loss_and_optimiser_run_as_their_command_says(tmp_path):
     (plugin,) = (block for block in blocks("extending.md", "python") if "register_loss" in block)
-    (command,) = (block.split()[1:] for block in blocks("extending.md", "sh") if "focal" in block)
+    (command,) = (block.replace("\\\n", "").split()[1:] for block in blocks("extending.md", "sh") if "focal" in block)
     (tmp_path / "mine.py").write_text(plugin)
     run_process(*NAS, *command[:2], *TINY, *command[2:], "--out", "run", cwd=tmp_path)
     assert nas.load_config(tmp_path / "run").train.loss == {"focal": {"gamma": 1}}

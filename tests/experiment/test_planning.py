@@ -305,7 +305,7 @@ PACED = (
 @pytest.mark.slow
 def test_a_training_ends_on_time_and_its_config_repeats_it(speed, minute_steps, tmp_path):
     minute_steps.seconds = SPEEDS[speed]
-    result = nas.train("quickstart", PACED, out=tmp_path / "run")
+    result = nas.train("quickstart", [*PACED, "train.schedule=cosine"], out=tmp_path / "run")
     lines, settings = metrics(tmp_path / "run"), nas.load_config(tmp_path / "run").train
     steps = sum(line["steps"] for line in lines)
     assert 0.9 < sum(map(SPEEDS[speed], range(1, steps + 1))) / (70 * 60) <= 1

@@ -3,7 +3,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import NAS, TINY, TINY_RESNET, assert_same_bits, candidates, metrics, resolved, run_process
+from support import BY_SGD, NAS, TINY, TINY_RESNET, assert_same_bits, candidates, metrics, resolved, run_process
 
 import nas
 from nas.common.significance import welch_p_value
@@ -13,6 +13,7 @@ from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
 
 STUDY = ("study", "quickstart", *TINY, "search.epochs=1", "study.searches=2", "study.seeds=2", "study.trial_epochs=1")
+STUDY += BY_SGD
 
 
 @pytest.mark.slow

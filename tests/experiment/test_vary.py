@@ -102,7 +102,7 @@ def test_runs_that_start_from_a_supernet_keep_their_seeds_and_their_genotype(tmp
     small = [*BRIEF, "data.limit=20", "data.image_size=8", "search.channel_divisor=1", "search.target_channels=4"]
     small += ["search.space=[sep_conv_3x3, max_pool_3x3]", "search.nodes=1"]
     nas.run("quickstart", small, out=(source := tmp_path / "source"))
-    small += ["study.vary.train.lr=[0.1]"]
+    small += [f"study.vary.train.lr=[{nas.load_config(source).train.lr}]"]
     nas.study("quickstart", [*small, "study.searches=2", f"search.init_from={source}"], out=tmp_path / "searches")
     assert [nas.load_config(tmp_path / f"searches/trials/combination1-{seed}").seed for seed in (0, 1)] == [0, 1]
     header = nas.report([source, tmp_path / "searches"], out=tmp_path / "table.md")[0].read_text().splitlines()[0]
