@@ -13,13 +13,12 @@ from nas.searching.search_space import SearchSpace
 from nas.spaces.families import space_of
 
 STUDY = ("study", "quickstart", *TINY, "search.epochs=1", "study.searches=2", "study.seeds=2", "study.trial_epochs=1")
-STUDY += BY_SGD
 
 
 @pytest.mark.slow
 def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
-    whole = tmp_path / "whole"
-    study = json.loads(cli(*STUDY, "--json", "--out", whole).out)
+    whole, command = tmp_path / "whole", (*STUDY, *BY_SGD)
+    study = json.loads(cli(*command, "--json", "--out", whole).out)
     searched, random, winner = study["groups"]
     trials = searched["trials"] + random["trials"]
     best = max(trials, key=lambda trial: trial["top1"])
@@ -40,12 +39,12 @@ def test_a_study_chooses_on_held_out_images_and_resumes(tmp_path, cli):
     assert [line["score"] for line in candidates(whole)] == [trial["top1"] for trial in trials]
     assert "searched against random" in (whole / "report.html").read_text()
 
-    outputs = [cli(*STUDY, "runtime.pause_after_epochs=7", "--out", tmp_path / "paused") for _ in range(2)]
+    outputs = [cli(*command, "runtime.pause_after_epochs=7", "--out", tmp_path / "paused") for _ in range(2)]
     assert "The study has paused" in outputs[0].err
     assert "| winner " in outputs[1].out
     assert_same_bits(whole / "trials/winner-0", tmp_path / "paused/trials/winner-0", ["train"])
-    assert "study.searches was 2" in cli(*STUDY, "study.searches=1", "--out", whole, status=2).err
-    assert "holds a study" in cli("run", *STUDY[1:], "--out", whole, status=2).err
+    assert "study.searches was 2" in cli(*command, "study.searches=1", "--out", whole, status=2).err
+    assert "holds a study" in cli("run", *command[1:], "--out", whole, status=2).err
     assert "is a study" in cli("evaluate", whole, status=2).err
     assert "study, finished" in nas.report([whole, tmp_path / "paused"], out=tmp_path)[1].read_text()
 
