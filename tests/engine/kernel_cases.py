@@ -2,10 +2,21 @@
 
 from contextlib import contextmanager
 
+import pytest
 import torch
 from torch import nn
 
+from nas.engine.backends.cpp import library
+
 INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")  # each processor that has one has those before it
+
+
+def use_instruction_set(instructions, monkeypatch):
+    best = torch.backends.cpu.get_cpu_capability()
+    if INSTRUCTION_SETS.index(instructions) > (INSTRUCTION_SETS.index(best) if best in INSTRUCTION_SETS else 0):
+        pytest.skip(f"this processor has no {instructions}")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
 
 
 @contextmanager

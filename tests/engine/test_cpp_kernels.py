@@ -10,14 +10,13 @@ import torch
 import user_ops  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import INSTRUCTION_SETS, using_threads, with_random_norms
+from kernel_cases import INSTRUCTION_SETS, use_instruction_set, using_threads, with_random_norms
 from support import CPU, assert_ran, distance
 from torch import nn
 
 import nas
 from nas.benchmark.sides import OperatorCounter
 from nas.engine import FusedEngine
-from nas.engine.backends.cpp import library
 from nas.engine.backends.cpp.graph import Graph
 from nas.engine.backends.cpp.library import kernels, obstacle
 from nas.engine.backends.cpp.program import Program
@@ -152,11 +151,7 @@ def test_operators_do_not_grow_with_a_cells_edges():
 @pytest.mark.slow
 def test_each_instruction_set_equals_pytorch(instructions, monkeypatch):
     """In float32, whose vectors have the most lanes. The other tests use this processor's best set."""
-    best = torch.backends.cpu.get_cpu_capability()
-    if INSTRUCTION_SETS.index(instructions) > (INSTRUCTION_SETS.index(best) if best in INSTRUCTION_SETS else 0):
-        pytest.skip(f"this processor has no {instructions}")
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
-    monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
+    use_instruction_set(instructions, monkeypatch)
     torch.manual_seed(0)
     for size in [(3, 2), (7, 7), (8, 16), (19, 37), (8, 8), (16, 16), (32, 32)]:
         wide = ReluConvNorm(nn.Conv2d(101, 7, 1, bias=False), nn.BatchNorm2d(7))

@@ -6,19 +6,19 @@ import os
 import sys
 from importlib.util import find_spec
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import INSTRUCTION_SETS, using_threads, with_random_norms
+from kernel_cases import INSTRUCTION_SETS, use_instruction_set, using_threads, with_random_norms
 from support import CPU, distance, resolved
 from torch import nn
 
 from nas.choosing import Chooser
 from nas.engine import FusedEngine
-from nas.engine.backends.cpp import library
 from nas.engine.backends.cpp.layers import convolving
 from nas.engine.backends.cpp.layers.activating import Activate
 from nas.engine.backends.cpp.layers.convolving import Convolve
@@ -47,7 +47,7 @@ def with_gradients(output, wanted):
     return [output, *torch.autograd.grad(output, wanted, direction)]
 
 
-def convolution_errors(dtype, images, inputs, outputs, kernel, height, width, crop):
+def convolution_errors(dtype, images, inputs, outputs, kernel, height, width, crop, by_winograd=False):
     """Of the output and of both gradients, for numbers that bfloat16 holds exactly."""
     x, weight = (
         torch.randn(*shape).bfloat16() for shape in [(images, inputs, height, width), (outputs, inputs, kernel, kernel)]
@@ -56,7 +56,8 @@ def convolution_errors(dtype, images, inputs, outputs, kernel, height, width, cr
     ours = [x.to(dtype).requires_grad_(), weight.to(torch.promote_types(dtype, torch.float32)).requires_grad_()]
     theirs = [x.double().requires_grad_(), weight.double().requires_grad_()]
     right = F.conv2d(*theirs, padding="same")[:, :, : kept[0], : kept[1]]
-    return list(map(distance, with_gradients(Convolve.apply(*ours, kept), ours), with_gradients(right, theirs)))
+    with patch.object(convolving, "_suits_winograd", lambda *_: by_winograd):
+        return list(map(distance, with_gradients(Convolve.apply(*ours, kept), ours), with_gradients(right, theirs)))
 
 
 def stage_error(stage, x, mixing=None, training=True):
@@ -79,6 +80,35 @@ def stage_error(stage, x, mixing=None, training=True):
 def test_a_convolution_of_any_shape_equals_pytorchs(images, inputs, outputs, kernel, height, width, crop, threads):
     with using_threads(threads):
         assert max(convolution_errors(torch.float64, images, inputs, outputs, kernel, height, width, crop)) < 1e-13
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 19), widths, widths, st.sampled_from([3, 5]), sides, sides, st.integers(0, 1), st.integers(1, 3))
+def test_so_does_winograds_form(images, inputs, outputs, kernel, height, width, crop, threads):
+    with using_threads(threads):
+        errors = convolution_errors(torch.float64, images, inputs, outputs, kernel, height, width, crop, True)
+    assert max(errors) < 1e-13
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_in_float32_winograds_form_keeps_five_digits(kernel):
+    assert max(convolution_errors(torch.float32, 16, 128, 72, kernel, 15, 15, 1, by_winograd=True)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "side", "kernel", "is_taken"),
+    [
+        (torch.float32, 128, 7, 3, True),
+        (torch.float32, 64, 15, 5, True),
+        (torch.float32, 4, 15, 3, False),
+        (torch.float32, 128, 2, 3, False),
+        (torch.float32, 128, 15, 1, False),
+        (torch.bfloat16, 128, 7, 3, False),
+    ],
+)
+def test_winograds_form_is_for_wide_layers_on_maps_that_fill_its_patches(dtype, channels, side, kernel, is_taken):
+    x = torch.empty(1, channels, side, side, dtype=dtype)
+    assert convolving._suits_winograd(x, x, kernel) == is_taken
 
 
 @needs_bfloat16
@@ -192,15 +222,13 @@ def test_a_dense_stage_leaves_pytorch_no_convolution_pool_or_norm():
 @pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
 @pytest.mark.slow
 def test_each_instruction_set_is_close_to_float64(instructions, monkeypatch):
-    best = torch.backends.cpu.get_cpu_capability()
-    if INSTRUCTION_SETS.index(instructions) > (INSTRUCTION_SETS.index(best) if best in INSTRUCTION_SETS else 0):
-        pytest.skip(f"this processor has no {instructions}")
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
-    monkeypatch.setattr(library, "_load", library.cache(library._load.__wrapped__))
+    use_instruction_set(instructions, monkeypatch)
     torch.manual_seed(0)
     for op, shape in [("nor_conv_3x3", (11, 24, 15, 15)), ("nor_circle_conv_5x5", (5, 3, 4, 9))]:
         stage = with_random_norms(MixedStage([op], Stage(op, 43, 3), shape[1], True, OpContext()))
         assert stage_error(stage, torch.randn(shape)) < 1e-4
+    for kernel, by_winograd in product([3, 5], [False, True]):
+        assert max(convolution_errors(torch.float32, 21, 24, 43, kernel, 9, 11, 1, by_winograd)) < 1e-5
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Zig is installed on Linux only")
@@ -211,6 +239,7 @@ def test_zig_builds_them_too(dtype, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
     assert layers_obstacle(CPU.device, dtype) is None
     assert max(convolution_errors(dtype, 5, 6, 40, 3, 7, 5, 1)) <= (2**-8 if dtype == torch.bfloat16 else 1e-5)
+    assert dtype == torch.bfloat16 or max(convolution_errors(dtype, 5, 6, 40, 3, 7, 5, 1, by_winograd=True)) < 1e-5
 
 
 def test_the_doctor_checks_them_and_asks_for_no_supernet_of_open_sizes(monkeypatch, cli):

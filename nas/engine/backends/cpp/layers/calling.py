@@ -9,13 +9,11 @@ from torch import Tensor
 from nas.engine.backends.cpp.library import LAYERS, kernels
 
 
-def call(
-    name: str, dtype: torch.dtype, shape: Sequence[int], *arguments: Tensor | int | None, threads: int = 0
-) -> None:
-    """`shape` has the fields of the kernel's struct that follow `threads`."""
+def call(name: str, dtype: torch.dtype, shape: Sequence[int], *arguments: Tensor | int | None, threads: int = 0) -> int:
+    """`shape` has the fields of the kernel's struct that follow `threads`. Only some kernels return a number."""
     fields = (ctypes.c_int64 * (1 + len(shape)))(threads or torch.get_num_threads(), *shape)
     words = (ctypes.c_void_p(each.data_ptr() if isinstance(each, Tensor) else each) for each in arguments)
-    getattr(kernels(dtype, LAYERS), name)(fields, *words)
+    return getattr(kernels(dtype, LAYERS), name)(fields, *words)
 
 
 def map_of(x: Tensor) -> tuple[int, int, int]:

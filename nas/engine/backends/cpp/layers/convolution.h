@@ -21,15 +21,19 @@ struct Runs {
   Index offset, step;  // in the tile's rows: where the first begins, and the distance to the next
   const Real* panel;   // the other factor, with PANEL words for each of theirs
   Index panel_step;
+  const Real* upcoming = nullptr;  // memory to fetch meanwhile
 };
 
-// The words of a run lie STEP apart. Inlined, GCC would keep the sums in memory.
-template <int VECTORS, int STEP> NOINLINE void multiply(const Real* const* rows, Runs runs, Vector<> (*tile)[VECTORS]) {
+// The words of a run lie STEP apart, and AHEAD upcoming ones are fetched for each. Inlined, GCC would keep the sums in
+// memory.
+template <int VECTORS, int STEP, int AHEAD = 0>
+NOINLINE void multiply(const Real* const* rows, Runs runs, Vector<> (*tile)[VECTORS]) {
   Vector<> sums[ROWS][VECTORS];
   UNROLL for (int k = 0; k < ROWS * VECTORS; ++k) sums[k / VECTORS][k % VECTORS] = Vector<>{};
   for (; runs.count > 0; --runs.count, runs.offset += runs.step, runs.panel += runs.panel_step) {
     const Real* panel = runs.panel;
     for (Index offset = runs.offset, end = offset + runs.length * STEP; offset < end; offset += STEP, panel += PANEL) {
+      if constexpr (AHEAD > 0) prefetch(runs.upcoming += AHEAD);
       Vector<> columns[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; ++v) columns[v] = in_register(load(panel + v * LANES));
       UNROLL for (int row = 0; row < ROWS; ++row) {

@@ -1,5 +1,6 @@
-"""A dense convolution on the kernels of convolution.h."""
+"""A dense convolution on the kernels of convolution.h or winograd.h."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from nas.engine.backends.cpp.library import LAYERS, kernels
 
 _REGROUPED_BYTES = 2**19  # of the images that a thread takes at a time, for them to stay in its cache
 _LEAST_PIXELS = 128  # of a thread, to be worth its own copy of the weights' gradient
+_PATCH = 6  # its side, as in transforms.h
+_PRODUCT_COST, _TRANSFORM_COST = 1.3, 12  # in direct products: of one at a point, and of taking a channel to or from it
 
 
 class Convolve(torch.autograd.Function):
@@ -39,8 +42,13 @@ def elements_in_a_word(x: Tensor) -> int:
 
 def _convolved(x: Tensor, weight: Tensor, sides: tuple[int, ...], is_reversed: bool = False) -> Tensor:
     y, kernel = new_maps(x, weight.shape[is_reversed], sides), weight.shape[2]
-    scratch = weight.new_empty(_in_whole_panels(y), kernel, kernel, x.shape[1])
-    call("convolve", x.dtype, (len(x), kernel, *map_of(x), *map_of(y)), x, weight, is_reversed, scratch, y)
+    arranged = weight.new_empty(_in_whole_panels(y), kernel, kernel, x.shape[1])
+    shape = len(x), kernel, *map_of(x), *map_of(y)
+    if _suits_winograd(x, y, kernel):
+        scratch = x.new_empty(call("winograd_words", x.dtype, shape))
+        call("winograd_convolve", x.dtype, shape, x, weight, is_reversed, arranged, y, scratch)
+    else:
+        call("convolve", x.dtype, shape, x, weight, is_reversed, arranged, y)
     return y
 
 
@@ -48,15 +56,27 @@ def _weight_gradient(x: Tensor, slopes: Tensor, kernel: int) -> Tensor:
     threads = min(torch.get_num_threads(), max(slopes[:, 0].numel() // _LEAST_PIXELS, 1))
     dtype = summing_type(x)
     inputs, outputs = _in_whole_panels(x), _in_whole_panels(slopes)
-    words = inputs * x[0, 0].numel() + outputs * slopes[0, 0].numel()
-    packs = max(_REGROUPED_BYTES // (words * dtype.itemsize), 1)
-    sums, scratch = (
-        torch.zeros(threads, kernel, kernel, inputs, outputs, dtype=dtype),
-        torch.empty(threads, packs, words, dtype=dtype),
-    )
+    sums = torch.zeros(threads, kernel, kernel, inputs, outputs, dtype=dtype)
     shape = len(x), kernel, *map_of(x), *map_of(slopes)
-    call("weight_gradient", x.dtype, shape, x, slopes, sums, scratch, packs, threads=threads)
+    if _suits_winograd(x, slopes, kernel):
+        scratch = x.new_empty(call("winograd_words", dtype, shape, threads=threads))
+        call("winograd_gradient", dtype, shape, x, slopes, sums, scratch, threads=threads)
+    else:
+        words = inputs * x[0, 0].numel() + outputs * slopes[0, 0].numel()
+        packs = max(_REGROUPED_BYTES // (words * dtype.itemsize), 1)
+        scratch = torch.empty(threads, packs, words, dtype=dtype)
+        call("weight_gradient", x.dtype, shape, x, slopes, sums, scratch, packs, threads=threads)
     return sums.sum(0)[:, :, : x.shape[1], : slopes.shape[1]].permute(3, 2, 0, 1)
+
+
+def _suits_winograd(x: Tensor, y: Tensor, kernel: int) -> bool:
+    """It is counted, not timed, so that a run always takes the same kernels."""
+    if x.dtype == torch.bfloat16 or kernel not in (3, 5):
+        return False
+    inputs, outputs, reach = x.shape[1], y.shape[1], kernel // 2
+    points = math.prod(_PATCH * math.ceil(side / (_PATCH + 1 - kernel)) for side in y.shape[2:])
+    taps = math.prod(side * kernel - reach * (reach + 1) for side in y.shape[2:])  # the padding takes none
+    return points * (_PRODUCT_COST * inputs * outputs + _TRANSFORM_COST * (inputs + outputs)) < taps * inputs * outputs
 
 
 def _in_whole_panels(x: Tensor) -> int:

@@ -1,6 +1,9 @@
 // The entry points, which convolving.py and activating.py call.
 #include "activation.h"
 #include "convolution.h"
+#ifndef BFLOAT16
+#include "winograd.h"
+#endif
 
 extern "C" {
 
@@ -16,6 +19,22 @@ void weight_gradient(const Convolution* shape, const Element* x, const Element* 
                      Index packs) {
   shape->weight_gradient(x, slopes, sums, scratch, packs);
 }
+
+#ifndef BFLOAT16
+Index winograd_words(const Convolution* shape) { return weights_words(*shape) + shape->threads * threads_words(*shape); }
+
+void winograd_convolve(
+    const Convolution* shape, const Real* x, const Real* weight, Index is_reversed, Real* arranged, Real* y, Real* scratch) {
+  shape->arrange(weight, is_reversed, arranged);
+  shape->kernel == 3 ? Winograd<3>{*shape}.apply(x, arranged, scratch, y)
+                     : Winograd<5>{*shape}.apply(x, arranged, scratch, y);
+}
+
+void winograd_gradient(const Convolution* shape, const Real* x, const Real* slopes, Real* sums, Real* scratch) {
+  shape->kernel == 3 ? Winograd<3>{*shape}.weight_gradient(x, slopes, sums, scratch)
+                     : Winograd<5>{*shape}.weight_gradient(x, slopes, sums, scratch);
+}
+#endif
 
 void pool(const Activation* shape, const Element* x, Element* maxima, Element* corners, Real* sums) {
   shape->pool(x, maxima, corners, sums);
