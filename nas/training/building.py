@@ -19,8 +19,8 @@ from nas.spaces.decisions import Decisions
 from nas.training.features import blocks_to_hook, recording
 from nas.training.first_weights import Donor
 from nas.training.losses import Loss, Outputs, build_loss, reads_features
-from nas.training.norms import with_shared_statistics
 from nas.training.optimisers import Optimiser, build_optimiser, users_optimiser
+from nas.training.shared_norms import share_statistics
 
 
 class EveryOption(NamedTuple):
@@ -47,6 +47,8 @@ class Model:
         features: list[Tensor] = []
         with nullcontext(engine) if self.hooked is None else recording(features, engine, self.hooked) as watched:
             logits = forward(images.to(memory_format=self.image_layout), watched)
+        if getattr(self.network, "output_fmt", None) == "NHWC":  # as timm says of a Swin
+            features = [each.movedim(-1, 1) for each in features]
         return Outputs(logits, labels, images, features, self.progress)
 
     def state(self) -> dict[str, Tensor]:
@@ -86,7 +88,7 @@ def build_model(
         for parameter in space.frozen(network, settings):
             parameter.requires_grad_(False)
         if settings.sync_bn and compute.ranks.size > 1:
-            network = with_shared_statistics(network, compute.ranks, compute.device)
+            share_statistics(network, compute.ranks)
     weights = FlatWeights(network := network.to(compute.device, dtype), compute.loss_scale)
     optimiser = build_optimiser(weights, settings, seed)
     if compute.replayer:

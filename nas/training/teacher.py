@@ -76,8 +76,9 @@ def with_distillation(loss: Tensor, outputs: Outputs, taught: Sequence[Tensor], 
     ours, theirs = (F.log_softmax(each.to(loss.dtype) / temperature, dim=1) for each in (outputs.logits, logits))
     divergence = F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
     loss = loss.lerp(temperature**2 * divergence, settings.teacher_weight)
-    side = max(outputs.images.shape[2:])  # a longer axis holds channels, as in a Swin
+    side = max(outputs.images.shape[2:])  # a longer axis holds channels
     own = [each for each in outputs.features if each.dim() == 4 and max(each.shape[2:]) <= side]
+    own = [each for each in own if max(each.shape[2:]) > 1] or own  # a head may follow the last pool
     return loss + settings.teacher_features * unlikeness(own[-1], maps[0]) if own and maps else loss
 
 

@@ -54,10 +54,11 @@ def test_unlikeness_is_one_minus_the_alignment_of_the_centred_kernels():
     assert torch.autograd.grad(unlikeness(dead, theirs.float()), dead)[0].isfinite().all()
 
 
-def test_the_last_map_with_channels_first_is_the_one_that_learns():
+def test_the_last_map_with_channels_first_and_several_positions_is_the_one_that_learns():
     logits, settings = torch.zeros(4, 3), TrainConfig(teacher_weight=1, teacher_features=2)
     first, last, turned, theirs = map(torch.randn, [(4, 2, 8, 8), (4, 3, 4, 4), (4, 2, 2, 32), (4, 6, 2, 2)])
-    outputs = nas.Outputs(logits, None, torch.zeros(4, 1, 8, 8), [first, last, turned, torch.randn(4, 5, 6)], None)
+    features = [first, last, turned, torch.randn(4, 5, 6), torch.randn(4, 9, 1, 1)]
+    outputs = nas.Outputs(logits, None, torch.zeros(4, 1, 8, 8), features, None)
     found = with_distillation(torch.tensor(9.0), outputs, [logits, theirs], settings)
     torch.testing.assert_close(found, 2 * unlikeness(last, theirs))
 
