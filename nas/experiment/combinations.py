@@ -114,7 +114,8 @@ class Combinations:
         config = with_starting_point(combination.command, combination.config, first, given)
         before, after = combination.settings, config.flat(as_json=True)
         settings = {key: value if key in combination.varied else after[key] for key, value in before.items()}
-        return replace(combination, config=with_stored_choices(config, first.config()), settings=settings)
+        opened = first.config().updated(first.before_planning())  # each run's time limit chooses for itself
+        return replace(combination, config=with_stored_choices(config, opened), settings=settings)
 
     def _open(self, experiment: Experiment, combination: Combination, alike: list[str]) -> None:
         with _naming(combination), open_session(experiment, Hooks()) as session:

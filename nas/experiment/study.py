@@ -29,6 +29,7 @@ from nas.trials.executors import Executor
 from nas.trials.ledger import Candidate, Ledger
 from nas.trials.trial import Trial, TrialCommand, brief_config
 
+_OF_THE_IMAGES = "data.image_size", "data.padding", "train.mixup"  # a time limit chooses them for a search alone
 _RANDOM_SEARCH = {"search.strategy": "random", "search.proxies": None}
 
 Networks = Mapping[int, AnyGenotype | None]  # by seed
@@ -108,8 +109,9 @@ class Study:
         groups = self.record.content["groups"]
         for each, round in zip(combinations, rounds, strict=True):
             groups.append(self.record.group(*round, _split(each.config)) | {"settings": each.columns})
-        first = combinations[0]
-        self._conclude(groups[0], None, first.config, f"{first.role}-resnet")
+        first, planned = combinations[0], rounds[0].trials[0].folder.planned()
+        images = {key: planned[key]["chosen"] for key in _OF_THE_IMAGES if key in planned}
+        self._conclude(groups[0], None, first.config.updated(images), f"{first.role}-resnet")
 
     def _search(self, role: str, config: Config) -> list[Trial]:
         return self._searched(self._trials(role, config, dict.fromkeys(self.seeds), "search"))

@@ -123,8 +123,7 @@ def _left_open(folder: RunFolder, config: Config) -> dict[str, Any]:
     """With the values that they had before the time limit chose."""
     if not config.time_limit_minutes:
         return {}
-    plan, values = folder.read("plan.json"), config.flat()
-    before = {key: choice["instead_of"] for stage in STAGES[::-1] for key, choice in plan.get(stage, {}).items()}
+    before, values = folder.before_planning(), config.flat()
     return {key: before.get(key, values[key]) for key in (*config.open_keys, "train.step_plan")}
 
 

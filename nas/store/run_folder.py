@@ -177,6 +177,11 @@ class RunFolder:
         plan = self.read("plan.json")
         return {key: choice for stage in self.stages_begun() for key, choice in plan.get(stage, {}).items()}
 
+    def before_planning(self) -> dict[str, Any]:
+        """The values that a time limit has replaced."""
+        plan = self.read("plan.json")
+        return {key: choice["instead_of"] for stage in STAGES[::-1] for key, choice in plan.get(stage, {}).items()}
+
     def with_planned_sizes(self, config: Config) -> Config:
         """What a time limit chose for the stages that have begun stands, unless the user now asks for another."""
         asked, planned = config.flat(), self.planned()

@@ -548,3 +548,18 @@ def test_a_study_of_auto_has_its_first_guess_and_random_search_beside_it(minute_
     searched, guessed, random = (tmp_path / f"trials/combination{number}-0" for number in (1, 2, 3))
     assert [len(candidates(run)) > 1 for run in (searched, guessed, random)] == [True, False, True]
     assert candidates(searched)[0]["text"] == nas.load_genotype(guessed).text == guess
+
+
+@pytest.mark.slow
+def test_a_continued_study_leaves_each_runs_limit_its_choices_and_gives_them_to_the_resnet(
+    minute_steps, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(pipeline, "command_started", minute_steps.monotonic)
+    settings = [*AUTO, "data.image_size=16", "search.first_guess=8px,nor_conv_3x3-w8-d1", "time_limit_minutes=20"]
+    for searches in (1, 2):
+        nas.study("auto", [*settings, "study.vary.search=[{trials: 0}]", f"study.searches={searches}"], out=tmp_path)
+    runs = {path.name: RunFolder(path) for path in (tmp_path / "trials").iterdir()}
+    assert set(runs) == {f"combination1-{role}{seed}" for role in ("", "resnet-") for seed in (0, 1)}
+    for seed in (0, 1):
+        assert runs[f"combination1-{seed}"].planned()["data.padding"] == {"instead_of": 2, "chosen": 1}
+        assert runs[f"combination1-resnet-{seed}"].config().data.padding == 1
