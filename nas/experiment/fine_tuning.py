@@ -13,6 +13,7 @@ from nas.spaces.families import space_of
 
 _RESOLUTION = "model.resolution"
 _USUAL_RATE = 1e-3
+_SGD_DECAY = 1e-4  # it passes through the momentum, and so is far stronger than AdamW's
 
 
 def with_fine_tuning(config: Config, is_new: bool = True) -> Config:
@@ -29,6 +30,7 @@ def with_fine_tuning(config: Config, is_new: bool = True) -> Config:
     changes |= {"data.padding": None, "data.margin": "reflected"}
     if "train.optimizer" in config.written and config.train.optimizer != "muon":  # whose rate is an angle
         changes |= {"train.lr": min(changes["train.lr"], _USUAL_RATE), "train.momentum": DEFAULTS["train.momentum"]}
+        changes |= {"train.weight_decay": _SGD_DECAY} if config.train.optimizer == "sgd" else {}
     if "train.epochs" in config.written:  # the ramp keeps its share
         changes["train.ramp_epochs"] *= config.train.epochs / changes["train.epochs"]
     changes |= _input_settings(config, pretraining.image_size) if is_new else {}

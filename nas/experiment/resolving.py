@@ -128,7 +128,7 @@ def resolve(
 
 
 def with_starting_point(
-    command: Command, config: Config, folder: RunFolder, given: Sequence[GenotypeSource], is_new: bool = True
+    command: Command, config: Config, folder: RunFolder | None, given: Sequence[GenotypeSource], is_new: bool = True
 ) -> Config:
     """With the settings that come with its first weights, which are another run's or a pretrained model's."""
     if command == "train":

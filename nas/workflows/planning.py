@@ -12,15 +12,15 @@ from nas.config import STAGES, ConfigSource, Overrides, RuntimeConfig, load_conf
 from nas.data import summary
 from nas.data.opening import open_data
 from nas.data.readers.python import Datasets
-from nas.experiment.fine_tuning import with_fine_tuning, with_pretrained_input
-from nas.experiment.going_on import with_source_supernet
+from nas.experiment.fine_tuning import with_pretrained_input
 from nas.experiment.memory import check_supernet_fits, check_training_fits
 from nas.experiment.planning.choices import without_stale_plan
 from nas.experiment.planning.deadline import CLOSING_SECONDS, Deadline
 from nas.experiment.planning.fitting import fit_training
 from nas.experiment.planning.reading import reading_as
 from nas.experiment.planning.rehearsing import Rehearsal, typical_genotype
-from nas.experiment.settings import checked, choose_genotype, with_datasets, with_source_model, with_whole_paths
+from nas.experiment.resolving import with_starting_point
+from nas.experiment.settings import checked, choose_genotype, with_datasets, with_whole_paths
 from nas.genotype import AnyGenotype
 from nas.runtime.children import local_ranks
 from nas.runtime.hardware import choose_device, describe_device, memory_advice, peak_bytes, tuned_for, workers_for
@@ -47,11 +47,13 @@ def plan(
     `search_seconds` and `train_seconds` are as in a run's result, `total_seconds` is the whole command, and `peak_mb`
     the most memory of a card, or else of this process. `chosen` has the settings that a time limit would choose.
     """
-    started, is_training_only = command_started(), genotype is not None
-    settings = with_source_model(with_whole_paths(load_config(config, overrides)), None, genotype)
-    is_training_only |= bool(settings.train.init_from)
-    settings = with_datasets(checked(with_fine_tuning(settings), searching=not is_training_only), datasets)
-    settings = settings if is_training_only else with_source_supernet(settings, None)
+    started = command_started()
+    settings = with_datasets(with_whole_paths(load_config(config, overrides)), datasets)
+    is_training_only = genotype is not None or bool(settings.train.init_from)
+    settings = with_starting_point(
+        "train" if is_training_only else "run", settings, None, [genotype] if genotype else []
+    )
+    settings = checked(settings, searching=not is_training_only)
     given = choose_genotype(space_of(settings), genotype) if is_training_only else None
     device = choose_device(settings.device)
     # One card stands for all: it takes its share of each batch, and so as many times the steps.

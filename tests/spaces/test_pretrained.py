@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from support import assert_same_bits, distance, make_images, stored
+from support import CPU, assert_same_bits, distance, make_images, stored
 from torch import nn
 
 import nas
@@ -17,6 +17,7 @@ from nas.common.generators import seeded
 from nas.engine.hooked import HookWatch
 from nas.experiment.planning.sizing import fit_network
 from nas.experiment.settings import prepare_config, with_data_facts
+from nas.ops.plan import plain_engine
 from nas.runtime.ranks import Ranks
 from nas.searching.latency.prediction import whole
 from nas.spaces.base import Task
@@ -24,6 +25,7 @@ from nas.spaces.families import space_of
 from nas.spaces.module.building import survey
 from nas.spaces.pretrained import models
 from nas.store.run_folder import RunFolder
+from nas.training.building import build_model
 from nas.training.probing import ridge
 from nas.training.teacher import unlikeness
 
@@ -106,6 +108,7 @@ def test_a_model_of_linear_layers_is_fine_tuned_gently(name):
 def test_neither_muons_rate_nor_a_recipes_padding_stays_where_it_does_not_fit():
     config = settings_for(NAME, "train.optimizer=adamw", recipe="quickstart")
     assert (config.train.lr, config.train.momentum, config.data.padding) == (1e-3, 0.9, 14)
+    assert (config.train.weight_decay, settings_for(NAME, "train.optimizer=sgd").train.weight_decay) == (0.05, 1e-4)
 
 
 def test_a_plan_takes_the_fine_tuning_of_the_run_that_it_starts_from(tuned, monkeypatch):
@@ -150,6 +153,14 @@ def test_a_student_imitates_its_last_stage_but_one_and_continues_exactly(student
         )
     nas.train(recipe, [*settings, *sizes], genotype=student, out=tmp_path / "paused")
     assert_same_bits(tmp_path / "whole", tmp_path / "paused", ["train"])
+
+
+def test_a_swins_features_have_their_channels_first():
+    config = settings_for("swin_tiny_patch4_window7_224.ms_in1k", "data.image_size=64", "train.teacher=any")
+    model = build_model(space_of(config), None, config.train, 0, CPU)
+    images = torch.zeros(2, config.data.channels, 64, 64)
+    features = model.outputs(lambda x, _: model.network(x), plain_engine, images, None).features
+    assert (features[0].shape, features[-1].shape) == ((2, 96, 16, 16), (2, 768, 2, 2))
 
 
 def test_a_stored_run_is_used_without_the_hub(tuned, downloads, tmp_path):
