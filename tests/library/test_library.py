@@ -225,7 +225,7 @@ def test_a_stored_supernet_has_its_runs_weights_and_alpha(finished_run, tmp_path
     assert supernet.genotype() == nas.load_genotype(finished_run)
     for name, tensor in supernet.named_parameters():
         assert torch.equal(tensor, tensors[name.replace("network.", "weights/")])
-    for version in ("version1", "version2"):
+    for version in ("version1", "version2", "version3"):
         run = ROOT / "tests" / "stored_runs" / version / "in_training"
         assert nas.load_supernet(run).genotype() == nas.derive(run, alpha=True)
     (tmp_path / "config.yaml").write_bytes((finished_run / "config.yaml").read_bytes())

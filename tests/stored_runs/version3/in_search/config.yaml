@@ -1,0 +1,192 @@
+# The settings of this run, as nas resolved them.
+version: 3
+seed: 0
+device: cpu
+plugins: []
+time_limit_minutes: null
+time_limit_chooses: null
+data:
+  name: fashion_mnist
+  root: null
+  image_column: null
+  label_column: null
+  group_column: false
+  split_column: null
+  no_label: null
+  merge_case: null
+  labels: auto
+  image_size: [28, 28]
+  limit: 40
+  classes: 10
+  channels: 1
+  range: bytes
+  pages: first
+  channel_axis: first
+  background: 255
+  transformed: false
+  mean: [0.2857]
+  std: [0.3537]
+  crop: pad
+  padding: 1
+  margin: reflected
+  flip: true
+  test_fraction: 0.2
+  validation_fraction: 0.0
+  split_seed: 0
+  memory_mb: 2048.0
+  packed: false
+  cache: null
+  edition: 2
+search:
+  engine: fused
+  epochs: 2
+  batch_size: 8
+  accumulation: 1
+  loss: cross_entropy
+  label_smoothing: 0.0
+  optimizer: sgd
+  lr: 0.02
+  min_lr: 0.0
+  schedule: cosine
+  milestones: [0.5, 0.75]
+  ramp_epochs: 0
+  momentum: 0.9
+  nesterov: false
+  weight_decay: 0.0003
+  decay_norms_and_biases: true
+  grad_clip: 5.0
+  mixup: 0.0
+  cutmix: 0.0
+  trivial_augment: false
+  cutout: 0
+  color_jitter: false
+  drop_path: 0.0
+  strategy: gradient
+  trials: 2
+  trial_epochs: 1
+  horizon_epochs: null
+  halving: 3
+  continue_trials: true
+  trial_minutes: null
+  proxies: null
+  shortlist: 4
+  table: null
+  table_column: null
+  table_better: auto
+  space: [none, sep_circle_conv_5x5, opt_dil_conv_3x3, avg_pool_3x3]
+  first_guess: null
+  resolutions: null
+  widths: null
+  depths: null
+  channels: 2
+  cells: 3
+  nodes: 1
+  stem: medium
+  channel_divisor: 2
+  edge_normalization: true
+  target_channels: 16
+  pool_norm: false
+  warmup_epochs: 0
+  order: 1
+  probe: 0.01
+  arch_lr: 0.05
+  arch_weight_decay: 0.001
+  weight_fraction: 0.5
+  arch_fraction: 0.5
+  init_from: null
+  recompute: false
+  methods: {}
+  max_skips: null
+  max_macs: null
+  max_parameters: null
+  max_latency_ms: null
+  latency_runtime: torch
+  latency_device: cpu
+  latency_table: null
+  budget_weight: 0.0
+model:
+  family: cells
+  genotype: genotype.json
+  channels: 4
+  cells: 3
+  stem: medium
+  stages: [{channels: 64, blocks: 2, stride: 2, block: null}, {channels: 128, blocks: 3,
+      stride: 2, block: null}, {channels: 256, blocks: 3, stride: 2, block: null}]
+  stem_channels: 32
+  whiten: true
+  head_channels: 1280
+  resolution: null
+  circular_layout: even
+  depth: 20
+  width: 1.0
+  growth: 12
+  kernel: square
+  kernel_size: 3
+  optimal_depth: 2
+  internal_width: min
+  internal_norm: false
+  spatially_separable: false
+train:
+  engine: fused
+  epochs: 2
+  batch_size: 8
+  accumulation: 1
+  loss: cross_entropy
+  label_smoothing: 0.1
+  optimizer: muon
+  lr: 0.01
+  min_lr: 0.0
+  schedule: linear
+  milestones: [0.5, 0.75]
+  ramp_epochs: 0
+  momentum: 0.6
+  nesterov: true
+  weight_decay: 0.05
+  decay_norms_and_biases: false
+  grad_clip: 5.0
+  mixup: 0.2
+  cutmix: 0.0
+  trivial_augment: false
+  cutout: 0
+  color_jitter: false
+  drop_path: 0.0
+  per_step_schedule: true
+  step_plan: null
+  average_decay: 0.9
+  settle_bn: true
+  balance_classes: false
+  auxiliary_weight: 0.0
+  test_every: 1
+  baseline: false
+  shown_mistakes: 16
+  init_from: null
+  frozen_stages: null
+  teacher: null
+  teacher_weight: 0.8
+  teacher_temperature: 2.0
+  teacher_features: 5.0
+  from_trial: false
+  trial_epochs: null
+  sync_bn: false
+  compile: false
+study:
+  searches: 3
+  vary: {}
+  strategies: []
+  random_search: true
+  table_column: null
+  trial_epochs: 12
+  validation_fraction: 0.1
+  seeds: 3
+  baseline: true
+  parallel: null
+  slurm: null
+runtime:
+  ranks: 1
+  workers: null
+  backend: auto
+  precision: auto
+  deterministic: false
+  cuda_graphs: auto
+  pause_after_epochs: null
+  pause_after_minutes: null

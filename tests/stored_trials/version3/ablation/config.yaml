@@ -1,0 +1,194 @@
+# The settings of this run, as nas resolved them.
+version: 3
+seed: 0
+device: cpu
+plugins: []
+time_limit_minutes: null
+time_limit_chooses: null
+data:
+  name: fashion_mnist
+  root: null
+  image_column: null
+  label_column: null
+  group_column: null
+  split_column: null
+  no_label: null
+  merge_case: null
+  labels: auto
+  image_size: null
+  limit: 40
+  classes: null
+  channels: null
+  range: auto
+  pages: auto
+  channel_axis: auto
+  background: auto
+  transformed: null
+  mean: null
+  std: null
+  crop: auto
+  padding: null
+  margin: reflected
+  flip: auto
+  test_fraction: 0.2
+  validation_fraction: 0.0
+  split_seed: 0
+  memory_mb: 2048.0
+  packed: false
+  cache: null
+  edition: null
+search:
+  engine: fused
+  epochs: 50
+  batch_size: 64
+  accumulation: 1
+  loss: cross_entropy
+  label_smoothing: 0.0
+  optimizer: sgd
+  lr: 0.025
+  min_lr: 0.0
+  schedule: cosine
+  milestones: [0.5, 0.75]
+  ramp_epochs: 0
+  momentum: 0.9
+  nesterov: false
+  weight_decay: 0.0003
+  decay_norms_and_biases: true
+  grad_clip: 5.0
+  mixup: 0.0
+  cutmix: 0.0
+  trivial_augment: false
+  cutout: 0
+  color_jitter: false
+  drop_path: 0.0
+  strategy: local
+  trials: 0
+  trial_epochs: null
+  horizon_epochs: null
+  halving: 1
+  continue_trials: true
+  trial_minutes: null
+  proxies: null
+  shortlist: 300
+  table: null
+  table_column: null
+  table_better: auto
+  space: full
+  first_guess: '12px,nor_conv_3x3-w8-d2'
+  resolutions: null
+  widths: null
+  depths: null
+  channels: 16
+  cells: 8
+  nodes: 4
+  stem: auto
+  channel_divisor: 1
+  edge_normalization: false
+  target_channels: 36
+  pool_norm: true
+  warmup_epochs: 0
+  order: 1
+  probe: 0.01
+  arch_lr: 0.0003
+  arch_weight_decay: 0.001
+  weight_fraction: 0.8
+  arch_fraction: 0.2
+  init_from: null
+  recompute: false
+  methods: {}
+  max_skips: null
+  max_macs: null
+  max_parameters: null
+  max_latency_ms: null
+  latency_runtime: torch
+  latency_device: cpu
+  latency_table: null
+  budget_weight: 0.0
+model:
+  family: stack
+  genotype: genotype.json
+  channels: 36
+  cells: 20
+  stem: auto
+  stages: [{channels: 64, blocks: 2, stride: 2, block: null}, {channels: 128, blocks: 3,
+      stride: 2, block: null}, {channels: 256, blocks: 3, stride: 2, block: null}]
+  stem_channels: 32
+  whiten: true
+  head_channels: 1280
+  resolution: null
+  circular_layout: even
+  depth: 20
+  width: 1.0
+  growth: 12
+  kernel: square
+  kernel_size: 3
+  optimal_depth: 2
+  internal_width: min
+  internal_norm: false
+  spatially_separable: false
+train:
+  engine: fused
+  epochs: 3
+  batch_size: 10
+  accumulation: 1
+  loss: cross_entropy
+  label_smoothing: 0.1
+  optimizer: muon
+  lr: 0.01
+  min_lr: 0.0
+  schedule: linear
+  milestones: [0.5, 0.75]
+  ramp_epochs: 1
+  momentum: 0.85
+  nesterov: true
+  weight_decay: 0.05
+  decay_norms_and_biases: false
+  grad_clip: null
+  mixup: 0.0
+  cutmix: 0.0
+  trivial_augment: false
+  cutout: 0
+  color_jitter: false
+  drop_path: 0.0
+  per_step_schedule: true
+  step_plan: [[0, 12], [3, 10]]
+  average_decay: 0.0
+  settle_bn: true
+  balance_classes: false
+  auxiliary_weight: 0.0
+  test_every: 0
+  baseline: false
+  shown_mistakes: 16
+  init_from: null
+  frozen_stages: null
+  teacher: null
+  teacher_weight: 0.8
+  teacher_temperature: 2.0
+  teacher_features: 5.0
+  from_trial: false
+  trial_epochs: null
+  sync_bn: false
+  compile: false
+study:
+  searches: 1
+  vary:
+    search: [{}]
+    train.nesterov: [true, false]
+  strategies: []
+  random_search: false
+  table_column: null
+  trial_epochs: null
+  validation_fraction: 0.1
+  seeds: 3
+  baseline: false
+  parallel: null
+  slurm: null
+runtime:
+  ranks: 1
+  workers: null
+  backend: auto
+  precision: float32
+  deterministic: false
+  cuda_graphs: auto
+  pause_after_epochs: null
+  pause_after_minutes: null
