@@ -21,10 +21,12 @@ void weight_gradient(const Convolution* shape, const Element* x, const Element* 
 }
 
 #ifndef BFLOAT16
-Index winograd_words(const Convolution* shape) { return weights_words(*shape) + shape->threads * threads_words(*shape); }
+Index winograd_words(const Convolution* shape) {
+  return weights_words(*shape) + shape->threads * threads_words(*shape);
+}
 
-void winograd_convolve(
-    const Convolution* shape, const Real* x, const Real* weight, Index is_reversed, Real* arranged, Real* y, Real* scratch) {
+void winograd_convolve(const Convolution* shape, const Real* x, const Real* weight, Index is_reversed, Real* arranged,
+                       Real* y, Real* scratch) {
   shape->arrange(weight, is_reversed, arranged);
   shape->kernel == 3 ? Winograd<3>{*shape}.apply(x, arranged, scratch, y)
                      : Winograd<5>{*shape}.apply(x, arranged, scratch, y);

@@ -94,7 +94,8 @@ template <int KERNEL> struct Winograd : Convolution {
 
   // Takes some channels of a block's patches to their points.
   template <const auto& MATRIX>
-  NOINLINE void spread(const Real* maps, Map map, Index margin, Span block, Span channels, Real* to, Steps steps) const {
+  NOINLINE void spread(
+      const Real* maps, Map map, Index margin, Span block, Span channels, Real* to, Steps steps) const {
     for (Index patch = block.first; patch < block.end; ++patch, to += steps.patch) {
       const Window square = window(patch, map, margin);
       for (Index channel = 0; channel < channels.length(); channel += LANES) {
@@ -111,8 +112,10 @@ template <int KERNEL> struct Winograd : Convolution {
   }
 
   template <int VECTORS>
-  NOINLINE void apply_panel(const Real* xs, const Real* weights, Real* scratch, Real* y, Span block, Index panel) const {
+  NOINLINE void apply_panel(
+      const Real* xs, const Real* weights, Real* scratch, Real* y, Span block, Index panel) const {
     constexpr int AHEAD = PANEL * ROWS / PATCHES;  // so a point's tiles fetch the next one's weights between them
+    // Here and in `correlate`, a spare row keeps the points in different sets of the cache.
     const auto products = reinterpret_cast<Vector<> (*)[PATCHES + 1][VECTORS]>(scratch);
     const Index width = round_up(in.channels, PANEL), words = in.channels * PANEL, count = block.length();
     weights += panel * POINTS * words;
@@ -121,7 +124,8 @@ template <int KERNEL> struct Winograd : Convolution {
         const Real* rows[ROWS];
         UNROLL for (int row = 0; row < ROWS; ++row) rows[row] = xs + std::min(patch + row, count - 1) * POINTS * width;
         const Real* upcoming = weights + words + patch / ROWS * AHEAD * in.channels;
-        multiply<VECTORS, 1, AHEAD>(rows, {1, in.channels, point * width, 0, weights, 0, upcoming}, products[point] + patch);
+        const Runs runs{1, in.channels, point * width, 0, weights, 0, upcoming};
+        multiply<VECTORS, 1, AHEAD>(rows, runs, products[point] + patch);
       }
     for (Index patch = 0; patch < count; ++patch) {
       const Window square = window(block.first + patch, out, 0);
@@ -140,7 +144,8 @@ template <int KERNEL> struct Winograd : Convolution {
     const Index outputs = panels() * PANEL, tap = round_up(in.channels, PANEL) * outputs;
     for (Index input = 0; input < in.channels; input += ROWS) {
       const Real* rows[ROWS];
-      UNROLL for (int row = 0; row < ROWS; ++row) rows[row] = xs + input / PANEL * POINTS * POINT_STEP + input % PANEL + row;
+      UNROLL for (int row = 0; row < ROWS; ++row)
+        rows[row] = xs + input / PANEL * POINTS * POINT_STEP + input % PANEL + row;
       Vector<> tiles[POINTS][ROWS + 1][VECTORS];
       for (Index point = 0; point < POINTS; ++point)
         multiply<VECTORS, PANEL>(rows, {1, count, point * POINT_STEP, 0, gs + point * POINT_STEP, 0}, tiles[point]);
