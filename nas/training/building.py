@@ -88,7 +88,7 @@ def build_model(
         for parameter in space.frozen(network, settings):
             parameter.requires_grad_(False)
         if settings.sync_bn and compute.ranks.size > 1:
-            share_statistics(network, compute.ranks)
+            share_statistics(network, compute.ranks, compute.device)
     weights = FlatWeights(network := network.to(compute.device, dtype), compute.loss_scale)
     optimiser = build_optimiser(weights, settings, seed)
     if compute.replayer:

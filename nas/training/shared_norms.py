@@ -1,54 +1,72 @@
 """`train.sync_bn`: BN over the batches of all ranks."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from nas.runtime.ranks import Ranks
 
 
-def share_statistics(network: nn.Module, ranks: Ranks) -> None:
+def share_statistics(network: nn.Module, ranks: Ranks, device: torch.device) -> None:
     """In place, since PyTorch's own conversion drops a layer's hooks and whatever its subclass adds."""
     for norm in network.modules():
-        if isinstance(norm, _BatchNorm):
-            norm.__class__ = _shared_form(type(norm))
-            vars(norm).update(ranks=ranks, process_group=None)
+        if device.type == "cuda" and type(norm) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+            norm.__class__ = nn.SyncBatchNorm  # which is faster than ours, and needs a card
+            vars(norm)["process_group"] = None
+        elif isinstance(norm, _BatchNorm) and not (device.type == "cuda" and isinstance(norm, nn.SyncBatchNorm)):
+            norm.__class__ = _sharing(type(norm), ranks)
 
 
-def _shared_form(kind: type[_BatchNorm]) -> type:
-    if kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
-        return _Shared
-    if kind.forward.__qualname__ == "BatchNormAct2d.forward":
-        return _SharedAndActivated
-    return type(kind.__name__, (kind, _Shared), {})  # its `super().forward` is now the shared one
+def _sharing(kind: type[_BatchNorm], ranks: Ranks) -> type:
+    # On the CPU, a SyncBatchNorm's own pass would refuse to run.
+    own_pass: Callable[..., Any] = _BatchNorm.forward if kind is nn.SyncBatchNorm else kind.forward
+
+    def forward(self: _BatchNorm, *inputs: Any, **options: Any) -> Any:
+        with _Sharing(ranks) if self.training else nullcontext():  # ranks score different numbers of batches
+            return own_pass(self, *inputs, **options)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
-class _Shared(nn.SyncBatchNorm):
-    ranks: Ranks
+class _Sharing(TorchFunctionMode):
+    """Stands in for `F.batch_norm`, which a subclass may call by itself, as timm's does."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        if input.is_cuda or not self.training:  # PyTorch's own needs a card
-            return super().forward(input)
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        options = dict(kwargs or {})
+        if func is F.batch_norm and options.pop("training"):
+            return self._normalised(*args, **options)
+        return func(*args, **(kwargs or {}))
+
+    def _normalised(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
         x = input.to(torch.promote_types(input.dtype, torch.float32)).movedim(1, -1)
         axes, count = tuple(range(x.dim() - 1)), self.ranks.add_up(torch.tensor(x[..., 0].numel()))
         mean = _SumOverRanks.apply(x.sum(axes), self.ranks) / count
         variance = _SumOverRanks.apply((x - mean).square().sum(axes), self.ranks) / count
-        if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
-            self.num_batches_tracked += 1
-            momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-            self.running_mean.lerp_(mean.detach(), momentum)
-            self.running_var.lerp_(variance.detach() * count / (count - 1), momentum)
-        x = (x - mean) * (variance + self.eps).rsqrt()
-        return (x * self.weight + self.bias if self.affine else x).movedim(-1, 1).to(input.dtype)
-
-
-class _SharedAndActivated(_Shared):
-    """For timm's BN, which holds the activation and never calls its parent."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.get_submodule("act")(self.get_submodule("drop")(super().forward(input)))
+        if running_mean is not None and running_var is not None:
+            running_mean.lerp_(mean.detach(), momentum)
+            running_var.lerp_(variance.detach() * count / (count - 1), momentum)
+        x = (x - mean) * (variance + eps).rsqrt()
+        x = x if weight is None else x * weight
+        return (x if bias is None else x + bias).movedim(-1, 1).to(input.dtype)
 
 
 class _SumOverRanks(torch.autograd.Function):

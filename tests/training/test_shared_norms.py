@@ -11,7 +11,7 @@ from nas.runtime.ranks import Ranks
 from nas.training.shared_norms import share_statistics
 
 
-class Doubled(nn.BatchNorm2d):
+class Doubled(BatchNormAct2d):
     def forward(self, x):
         return 2 * super().forward(x)
 
@@ -22,12 +22,12 @@ def hooked(channels):
     return norm
 
 
-@pytest.mark.parametrize("make", [nn.BatchNorm2d, BatchNormAct2d, Doubled, hooked])
+@pytest.mark.parametrize("make", [nn.BatchNorm2d, nn.SyncBatchNorm, BatchNormAct2d, Doubled, hooked])
 def test_a_bn_keeps_what_its_class_and_its_hooks_add(make, monkeypatch):
     sums = []
     monkeypatch.setattr(Ranks, "add_up", lambda _, tensor: sums.append(tensor) or tensor)
     plain, x = make(3), torch.randn(4, 3, 2, 2)
-    share_statistics(shared := copy.deepcopy(plain), Ranks())
+    share_statistics(shared := copy.deepcopy(plain), Ranks(), x.device)
     for is_training in (True, False):
         torch.testing.assert_close(shared.train(is_training)(x), plain.train(is_training)(x))
     torch.testing.assert_close(shared.state_dict(), plain.state_dict())
