@@ -90,6 +90,10 @@ def test_so_does_winograds_form(images, inputs, outputs, kernel, height, width, 
     assert max(errors) < 1e-13
 
 
+def test_the_widest_layers_scratch_is_counted_in_full():
+    assert convolving.call("winograd_words", torch.float64, (1, 3, 8, 8, 8192, 8, 8, 8192)) > 36 * 8192**2 > 2**31
+
+
 @pytest.mark.parametrize("kernel", [3, 5])
 def test_in_float32_winograds_form_keeps_five_digits(kernel):
     assert max(convolution_errors(torch.float32, 16, 128, 72, kernel, 15, 15, 1, by_winograd=True)) < 1e-5

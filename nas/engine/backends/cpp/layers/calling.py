@@ -13,7 +13,9 @@ def call(name: str, dtype: torch.dtype, shape: Sequence[int], *arguments: Tensor
     """`shape` has the fields of the kernel's struct that follow `threads`. Only some kernels return a number."""
     fields = (ctypes.c_int64 * (1 + len(shape)))(threads or torch.get_num_threads(), *shape)
     words = (ctypes.c_void_p(each.data_ptr() if isinstance(each, Tensor) else each) for each in arguments)
-    return getattr(kernels(dtype, LAYERS), name)(fields, *words)
+    kernel = getattr(kernels(dtype, LAYERS), name)
+    kernel.restype = ctypes.c_int64
+    return kernel(fields, *words)
 
 
 def map_of(x: Tensor) -> tuple[int, int, int]:
