@@ -17,7 +17,7 @@ def share_statistics(network: nn.Module, ranks: Ranks, device: torch.device) -> 
     """In place, since PyTorch's own conversion drops a layer's hooks and whatever its subclass adds."""
     for norm in network.modules():
         if device.type == "cuda" and type(norm) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
-            norm.__class__ = nn.SyncBatchNorm  # which is faster than ours, and needs a card
+            norm.__class__ = nn.SyncBatchNorm  # which has fused kernels, and needs a card
             vars(norm)["process_group"] = None
         elif isinstance(norm, _BatchNorm) and not (device.type == "cuda" and isinstance(norm, nn.SyncBatchNorm)):
             norm.__class__ = _sharing(type(norm), ranks)
